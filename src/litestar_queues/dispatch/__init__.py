@@ -1,0 +1,1 @@
+"""Hands waiting jobs to Google. The row decides what runs; a dispatch only wakes someone to look at it."""

@@ -1,0 +1,69 @@
+"""Creates Cloud Tasks that call the app back, and asks after them."""
+
+import asyncio
+import base64
+import hashlib
+import time
+from datetime import UTC, datetime
+
+import msgspec
+
+from litestar_queues.cloud_config import CloudTasksConfig
+from litestar_queues.dispatch.google import GoogleApi, GoogleError
+from litestar_queues.values import seconds
+
+CREATES_PER_SECOND = 500
+BURST = 50
+
+
+class CloudTasks:
+    def __init__(self, config: CloudTasksConfig) -> None:
+        self.config = config
+        self.api = GoogleApi(config)
+        self._next_turn = 0.0
+
+    def task_name(self, queue: str | None, *identity: object) -> str:
+        """The same name for the same identity. It is a hash, because Google slows down on sequential names."""
+        path = self.config.queue_paths.get(queue or "", self.config.queue_path)
+        return f"{path}/tasks/{hashlib.sha256(msgspec.json.encode([self.config.service_url, *identity])).hexdigest()}"
+
+    async def create(self, name: str, route: str, message: msgspec.Struct, at: datetime) -> None:
+        """See that a task of this name has been created, now or earlier. The name makes a second try harmless."""
+        task = {
+            "name": name,
+            "scheduleTime": at.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+            "dispatchDeadline": f"{seconds(self.config.dispatch_deadline, 'dispatch_deadline'):.0f}s",
+            "httpRequest": {
+                "url": self.config.service_url + route,
+                "httpMethod": "POST",
+                "headers": {"Content-Type": "application/json"},
+                "body": base64.b64encode(msgspec.json.encode(message)).decode(),
+                "oidcToken": {"serviceAccountEmail": self.config.service_account, "audience": self.config.audience},
+            },
+        }
+        for is_last_try in (False, True):
+            await self._wait_turn()
+            try:
+                await self.api.call("POST", name.rpartition("/")[0], {"task": task})
+            except GoogleError as error:
+                if error.is_transient and not is_last_try:
+                    continue
+                if error.status != "ALREADY_EXISTS":
+                    raise
+            return
+
+    async def is_alive(self, name: str) -> bool:
+        """Whether Google still means to deliver this task."""
+        try:
+            await self.api.call("GET", name)
+        except GoogleError as error:
+            if error.status == "NOT_FOUND":
+                return False
+            raise
+        return True
+
+    async def _wait_turn(self) -> None:
+        now = time.monotonic()
+        self._next_turn = max(self._next_turn, now - BURST / CREATES_PER_SECOND) + 1 / CREATES_PER_SECOND
+        if self._next_turn > now:
+            await asyncio.sleep(self._next_turn - now)

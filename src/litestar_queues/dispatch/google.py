@@ -1,0 +1,102 @@
+"""Authorised calls to Google's REST APIs."""
+
+import asyncio
+import inspect
+import math
+import time
+from typing import Any
+
+import httpx
+import msgspec
+
+from litestar_queues.cloud_config import GoogleAccess
+from litestar_queues.values import seconds
+
+CONCURRENT_CALLS = 20
+TOKEN_RENEWAL_MARGIN = 225
+TRANSIENT = {"NO_ANSWER", "ABORTED", "DEADLINE_EXCEEDED", "INTERNAL", "UNAUTHENTICATED", "UNAVAILABLE"}
+
+
+class GoogleError(Exception):
+    """A call failed. `status` is Google's name for the failure, or `NO_ANSWER` when it may have taken effect."""
+
+    def __init__(self, status: str, message: str) -> None:
+        super().__init__(f"{status}: {message}")
+        self.status = status
+
+    @property
+    def is_transient(self) -> bool:
+        return self.status in TRANSIENT
+
+
+class _Failure(msgspec.Struct):
+    status: str
+    message: str = ""
+
+
+class _ErrorReply(msgspec.Struct):
+    error: _Failure
+
+
+class _TokenReply(msgspec.Struct):
+    access_token: str
+    expires_in: float
+
+
+class GoogleApi:
+    """One API's connection pool and access token. Nothing is opened before the first call."""
+
+    def __init__(self, access: GoogleAccess) -> None:
+        self._access = access
+        self._timeout = seconds(access.api_timeout, "api_timeout")
+        self._client: httpx.AsyncClient | None = None
+        self._slots = asyncio.Semaphore(CONCURRENT_CALLS)
+        self._token_lock = asyncio.Lock()
+        self._token = ""
+        self._renew_token_at = -math.inf
+
+    async def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Make one call, within `api_timeout` all told. Every failure is a `GoogleError`."""
+        self._client = self._client or httpx.AsyncClient(base_url=f"{self._access.api_url}/v2/", timeout=None)
+        try:
+            async with asyncio.timeout(self._timeout), self._slots:
+                headers = {"authorization": f"Bearer {await self._access_token()}"}
+                response = await self._client.request(method, path, json=body, headers=headers)
+            if response.is_success:
+                return msgspec.json.decode(response.content, type=dict[str, Any])
+            if response.status_code == httpx.codes.UNAUTHORIZED:
+                self._renew_token_at = -math.inf
+            failure = msgspec.json.decode(response.content, type=_ErrorReply).error
+        except (TimeoutError, httpx.HTTPError, msgspec.DecodeError) as error:
+            # Only the error's type is shown: its text can quote the request's headers.
+            raise GoogleError("NO_ANSWER", f"{type(error).__name__} from {self._access.api_url}") from None
+        raise GoogleError(failure.status, failure.message)
+
+    async def close(self) -> None:
+        if self._client is not None:
+            await self._client.aclose()
+            self._client = None
+
+    async def _access_token(self) -> str:
+        provider = self._access.token_provider
+        try:
+            if provider is None:
+                return await self._metadata_token()
+            token = provider() if inspect.iscoroutinefunction(provider) else await asyncio.to_thread(provider)
+            return str(await token if inspect.isawaitable(token) else token).strip()
+        except Exception as error:
+            source = (
+                "token_provider" if provider else f"{self._access.token_url} (off Google Cloud, set token_provider=)"
+            )
+            raise GoogleError("UNAUTHENTICATED", f"no access token from {source}: {error!r}") from error
+
+    async def _metadata_token(self) -> str:
+        async with self._token_lock:
+            # Wall time, because a monotonic clock may stand still while an instance is suspended.
+            if time.time() >= self._renew_token_at:
+                async with httpx.AsyncClient(trust_env=False) as client:  # A proxy must not see the token.
+                    response = await client.get(self._access.token_url, headers={"metadata-flavor": "Google"})
+                reply = msgspec.json.decode(response.raise_for_status().content, type=_TokenReply)
+                self._token = reply.access_token
+                self._renew_token_at = time.time() + reply.expires_in - TOKEN_RENEWAL_MARGIN
+            return self._token
