@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m benchmarks` against peers; `.growth`, `.fleet` and `.width` against ourselves."""

@@ -1,0 +1,46 @@
+from contextlib import asynccontextmanager
+
+from benchmarks.adapters.base import Adapter
+from benchmarks.databases import execute
+from litestar_queues import QueueConfig, QueueService, Worker, WorkerConfig, task
+
+
+class Queue(Adapter):
+    @asynccontextmanager
+    async def connected(self, install=False):
+        @task("noop")
+        async def noop(number: int) -> None:
+            self.on_start(number)
+
+        scheduled = [
+            task(f"scheduled_{position}", cron=daily.cron, timezone=daily.timezone)(self.scheduled_function(position))
+            for position, daily in enumerate(self.schedules)
+        ]
+        config = QueueConfig(queue_backend=self.url, tasks=[noop, *scheduled], worker=WorkerConfig(**self.settings))
+        self.noop = noop
+        async with QueueService(config=config) as self.service:
+            yield
+
+    def working(self):
+        return Worker(self.service)
+
+    async def enqueue(self, number):
+        await self.service.enqueue(self.noop, number)
+
+    async def enqueue_many(self, numbers):
+        await self.service.enqueue_many(self.noop, [(number,) for number in numbers])
+
+    async def declare_schedules(self):
+        await self.service.initialize_schedules()
+
+    async def analyze(self):
+        await execute(self.url, "ANALYZE")
+
+    async def count_waiting(self):
+        return (await self.service.get_statistics()).pending
+
+    async def count_completed(self):
+        return (await self.service.get_statistics()).completed
+
+    async def count_schedules(self):
+        return (await self.service.get_statistics()).scheduled

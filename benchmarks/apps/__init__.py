@@ -1,0 +1,1 @@
+"""One small web app, without the plugin and with it."""

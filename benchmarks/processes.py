@@ -1,0 +1,39 @@
+"""Running a measurement in a process of its own."""
+
+import json
+import os
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+class MeasurementFailed(Exception):
+    pass
+
+
+def run_for_figures(python, arguments, timeout):
+    """Return the JSON on the last line that the process prints. Neither it nor its children outlive the call."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    with subprocess.Popen(
+        [python, *arguments],
+        cwd=ROOT,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        process_group=0,
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired as expired:
+            errors = (expired.stderr or b"").decode(errors="replace")
+            raise MeasurementFailed(f"{errors[-3000:]}\nNot finished after {timeout:g} s".strip()) from None
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        raise MeasurementFailed(errors[-3000:].strip() or f"Exit status {process.returncode}")
+    return json.loads(output.splitlines()[-1])

@@ -1,0 +1,330 @@
+"""Each feature timed through the interface that users call. `plain` gives the figures to compare with."""
+
+import asyncio
+import random
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from uuid import UUID, uuid4
+
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+
+from benchmarks.bench import SETTINGS, Runs, drain_rate, fill
+from benchmarks.scenarios import Figure, run_suite
+from benchmarks.servers import app_environment, serve
+from benchmarks.timing import check, median_ms, percentile, seconds, until_count
+from litestar_queues import QueueMaintenanceService, Worker, current_job, task
+
+
+async def call_rate(label, call, count, coroutines=1):
+    """Calls a second of `call(number)`."""
+
+    async def take_share(first):
+        for number in range(first, count, coroutines):
+            await call(number)
+
+    elapsed = await seconds(asyncio.gather(*map(take_share, range(coroutines))))
+    return Figure(label + (f", from {coroutines} coroutines" if coroutines > 1 else ""), count / elapsed, "calls/s")
+
+
+async def check_waiting(service, expected):
+    check("jobs stored", (await service.get_statistics()).pending, expected)
+
+
+async def round_trip(bench, runs, what, count, argument=lambda number: number):
+    """Enqueue singly and in bulk, and drain on default and tuned settings."""
+    singly, arguments = count // 10 + 1, [(argument(number),) for number in range(count)]
+    figures = []
+    for settings in SETTINGS:
+        async with (await bench.another()).service(what, settings=settings) as service:
+            one = await call_rate("enqueue", lambda number: service.enqueue(what, *arguments[number]), singly)
+            bulk = Figure("enqueue_many", count / await seconds(service.enqueue_many(what, arguments)), "jobs/s")
+            figures.append(Figure(f"drain, {settings}", await drain_rate(service, runs, count + singly), "jobs/s"))
+    return [one, bulk, *figures]
+
+
+async def plain(bench):
+    """A no-op async task."""
+    runs = Runs()
+    for figure in await round_trip(bench, runs, runs.task(), bench.scaled(10_000, least=10)):
+        yield figure
+
+
+async def sync_tasks(bench):
+    """A no-op task that runs in a thread."""
+    runs = Runs()
+
+    @task("blocking")
+    def blocking(number: int) -> None:
+        runs.note()
+
+    for figure in await round_trip(bench, runs, blocking, bench.scaled(10_000, least=10)):
+        yield figure
+
+
+@dataclass
+class Order:
+    id: UUID
+    placed_at: datetime
+    prices: list[Decimal]
+
+
+async def typed(bench):
+    """A dataclass with a UUID, a time and decimals, as argument and result."""
+    runs = Runs()
+
+    @task("typed")
+    async def echo(order: Order) -> Order:
+        runs.note()
+        return order
+
+    def order(number):
+        return Order(uuid4(), datetime.now(UTC), [Decimal(number) / 100] * 5)
+
+    for figure in await round_trip(bench, runs, echo, bench.scaled(10_000, least=10), order):
+        yield figure
+
+
+async def payloads(bench):
+    """100 KB of random hexadecimal text, as argument and result."""
+    runs, noise = Runs(), random.Random(0)
+
+    @task("large")
+    async def echo(text: str) -> str:
+        runs.note()
+        return text
+
+    count = bench.scaled(1_000, least=10)
+    for figure in await round_trip(bench, runs, echo, count, lambda _: noise.randbytes(50_000).hex()):
+        yield figure
+
+
+async def keyed(bench):
+    """Enqueueing with new keys, and with keys that an active job holds."""
+    runs, count = Runs(), bench.scaled(2_000)
+    noop = runs.task()
+    async with bench.service(noop) as service:
+        for coroutines in (1, 100):
+
+            def enqueue(number, prefix=coroutines):
+                return service.enqueue(noop.using(key=f"{prefix}:{number}"), number)
+
+            yield await call_rate("new key", enqueue, count, coroutines)
+            yield await call_rate("held key", enqueue, count, coroutines)
+        await check_waiting(service, 2 * count)
+        yield Figure("drain", await drain_rate(service, runs, 2 * count), "jobs/s")
+
+
+async def transactional(bench):
+    """Enqueueing in the caller's transaction, commit included."""
+    noop, count = Runs().task(), bench.scaled(1_000)
+    engine = create_async_engine(bench.async_url)
+    async with bench.service(noop) as service:
+
+        async def enqueue(number):
+            async with AsyncSession(engine) as session, session.begin():
+                await service.enqueue(noop.using(session=session), number)
+
+        yield await call_rate("one job a transaction", enqueue, count)
+        yield await call_rate("one job a transaction", enqueue, count, coroutines=5)
+        async with AsyncSession(engine) as session, session.begin():
+            elapsed = await seconds(fill(service, noop.using(session=session), 10 * count))
+        yield Figure("enqueue_many, before the commit", 10 * count / elapsed, "jobs/s")
+        await check_waiting(service, 12 * count)
+    await engine.dispose()
+
+
+async def limits(bench):
+    """Draining under caps and rate limits."""
+    runs = Runs()
+    cases = {
+        "max_concurrent=1": ({"max_concurrent": 1}, 1_000),
+        "max_concurrent=100": ({"max_concurrent": 100}, 10_000),
+        "a rate limit that is never reached": ({"rate_limit": "1000000/s"}, 10_000),
+        "rate_limit=1000/s": ({"rate_limit": "1000/s"}, 5_000),
+    }
+    for position, (label, (options, count)) in enumerate(cases.items()):
+        limited = runs.task(f"limited_{position}", **options)
+        async with bench.service(limited) as service:
+            await fill(service, limited, bench.scaled(count))
+            yield Figure(label, await drain_rate(service, runs, bench.scaled(count)), "jobs/s")
+
+
+async def many_tasks(bench):
+    """200 task names over 20 queues and 5 priorities, enqueued in random order."""
+    runs, count = Runs(), bench.scaled(20_000)
+    tasks = [runs.task(f"task_{each}", queue=f"queue_{each % 20}", priority=each % 5) for each in range(200)]
+    chosen = random.Random(0).choices(tasks, k=count)
+    for settings in SETTINGS:
+        async with (await bench.another()).service(*tasks, settings=settings) as service:
+            enqueued = await call_rate("enqueue", lambda number: service.enqueue(chosen[number], number), count, 100)
+            yield Figure(f"drain, {settings}", await drain_rate(service, runs, count), "jobs/s")
+    yield enqueued
+
+
+async def retry_storm(bench):
+    """Every job raises on its first three attempts."""
+    runs, count = Runs(), bench.scaled(5_000)
+    attempts = []
+
+    @task("flaky", retries=3, retry_backoff=0.01)
+    async def flaky(number: int) -> None:
+        attempts.append(number)
+        if current_job().record.retry_count < 3:
+            raise ConnectionError("The other side is down")
+        runs.note()
+
+    for settings in SETTINGS:
+        attempts.clear()
+        async with (await bench.another()).service(flaky, settings=settings) as service:
+            await fill(service, flaky, count)
+            yield Figure(f"drain, {settings}", 4 * await drain_rate(service, runs, count), "attempts/s")
+        check("attempts", len(attempts), 4 * count)
+
+
+async def wait(bench):
+    """From enqueue to the return of wait(), with the worker in this process and in another."""
+    noop, count = Runs().task(), bench.scaled(200, least=10)
+
+    async def measure(service, where):
+        async def call(number=0):
+            result = await service.enqueue(noop, number)
+            check("status", (await result.wait(timeout=60)).status, "completed")
+
+        times = [await seconds(call()) * 1e3 for _ in range(count)]
+        crowd = await call_rate(f"worker {where}", call, 25 * count, coroutines=1_000)
+        return [*percentiles(f"worker {where}", times), crowd]
+
+    async with bench.service(noop, settings="default") as service:
+        async with Worker(service):
+            figures = await measure(service, "here")
+        async with serve(bench, "queued"):
+            figures += await measure(service, "elsewhere")
+    for figure in figures:
+        yield figure
+
+
+def percentiles(label, times):
+    return [Figure(f"{label}, p{rank}", percentile(times, rank / 100), "ms") for rank in (50, 99)]
+
+
+async def catalog(bench):
+    """Managing 10,000 stored schedules."""
+    noop, count = Runs().task(), bench.scaled(10_000, least=10)
+    some = count // 10
+    async with bench.service(noop) as service:
+
+        def register(number):
+            cron = f"{number % 60} {number // 60 % 24} * * *"
+            return service.register_schedule(f"tenant-{number}", noop, cron=cron, args=(number,))
+
+        yield await call_rate("register_schedule", register, count)
+        yield await call_rate("register_schedule, unchanged", register, some)
+        check("occurrences", (await service.get_statistics()).active, count)
+        for call in (service.list_schedules, service.reassert_schedules):
+            yield Figure(call.__name__, await median_ms(call), "ms")
+        for verb in ("get", "pause", "resume", "trigger", "delete"):
+
+            async def act(number, verb=verb):
+                check(f"{verb} found it", bool(await getattr(service, f"{verb}_schedule")(f"tenant-{number}")), True)
+
+            yield await call_rate(f"{verb}_schedule", act, some)
+
+
+async def maintenance(bench):
+    """Maintenance with nothing to do among 100,000 jobs, then expiring and deleting as many."""
+    runs, count = Runs(), bench.scaled(100_000)
+    noop = runs.task()
+    async with bench.service(noop) as service:
+        upkeep = QueueMaintenanceService(service)
+
+        async def clearing_rate(phase, status, remaining):
+            elapsed = 0
+            while getattr(await service.get_statistics(), status) > remaining:
+                elapsed += await seconds(upkeep.run(phases=[phase]))
+            return count / elapsed
+
+        await fill(service, noop, count)
+        await drain_rate(service, runs, count)
+        yield Figure("a run with nothing to do", await median_ms(upkeep.run), "ms")
+        await fill(service, noop.using(expires=0.001, result_ttl=0.001), count)
+        yield Figure("expired", await clearing_rate("expired", "pending", 0), "jobs/s")
+        check("expired jobs", (await service.get_statistics()).expired, count)
+        yield Figure("retention", await clearing_rate("retention", "expired", 0), "jobs/s")
+
+
+async def cli(bench):
+    """Whole commands, start-up included, beside one of Litestar's own on the app without the plugin."""
+    commands = [
+        ("plain", "routes"),
+        ("queued", "queues --help"),
+        ("queued", "queues status --json"),
+        ("queued", "queues jobs list --json"),
+        ("queued", "queues run-maintenance"),
+        ("queued", "queues worker --burst"),
+    ]
+    async with bench.service():
+        pass  # Creates the schema.
+    for app, command in commands:
+        line = [sys.executable, "-m", "litestar", "--app", f"benchmarks.apps.{app}:create_app", *command.split()]
+        times = []
+        for _ in range(bench.scaled(5)):
+            began = time.perf_counter()
+            subprocess.run(line, env=app_environment(bench), stdout=subprocess.DEVNULL, check=True)
+            times.append(time.perf_counter() - began)
+        yield Figure(f"litestar {command}", statistics.median(times) * 1e3, "ms")
+
+
+async def web(bench):
+    """A trivial request's latency while its own process is idle, and while it drains 100,000 jobs."""
+    noop, count, quiet = Runs().task(), bench.scaled(100_000, least=5_000), bench.scaled(1_000, least=50)
+    for settings in SETTINGS:
+        fresh = await bench.another()
+        async with fresh.service(noop) as service, serve(fresh, "queued", settings) as server:
+            times = []
+
+            async def timed_request(times=times):
+                began = time.perf_counter()
+                runs = await server.count_runs()
+                times.append((runs, (time.perf_counter() - began) * 1e3))
+                return runs
+
+            for _ in range(quiet):
+                await timed_request()
+                await asyncio.sleep(0.002)
+            figures = percentiles(f"{settings}, idle", [taken for _, taken in times[1:]])
+            await service.pause_queue("default")
+            await fill(service, noop, count)
+            await service.resume_queue("default")
+            await until_count(timed_request, count)
+            figures += percentiles(f"{settings}, draining", [taken for runs, taken in times if runs])
+            posts = [await seconds(server.client.post("/jobs")) * 1e3 for _ in range(quiet)]
+            await until_count(server.count_runs, count + quiet)
+        for figure in figures + percentiles(f"{settings}, a request that enqueues", posts):
+            yield figure
+
+
+if __name__ == "__main__":
+    run_suite(
+        "width",
+        [
+            plain,
+            sync_tasks,
+            typed,
+            payloads,
+            keyed,
+            transactional,
+            limits,
+            many_tasks,
+            retry_storm,
+            wait,
+            catalog,
+            maintenance,
+            cli,
+            web,
+        ],
+    )
