@@ -1,0 +1,6 @@
+"""Runs the queue's migrations on the connection that ``litestar_queues.store.schema`` hands over."""
+
+from alembic import context
+
+context.configure(connection=context.config.attributes["connection"], version_table="litestar_queues_alembic_version")
+context.run_migrations()

@@ -1,0 +1,58 @@
+"""Durable background tasks and recurring schedules for Litestar."""
+
+from litestar_queues.config import QueueConfig, RetentionConfig, WorkerConfig
+from litestar_queues.errors import (
+    ConfigurationError,
+    PayloadError,
+    QueueError,
+    SchemaError,
+    StoreBusyError,
+    StoreError,
+    UnknownScheduleError,
+    UnknownTaskError,
+)
+from litestar_queues.maintenance import PhaseSummary, QueueMaintenanceService
+from litestar_queues.plugin import QueuePlugin
+from litestar_queues.records import JobPage, JobStatus, QueuedTaskRecord
+from litestar_queues.reports import ScheduleInfo, Statistics
+from litestar_queues.results import TaskResult
+from litestar_queues.schedules.config import ScheduleConfig
+from litestar_queues.service import QueueService
+from litestar_queues.store.tables import include_name
+from litestar_queues.tasks.context import JobContext, current_job
+from litestar_queues.tasks.definition import Task, task
+from litestar_queues.tasks.signals import Fail, Retry
+from litestar_queues.worker.worker import Worker
+
+__all__ = [
+    "ConfigurationError",
+    "Fail",
+    "JobContext",
+    "JobPage",
+    "JobStatus",
+    "PayloadError",
+    "PhaseSummary",
+    "QueueConfig",
+    "QueueError",
+    "QueueMaintenanceService",
+    "QueuePlugin",
+    "QueueService",
+    "QueuedTaskRecord",
+    "RetentionConfig",
+    "Retry",
+    "ScheduleConfig",
+    "ScheduleInfo",
+    "SchemaError",
+    "Statistics",
+    "StoreBusyError",
+    "StoreError",
+    "Task",
+    "TaskResult",
+    "UnknownScheduleError",
+    "UnknownTaskError",
+    "Worker",
+    "WorkerConfig",
+    "current_job",
+    "include_name",
+    "task",
+]

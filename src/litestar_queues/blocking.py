@@ -1,0 +1,79 @@
+"""Async objects as blocking code sees them."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from functools import wraps
+from typing import Any, Self, TypeVar
+
+from litestar_queues.errors import QueueError
+
+T = TypeVar("T")
+
+
+class LoopThread:
+    """An event loop on a daemon thread of its own."""
+
+    def __init__(self, name: str) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def stop(self) -> None:
+        self.loop.call_soon_threadsafe(self.loop.stop)
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop):
+            self.loop.run_forever()
+
+
+def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+    """Run work on ``loop``, which need not be the caller's: a test client runs the app on another."""
+    if asyncio.get_running_loop() is loop:
+        return work
+    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+
+
+class Blocking:
+    """Offers each async method of an object as a blocking one. As a context manager, it opens the object too."""
+
+    def __init__(self, target: Any, find_loop: Callable[[], asyncio.AbstractEventLoop]) -> None:
+        self._target = target
+        self._find_loop = find_loop
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._target, name)
+        if not inspect.iscoroutinefunction(member):
+            return member
+
+        @wraps(member)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            loop = self._find_loop()
+            if asyncio._get_running_loop() is loop:
+                raise QueueError(
+                    f"sync.{name}() would block the event loop that has to answer it. "
+                    f"Await {name}() instead, or give the handler sync_to_thread=True."
+                )
+            return asyncio.run_coroutine_threadsafe(member(*args, **kwargs), loop).result()
+
+        return call
+
+    def __enter__(self) -> Self:
+        self._own_loop = LoopThread("litestar-queues-sync")
+        try:
+            self._own_loop.submit(self._target.__aenter__()).result()
+        except BaseException:
+            self._own_loop.stop()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            self._own_loop.submit(self._target.__aexit__(*error)).result()
+        finally:
+            self._own_loop.stop()

@@ -1,0 +1,126 @@
+"""The settings of a queue and its workers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from litestar_queues import values
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.tasks.definition import Task
+from litestar_queues.tasks.registry import TaskSource
+from litestar_queues.values import Duration
+
+if TYPE_CHECKING:
+    from advanced_alchemy.config import SQLAlchemyAsyncConfig
+    from sqlalchemy import URL
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+QueueBackend: TypeAlias = "str | Path | URL | AsyncEngine | SQLAlchemyAsyncConfig | None"
+
+
+@dataclass(kw_only=True)
+class WorkerConfig:
+    """Where and how jobs run.
+
+    Attributes:
+        placement: ``"asgi"`` runs a worker inside each web process; ``"external"`` leaves jobs to other processes.
+        queues: The queues to serve; by default all.
+        concurrency: How many jobs one worker runs at a time.
+        shutdown_grace: How long running jobs may go on after SIGTERM, and how long a job is held for an attempt
+            that cannot be stopped.
+        lease: How long a worker may stay silent before its jobs are given to another.
+        poll_interval: How often a worker looks for jobs when no wake-up reaches it.
+        maintenance_interval: How often a worker runs maintenance.
+    """
+
+    placement: Literal["asgi", "external"] | None = None
+    queues: Sequence[str] | None = None
+    concurrency: int = 10
+    shutdown_grace: Duration = 8
+    lease: Duration = 10
+    poll_interval: Duration = 3
+    maintenance_interval: Duration = 40
+
+    def __post_init__(self) -> None:
+        if self.placement is not None:
+            placement = values.choice(self.placement, "placement", ("asgi", "external"))
+            self.placement = "asgi" if placement == "asgi" else "external"
+        if self.queues is not None:
+            names = [self.queues] if isinstance(self.queues, str) else self.queues
+            if not isinstance(names, list | tuple | set) or not names:
+                raise ConfigurationError(
+                    f"queues must list queue names, or be None for all, not {values.brief(names)}."
+                )
+            self.queues = tuple(values.name(name, "A queue's name") for name in names)
+        values.integer(self.concurrency, "concurrency", 1, 100_000)
+        self.shutdown_grace = values.seconds(self.shutdown_grace, "shutdown_grace")
+        self.lease = values.seconds(self.lease, "lease", positive=True)
+        self.poll_interval = values.seconds(self.poll_interval, "poll_interval", positive=True)
+        self.maintenance_interval = values.seconds(self.maintenance_interval, "maintenance_interval", positive=True)
+
+
+@dataclass(kw_only=True)
+class RetentionConfig:
+    """How long the record of a job is kept, by its ending. ``None`` keeps it for ever."""
+
+    completed: Duration | None = timedelta(days=7)
+    failed: Duration | None = timedelta(days=90)
+    cancelled: Duration | None = timedelta(days=7)
+    expired: Duration | None = timedelta(days=7)
+
+    def __post_init__(self) -> None:
+        self.in_seconds()
+
+    def in_seconds(self) -> dict[str, float]:
+        kept = {ending: duration for ending, duration in vars(self).items() if duration is not None}
+        return {
+            ending: values.seconds(duration, f"The retention of {ending} jobs") for ending, duration in kept.items()
+        }
+
+
+@dataclass(kw_only=True)
+class QueueConfig:
+    """The settings of a queue. The defaults are a whole, durable deployment on one machine.
+
+    Attributes:
+        queue_backend: ``"memory"``, a database URL, an ``AsyncEngine`` or a ``SQLAlchemyAsyncConfig``. By default
+            ``$LITESTAR_QUEUES_DATABASE_URL``, or else the SQLite file ``litestar-queues.db``.
+        execution_backend: What runs jobs: ``"local"`` workers.
+        worker: The settings of workers.
+        initialize_schedules: Whether to store the declared schedules at start-up.
+        tasks: Tasks, or modules and packages to import. By default, every imported task.
+        namespace: Keeps this app's jobs, keys, schedules and workers apart from others in one database.
+        auto_migrate: Whether to bring the database's schema up to date at start-up.
+        retention: How long finished jobs are kept.
+    """
+
+    queue_backend: QueueBackend = field(default=None, repr=False)
+    execution_backend: Literal["local"] = "local"
+    worker: WorkerConfig = field(default_factory=WorkerConfig)
+    initialize_schedules: bool = True
+    tasks: Sequence[TaskSource] | None = None
+    namespace: str = "default"
+    auto_migrate: bool = True
+    retention: RetentionConfig = field(default_factory=RetentionConfig)
+
+    def __post_init__(self) -> None:
+        self.namespace = values.name(self.namespace, "namespace")
+        values.choice(self.execution_backend, "execution_backend", ("local",))
+        if isinstance(self.tasks, str | ModuleType | Task):
+            self.tasks = [self.tasks]
+        kinds = {
+            "worker": WorkerConfig,
+            "retention": RetentionConfig,
+            "initialize_schedules": bool,
+            "auto_migrate": bool,
+        }
+        for option, kind in kinds.items():
+            if not isinstance(given := getattr(self, option), kind):
+                raise ConfigurationError(f"{option} must be a {kind.__name__}, not {values.brief(given)}.")
+
+    @property
+    def runs_worker_in_app(self) -> bool:
+        return self.worker.placement != "external"

@@ -1,0 +1,109 @@
+"""Repairs that keep the queue's promises when processes die or rows go missing."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable
+
+import msgspec
+
+from litestar_queues import values
+from litestar_queues.errors import StoreError
+from litestar_queues.records import JobRow
+from litestar_queues.service import QueueService
+from litestar_queues.store import endings, processes, upkeep
+from litestar_queues.store.endings import Outcome
+from litestar_queues.values import Duration
+
+logger = logging.getLogger(__name__)
+
+PHASES = ("schedules", "stale", "expired", "retention")
+_BATCH = 1000
+
+
+class PhaseSummary(msgspec.Struct):
+    """What one phase did.
+
+    Attributes:
+        changed: How many schedules or jobs it repaired, ended or removed.
+        finished: ``False`` if it failed, or ran out of time and left the rest to the next run.
+        errors: What went wrong, or could not be repaired.
+    """
+
+    changed: int = 0
+    finished: bool = False
+    errors: list[str] = []
+    seconds: float = 0
+
+
+class QueueMaintenanceService:
+    """Runs the phases of maintenance. It is safe to run from many processes at once.
+
+    Args:
+        service: An open service.
+        time_budget: When this is spent, each remaining phase does one batch and no more.
+        declare: Whether the ``schedules`` phase stores this code's declared schedules before it repairs.
+    """
+
+    def __init__(self, service: QueueService, *, time_budget: Duration = 20, declare: bool = True) -> None:
+        self._service = service
+        self._time_budget = values.seconds(time_budget, "time_budget")
+        self._declare = declare
+
+    async def run(self, phases: Iterable[str] | None = None) -> dict[str, PhaseSummary]:
+        """Run the given phases, or all, and return a summary of each. One that fails does not stop the rest."""
+        named = PHASES if phases is None else [phases] if isinstance(phases, str) else phases
+        wanted = {values.choice(phase, "A phase", PHASES) for phase in named}
+        deadline = time.monotonic() + self._time_budget
+        return {phase: await self._run_phase(phase, deadline) for phase in PHASES if phase in wanted}
+
+    async def _run_phase(self, phase: str, deadline: float) -> PhaseSummary:
+        summary, started = PhaseSummary(), time.monotonic()
+        do_batch: Callable[[PhaseSummary], Awaitable[bool]] = getattr(self, f"_{phase}")
+        try:
+            if phase == "schedules" and self._declare:
+                declared = await self._service.store.declarer.declare()
+                summary.changed, summary.errors = declared.settled, declared.problems
+            while (more := await do_batch(summary)) and time.monotonic() < deadline:
+                pass
+            summary.finished = not more
+        except Exception as error:
+            summary.errors.append(str(error))
+            logger.error(
+                "The %s phase of maintenance failed: %s", phase, error, exc_info=not isinstance(error, StoreError)
+            )
+        summary.seconds = round(time.monotonic() - started, 4)
+        return summary
+
+    # Each phase does one batch, and says whether there may be more.
+
+    async def _schedules(self, summary: PhaseSummary) -> bool:
+        repaired, problems, more = await self._service.store.declarer.repair()
+        summary.changed += repaired
+        summary.errors += problems
+        return more
+
+    async def _stale(self, summary: PhaseSummary) -> bool:
+        store = self._service.store
+        lost = await store.database.read(upkeep.find_lost, values.micros(store.lease))
+        if lost and store.presence.is_steady:
+            for job in await self._settle(lost, summary):
+                fate = job.error if job.finished_at else "It will run again."
+                logger.warning("Job %d of %r lost its worker. %s", job.id, job.task_name, fate)
+        await store.database.write_each(processes.forget_departed)
+        return False
+
+    async def _expired(self, summary: PhaseSummary) -> bool:
+        expired = await self._service.store.database.read(upkeep.find_expired, _BATCH)
+        await self._settle(expired, summary)
+        return len(expired) == _BATCH
+
+    async def _retention(self, summary: PhaseSummary) -> bool:
+        kept = {ending: values.micros(each) for ending, each in self._service.config.retention.in_seconds().items()}
+        removed = await self._service.store.database.write_each(upkeep.remove_old, kept, _BATCH)
+        summary.changed += removed
+        return removed >= _BATCH
+
+    async def _settle(self, outcomes: list[Outcome], summary: PhaseSummary) -> list[JobRow]:
+        settled = await self._service.store.change(lambda db: endings.settle(db, outcomes)) if outcomes else []
+        summary.changed += len(settled)
+        return settled

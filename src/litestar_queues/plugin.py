@@ -1,0 +1,125 @@
+"""The Litestar plugin: it opens the service with the app, injects it, and runs a worker beside the web server."""
+
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING
+
+from litestar import Litestar
+from litestar.config.app import AppConfig
+from litestar.di import Provide
+from litestar.plugins import CLIPlugin, InitPlugin
+from litestar.types import ASGIApp, Receive, Scope, Send
+
+from litestar_queues.config import QueueConfig
+from litestar_queues.records import QueuedTaskRecord
+from litestar_queues.results import TaskResult
+from litestar_queues.service import QueueService
+from litestar_queues.tasks.context import active_service
+from litestar_queues.worker.dependencies import Injector
+from litestar_queues.worker.worker import Worker
+
+if TYPE_CHECKING:
+    from click import Group
+
+logger = logging.getLogger(__name__)
+
+
+class QueuePlugin(InitPlugin, CLIPlugin):
+    """Gives an app the dependency ``queue_service``, a worker, and the ``litestar queues`` commands.
+
+    The service is open from before the app's own lifespans until after its shutdown hooks, so all of them can
+    enqueue. Jobs run only while everything else is up: after the start-up hooks, and until the first lifespan ends.
+    """
+
+    def __init__(self, config: QueueConfig | None = None) -> None:
+        self.service = QueueService(config)
+        self.config = self.service.config
+        self._runs_worker = self.config.runs_worker_in_app
+        self._opened = AsyncExitStack()
+        self._worker = AsyncExitStack()
+
+    def on_app_init(self, app_config: AppConfig) -> AppConfig:
+        app_config.dependencies = {**app_config.dependencies, "queue_service": Provide(self._provide_service)}
+        app_config.signature_types = [*app_config.signature_types, QueueService, QueuedTaskRecord, TaskResult]
+        app_config.type_encoders = {
+            QueuedTaskRecord: QueuedTaskRecord.to_dict,
+            TaskResult: lambda result: result.record.to_dict(),
+            **(app_config.type_encoders or {}),
+        }
+        app_config.middleware.insert(0, self._bind_service)
+        app_config.lifespan.insert(0, self._open_service)
+        # Other plugins add plugins in turn, as SQLAlchemyPlugin does. Waiting two rounds puts the worker inside them.
+        app_config.plugins.append(_Later(lambda later: later.plugins.append(_Later(self._add_last_hooks))))
+        return app_config
+
+    def on_cli_init(self, cli: "Group") -> None:
+        from litestar_queues.cli import queues
+
+        cli.add_command(queues)
+
+    @asynccontextmanager
+    async def without_worker(self, app: Litestar) -> AsyncIterator[QueueService]:
+        """Run the app's lifespan with no server and no worker of its own, for a caller that runs the jobs itself."""
+        self._runs_worker, failure = False, None
+        try:
+            async with app.lifespan():
+                try:
+                    yield self.service
+                except Exception as error:  # The lifespan would wrap it in an ExceptionGroup.
+                    failure = error
+        finally:
+            self._runs_worker = self.config.runs_worker_in_app
+        if failure:
+            raise failure
+
+    def _add_last_hooks(self, app_config: AppConfig) -> None:
+        app_config.on_startup.append(self._start)
+        app_config.lifespan.append(self._stop_worker)
+        app_config.on_shutdown.append(self._close_service)
+
+    async def _provide_service(self) -> QueueService:
+        return self.service
+
+    def _bind_service(self, app: ASGIApp) -> ASGIApp:
+        async def with_service(scope: Scope, receive: Receive, send: Send) -> None:
+            token = active_service.set(self.service)
+            try:
+                await app(scope, receive, send)
+            finally:
+                active_service.reset(token)
+
+        return with_service
+
+    @asynccontextmanager
+    async def _open_service(self, app: Litestar) -> AsyncIterator[None]:
+        await self._opened.enter_async_context(self.service)
+        yield
+
+    async def _start(self, app: Litestar) -> None:
+        if self._runs_worker:
+            await self._worker.enter_async_context(Worker(self.service, app=app))
+            return
+        Injector(self.service, app).check(self.service.tasks.by_name.values())
+        logger.info("The queue is in %s.", self.service.store.database.label)
+        if self.config.initialize_schedules:
+            await self.service.initialize_schedules()
+
+    @asynccontextmanager
+    async def _stop_worker(self, app: Litestar) -> AsyncIterator[None]:
+        async with self._worker:
+            yield
+
+    async def _close_service(self) -> None:
+        await self._opened.aclose()
+
+
+class _Later(InitPlugin):
+    """Edits the app's config after the plugins that are listed so far."""
+
+    def __init__(self, edit: Callable[[AppConfig], None]) -> None:
+        self._edit = edit
+
+    def on_app_init(self, app_config: AppConfig) -> AppConfig:
+        self._edit(app_config)
+        return app_config

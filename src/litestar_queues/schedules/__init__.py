@@ -1,0 +1,1 @@
+"""When schedules fire. Arithmetic only: the time is always passed in."""

@@ -1,0 +1,136 @@
+"""A schedule's timing, and the slots that follow from it."""
+
+import random
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any, Literal, TypeAlias, get_args
+from zoneinfo import ZoneInfo
+
+import msgspec
+from msgspec.structs import force_setattr
+
+from litestar_queues import values
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.schedules.cron import parse_cron
+from litestar_queues.schedules.zones import next_firing, zone_name
+from litestar_queues.values import Duration, micros
+
+CatchUp: TypeAlias = Literal["latest", "all", "skip"]
+
+
+class ScheduleConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """When a task recurs. Give ``cron`` or ``interval``. Durations read back as seconds.
+
+    Attributes:
+        task_name: The task that each occurrence runs.
+        cron: Five fields or a nickname such as ``@daily``, read in ``timezone``.
+        interval: The time from one slot to the next. Run time, retries and jitter never shift the grid.
+        timezone: An IANA name.
+        initial_delay: The least time between storing the schedule and its first occurrence.
+        jitter: The most that an occurrence is put off at random. It never reaches the next slot.
+        catch_up: What to do about slots that were missed: run the ``"latest"``, run ``"all"``, or ``"skip"`` them.
+    """
+
+    task_name: str
+    cron: str | None = None
+    interval: Duration | None = None
+    timezone: str | ZoneInfo = "UTC"
+    initial_delay: Duration = 0
+    jitter: Duration = 0
+    catch_up: CatchUp = "latest"
+
+    def __post_init__(self) -> None:
+        if (self.cron is None) == (self.interval is None):
+            given = "neither" if self.cron is None else "both"
+            raise ConfigurationError(f"A schedule needs exactly one of cron= and interval=, but was given {given}.")
+        if self.cron is None:
+            force_setattr(self, "interval", values.seconds(self.interval, "interval", positive=True))
+        else:
+            parse_cron(self.cron)
+            force_setattr(self, "cron", " ".join(self.cron.split()))
+        force_setattr(self, "task_name", values.name(self.task_name, "task_name"))
+        force_setattr(self, "timezone", zone_name(self.timezone))
+        force_setattr(self, "initial_delay", values.seconds(self.initial_delay, "initial_delay"))
+        force_setattr(self, "jitter", values.seconds(self.jitter, "jitter"))
+        force_setattr(self, "catch_up", values.choice(self.catch_up, "catch_up", get_args(CatchUp)))
+
+    def get_next_run(self, after: datetime | None = None) -> datetime:
+        """Return the first run strictly later than ``after`` (by default now), in UTC, jitter included."""
+        grid = Grid(self)
+        slot = grid.after(values.to_timestamp(datetime.now(UTC) if after is None else after, "after"))
+        return values.to_datetime(grid.due_time(slot))
+
+    def describe(self) -> str:
+        """Say in plain words when it runs."""
+        from cron_descriptor import Options, get_description
+
+        if self.cron is None:
+            return f"Every {values.in_words(values.seconds(self.interval, 'interval'))}"
+        options = Options(use_24hour_time_format=True, locale_code="en_US")
+        *times, day, month, weekday = parse_cron(self.cron).text.split()
+        # The library would join the two day fields as if both had to match.
+        days = [(day, weekday)] if "*" in (day, weekday) else [(day, "*"), ("*", weekday)]
+        words = [get_description(" ".join([*times, day, month, weekday]), options) for day, weekday in days]
+        return f"{'; also '.join([words[0], *(each[0].lower() + each[1:] for each in words[1:])])} ({self.timezone})"
+
+
+class Grid:
+    """The slots of a schedule, as timestamps. An interval's grid runs through whichever slot it is given."""
+
+    def __init__(self, config: ScheduleConfig) -> None:
+        self.config = config
+        self._cron = config.cron and parse_cron(config.cron).text
+        self._zone = str(config.timezone)
+        self._interval = micros(values.seconds(config.interval or 0, "interval"))
+        self._initial_delay = micros(values.seconds(config.initial_delay, "initial_delay"))
+        self._jitter = micros(values.seconds(config.jitter, "jitter"))
+
+    @staticmethod
+    @lru_cache(maxsize=16_384)
+    def stored(definition: str) -> "Grid":
+        """Read a stored definition. Raises ``ConfigurationError`` for one that this machine cannot follow."""
+        try:
+            fields: dict[str, Any] = msgspec.json.decode(definition, type=dict)
+            known = {name: fields[name] for name in ScheduleConfig.__struct_fields__ if name in fields}
+            return Grid(ScheduleConfig(**known))
+        except (msgspec.DecodeError, TypeError) as error:
+            raise ConfigurationError(f"The stored definition cannot be read: {error}.") from None
+
+    def has_same_slots(self, other: "Grid") -> bool:
+        return (self._cron, self._interval, self._zone) == (other._cron, other._interval, other._zone)
+
+    def first(self, now: int) -> int:
+        if self._interval:
+            return now + (self._initial_delay or self._interval)
+        return self.after(now + self._initial_delay)
+
+    def after(self, slot: int) -> int:
+        return next_firing(self._cron, self._zone, slot) if self._cron else slot + self._interval
+
+    def first_from(self, start: int, slot: int) -> int:
+        """Return the first slot at or after ``start``, on the grid through ``slot``."""
+        return self.after(start - 1) if self._cron else start + (slot - start) % self._interval
+
+    def due_time(self, slot: int) -> int:
+        """Return a slot with its jitter, which stops short of the next slot."""
+        return slot + random.randrange(min(self._jitter, self.after(slot) - slot)) if self._jitter else slot
+
+    def caught_up(self, slot: int, now: int, lateness_allowed: int = 0) -> int:
+        """Return the slot to run: ``slot`` itself, unless it was missed because the one after it is due too."""
+        if self.config.catch_up == "all" or slot >= now or self.after(slot) > now - lateness_allowed:
+            return slot
+        if self.config.catch_up == "skip":
+            return self.first_from(now + 1, slot)
+        return self._newest_due(slot, now)
+
+    def _newest_due(self, slot: int, now: int) -> int:
+        if self._interval:
+            return now - (now - slot) % self._interval
+        # Look back over a growing span, so that a long outage costs no walk through all of its slots.
+        minute = now - now % (60 * values.SECOND)
+        span = 60 * values.SECOND
+        while (newest := self.after(max(slot, minute - span))) > now:
+            span *= 4
+        while (following := self.after(newest)) <= now:
+            newest = following
+        return newest

@@ -1,0 +1,303 @@
+"""``QueueService``: everything that an app or a script asks of the queue."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
+
+from litestar_queues import values
+from litestar_queues.blocking import Blocking, on_loop
+from litestar_queues.config import QueueConfig
+from litestar_queues.errors import ConfigurationError, QueueError
+from litestar_queues.records import JobPage, JobRow, NewJob, QueuedTaskRecord
+from litestar_queues.reports import ScheduleInfo, Statistics
+from litestar_queues.results import TaskResult
+from litestar_queues.store import catalog, controls, inserts, job_rows, listings
+from litestar_queues.store.database import Access, Operation
+from litestar_queues.store.declarations import Standing
+from litestar_queues.store.listings import JobFilter
+from litestar_queues.store.store import Store
+from litestar_queues.tasks.context import open_services
+from litestar_queues.tasks.definition import ScheduleOptions, Task
+from litestar_queues.tasks.options import check_options
+from litestar_queues.tasks.registry import TaskRegistry
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncSession
+    from sqlalchemy.orm import Session
+
+R = TypeVar("R")
+
+_NEWEST = 2**63 - 1
+_CHANGED_AT_ONCE = 500
+_CANCEL_WAIT = 2.0
+
+
+class QueueService:
+    """The queue, as an async context manager. Opening it starts no worker and declares no schedule."""
+
+    def __init__(self, config: QueueConfig | None = None) -> None:
+        self.config = QueueConfig() if config is None else config
+        if not isinstance(self.config, QueueConfig):
+            raise ConfigurationError(f"config must be a QueueConfig, not a {type(config).__name__}.")
+        self.tasks = TaskRegistry(())
+        self._store: Store | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._store:
+            raise QueueError("This queue service is already open. Make another for a second use at the same time.")
+        self.tasks = TaskRegistry(self.config.tasks)
+        self._store = await Store.open(self.config, self.tasks)
+        open_services.append(self)
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        store, self._store = self._store, None
+        if store:
+            open_services.remove(self)
+            await store.close()
+
+    @property
+    def sync(self) -> Blocking:
+        """The same calls for blocking code. A script opens the service with ``with service.sync as queue:``."""
+        return Blocking(self, lambda: self.loop)
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            raise QueueError("The queue service is not open. Use it in the running app, or in `async with service:`.")
+        return self._store
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        return self.store.database.loop
+
+    def record_of(self, row: JobRow, now: int) -> QueuedTaskRecord:
+        return QueuedTaskRecord(row, now, self.tasks.find(row.task_name))
+
+    # Jobs
+
+    @overload
+    async def enqueue(self, task: Task[..., Awaitable[R]], /, *args: Any, **kwargs: Any) -> TaskResult[R]: ...
+    @overload
+    async def enqueue(self, task: Task[..., R], /, *args: Any, **kwargs: Any) -> TaskResult[R]: ...
+    @overload
+    async def enqueue(self, task: str, /, *args: Any, **kwargs: Any) -> TaskResult[Any]: ...
+    async def enqueue(self, task: Task[..., Any] | str, /, *args: Any, **kwargs: Any) -> TaskResult[Any]:
+        """Store a job. On return it is on disk, or part of the transaction of ``using(session=)``."""
+        task = self.tasks.resolve(task)
+        job = NewJob(task.template, task.signature.encode(args, kwargs), task.key)
+        if task.session is not None:
+            return (await self._insert_all(task, [job.payload], task.session))[0]
+        if job.key is not None:
+            return self._result_of(*await self.store.commits.insert_keyed(job))
+        job_id, now = await self.store.commits.insert(job)
+        return TaskResult(self, job_id, (job.template, job.payload, now))
+
+    async def enqueue_many(
+        self,
+        task: Task[..., Any] | str,
+        calls: Iterable[Sequence[Any]],
+        *,
+        session: "AsyncSession | Session | None" = None,
+    ) -> list[TaskResult[Any]]:
+        """Store a job for each tuple of arguments: all of them, or none."""
+        task = self.tasks.resolve(task)
+        payloads = task.signature.encode_many(calls)
+        if task.key is not None and len(payloads) > 1:
+            raise ConfigurationError(
+                "One key allows one job, so enqueue_many cannot take key=. Enqueue each by itself."
+            )
+        return await self._insert_all(task, payloads, session or task.session) if payloads else []
+
+    async def get_job(self, job_id: int | str) -> QueuedTaskRecord | None:
+        found = await self.store.database.read(job_rows.get_jobs, [values.job_id(job_id)])
+        return self.record_of(*found[0]) if found else None
+
+    async def wait_for_job(self, job_id: int | str) -> QueuedTaskRecord | None:
+        """Return a job once it has ended, or ``None`` if there is no such job."""
+        ended = await on_loop(self.loop, self.store.waiters.wait(values.job_id(job_id)))
+        return ended and self.record_of(*ended)
+
+    async def list_jobs(
+        self, *, limit: int = 100, before: int | str | None = None, **match: Unpack[JobFilter]
+    ) -> JobPage:
+        """Return one page of matching jobs, newest first."""
+        limit = values.integer(limit, "limit", 1, listings.MAX_PAGE)
+        below = _NEWEST if before is None else values.job_id(before)
+        found = await self.store.database.report(listings.list_jobs, listings.check_filter(match), below, limit + 1)
+        records = [self.record_of(*each) for each in found[:limit]]
+        return JobPage(records, records[-1].id if len(found) > limit else None)
+
+    async def count_jobs(self, **match: Unpack[JobFilter]) -> int:
+        return await self.store.database.report(listings.count_jobs, listings.check_filter(match))
+
+    async def cancel_job(self, job_id: int | str) -> bool:
+        """Cancel a job, and say whether it was active.
+
+        A running job ends once its attempt has stopped, which this waits for up to two seconds.
+        """
+        ids = [values.job_id(job_id)]
+        cancelled = await self.store.change(lambda db: controls.cancel(db, ids))
+        if cancelled and cancelled[0].finished_at is None:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.wait_for_job(job_id), _CANCEL_WAIT)
+        return bool(cancelled)
+
+    async def retry_job(self, job_id: int | str) -> TaskResult[Any] | None:
+        """Run a failed, cancelled or expired job again, with all its retries. Return ``None`` for any other."""
+        ids = [values.job_id(job_id)]
+        retried = await self.store.change(lambda db: controls.retry(db, ids))
+        return self._result_of(*retried[0]) if retried else None
+
+    async def cancel_jobs(
+        self, *, on_progress: Callable[[int], object] | None = None, **match: Unpack[JobFilter]
+    ) -> int:
+        """Cancel the matching active jobs, and return how many. ``on_progress`` gets the size of each batch."""
+        return await self._change_matching(controls.cancel, match, on_progress)
+
+    async def retry_jobs(
+        self, *, on_progress: Callable[[int], object] | None = None, **match: Unpack[JobFilter]
+    ) -> int:
+        """Retry the matching failed, cancelled and expired jobs, and return how many."""
+        return await self._change_matching(controls.retry, match, on_progress)
+
+    # Queues
+
+    async def pause_queue(self, queue: str) -> bool:
+        """Keep workers from starting this queue's jobs. Return ``False`` if it was already paused."""
+        name = values.name(queue, "queue")
+        return await self.store.change(lambda db: controls.set_paused(db, name, True))
+
+    async def resume_queue(self, queue: str) -> bool:
+        """Let workers start this queue's jobs again. Return ``False`` if it was not paused."""
+        name = values.name(queue, "queue")
+        return await self.store.change(lambda db: controls.set_paused(db, name, False))
+
+    async def get_statistics(self) -> Statistics:
+        return await self.store.database.report(listings.statistics)
+
+    # Schedules
+
+    async def initialize_schedules(self) -> list[QueuedTaskRecord]:
+        """Store the declared schedules, and return the active occurrence of each that is enabled."""
+        return await self._declare(None)
+
+    async def reassert_schedules(self) -> list[QueuedTaskRecord]:
+        """Do as ``initialize_schedules`` does, and also give every stored schedule back a missing occurrence."""
+        records = await self._declare(None)
+        while (await self.store.declarer.repair())[2]:
+            pass
+        return records
+
+    async def sync_schedules(self) -> list[QueuedTaskRecord]:
+        """Impose this code's declared schedules now, even over newer ones."""
+        return await self._declare(Standing.IMPOSED)
+
+    async def register_schedule(
+        self,
+        name: str,
+        task: Task[..., Any] | str,
+        *,
+        session: "AsyncSession | Session | None" = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> ScheduleInfo:
+        """Create a schedule, or change the one of this name. Its jobs take their options from ``task.using(...)``."""
+        return (await self.register_schedules(task, {name: options}, session=session))[0]
+
+    async def register_schedules(
+        self,
+        task: Task[..., Any] | str,
+        schedules: Mapping[str, ScheduleOptions],
+        *,
+        session: "AsyncSession | Session | None" = None,
+    ) -> list[ScheduleInfo]:
+        """Register many schedules of one task, by name, in one transaction."""
+        task = self.tasks.resolve(task)
+        if task.key is not None or task.template.delay or task.template.run_at is not None:
+            raise ConfigurationError("A schedule sets its jobs' key and time. Leave key=, delay= and run_at= out.")
+        definitions = [
+            task.define_schedule(_schedule_name(name), check_options(options, ScheduleOptions.__optional_keys__))
+            for name, options in schedules.items()
+        ]
+        for definition in definitions:
+            if (namesake := self.tasks.by_name.get(definition.name)) and namesake.schedule:
+                raise catalog.name_is_declared(definition.name)
+        if not definitions:
+            return []
+        return await self.store.change(lambda db: catalog.register(db, definitions), session or task.session)
+
+    async def list_schedules(self, *, after: str | None = None, limit: int | None = None) -> list[ScheduleInfo]:
+        """Return the schedules in order of name: all, or up to ``limit`` whose names come after ``after``."""
+        start = _schedule_name(after) if after else ""
+        most = None if limit is None else values.integer(limit, "limit", 1)
+        return await self.store.database.report(catalog.describe, after=start, limit=most)
+
+    async def get_schedule(self, name: str) -> ScheduleInfo | None:
+        found = await self.store.database.read(catalog.describe, names=[_schedule_name(name)])
+        return found[0] if found else None
+
+    async def pause_schedule(self, name: str) -> bool:
+        """Stop a schedule until it is resumed. A running occurrence finishes. Return ``False`` for an unknown name."""
+        return await self._on_schedule(catalog.pause, name)
+
+    async def resume_schedule(self, name: str) -> bool:
+        """Go on from the next future slot. Return ``False`` for an unknown name."""
+        return await self._on_schedule(catalog.resume, name)
+
+    async def delete_schedule(self, name: str) -> bool:
+        """Delete a schedule and cancel its waiting occurrence. Return ``False`` for an unknown name."""
+        return await self._on_schedule(catalog.remove, name)
+
+    async def trigger_schedule(self, name: str) -> TaskResult[Any]:
+        """Run a schedule's job once more, now, beside its occurrence."""
+        return self._result_of(*await self._on_schedule(catalog.trigger, name))
+
+    async def backfill_schedule(self, name: str, start: datetime, end: datetime) -> list[TaskResult[Any]]:
+        """Run a schedule's job for each of its past slots from ``start`` to ``end``, both included."""
+        first, last = values.to_timestamp(start, "start"), values.to_timestamp(end, "end")
+        if last < first:
+            raise ConfigurationError(f"A backfill's end ({end}) must not be before its start ({start}).")
+        stored = await self._on_schedule(lambda db, name: catalog.backfill(db, name, first, last), name)
+        return [self._result_of(*each) for each in stored]
+
+    def _result_of(self, row: JobRow, now: int) -> TaskResult[Any]:
+        return TaskResult(self, row.id, self.record_of(row, now))
+
+    async def _insert_all(self, task: Task[..., Any], payloads: list[str], session: object) -> list[TaskResult[Any]]:
+        template = task.template
+        if task.key is not None:
+            keyed = [NewJob(template, payloads[0], task.key)]
+            return [self._result_of(*(await self.store.change(lambda db: inserts.insert_keyed(db, keyed), session))[0])]
+        access = Access.TRANSACTION if inserts.is_large(payloads) else Access.STATEMENTS
+        ids, now = await self.store.change(lambda db: inserts.insert_alike(db, template, payloads), session, access)
+        return [
+            TaskResult(self, job_id, (template, payload, now)) for job_id, payload in zip(ids, payloads, strict=True)
+        ]
+
+    async def _change_matching(
+        self,
+        operation: "Operation[[list[int]], Sequence[object]]",
+        match: JobFilter,
+        on_progress: Callable[[int], object] | None,
+    ) -> int:
+        checked, before, changed = listings.check_filter(match), _NEWEST, 0
+        while ids := await self.store.database.report(listings.list_ids, checked, before, _CHANGED_AT_ONCE):
+            changed += len(await self.store.change(lambda db: operation(db, ids)))
+            before = ids[-1]
+            if on_progress:
+                on_progress(len(ids))
+        return changed
+
+    async def _declare(self, standing: Standing | None) -> list[QueuedTaskRecord]:
+        found = await self.store.declarer.declare(standing)
+        return [self.record_of(row, found.now) for row in found.occurrences]
+
+    async def _on_schedule(self, operation: "Operation[[str], R]", name: str) -> R:
+        checked = _schedule_name(name)
+        return await self.store.change(lambda db: operation(db, checked))
+
+
+def _schedule_name(name: object) -> str:
+    return values.name(name, "A schedule's name")

@@ -1,0 +1,128 @@
+"""Whether a due job may start: its task's limits, its expiry, and its schedule's rule for missed slots."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import msgspec
+from sqlalchemy import func, select, update
+
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.records import JobRow
+from litestar_queues.schedules.config import Grid
+from litestar_queues.store import limits
+from litestar_queues.store.database import Connection
+from litestar_queues.store.endings import Outcome, Verdict
+from litestar_queues.store.job_rows import has_status
+from litestar_queues.store.statements import Dialect, statement, types_of
+from litestar_queues.store.tables import jobs
+from litestar_queues.tasks.options import Limits
+
+EXPIRY_REASON = "The job did not start before it expired."
+_MOVED = ("id", "fence", "scheduled_for", "scheduled_at", "expires_at")
+
+
+class Gate:
+    """The room that limited tasks have left, during one claim that holds the lock named "lanes"."""
+
+    def __init__(self, tasks: Mapping[str, Limits], running: dict[str, int], windows: dict[str, limits.Window]) -> None:
+        self._tasks = tasks
+        self._running = running
+        self._windows = windows
+        self._dropped: set[int] = set()
+
+    @classmethod
+    async def lock(cls, db: Connection, tasks: Mapping[str, Limits]) -> Self:
+        is_capped = any(each.max_concurrent for each in tasks.values())
+        running = dict(map(tuple, await db.fetch(_count_running))) if is_capped else {}
+        rates = {name: each.rate_limit for name, each in tasks.items() if each.rate_limit}
+        return cls(tasks, running, await limits.lock_windows(db, "starts", rates))
+
+    def is_open(self, task_name: str) -> bool:
+        """Whether a job of this task would be taken, if only to be dropped."""
+        task = self._tasks.get(task_name)
+        if task is None:
+            return True
+        if task.max_concurrent and self._running.get(task_name, 0) >= task.max_concurrent:
+            return False
+        return task.rate_limit is None or task.on_excess == "drop" or self._windows[task_name].room > 0
+
+    def lets_through(self, job_id: int, task_name: str) -> bool:
+        if not self.is_open(task_name):
+            return False
+        if task_name in self._windows and not self._windows[task_name].spend():
+            self._dropped.add(job_id)
+        else:
+            self._running[task_name] = self._running.get(task_name, 0) + 1
+        return True
+
+    def split(self, taken: list[JobRow]) -> tuple[list[JobRow], list[Outcome]]:
+        """Return the jobs to run, and the outcomes of those to drop."""
+        dropped = [
+            Outcome(
+                job,
+                Verdict.CANCELLED,
+                error=f"Dropped: over the rate limit of {self._tasks[job.task_name].rate_limit}.",
+            )
+            for job in taken
+            if job.id in self._dropped
+        ]
+        return [job for job in taken if job.id not in self._dropped], dropped
+
+    @property
+    def rate_frees_in(self) -> int | None:
+        return min((window.frees_in for window in self._windows.values() if window.room <= 0), default=None)
+
+    async def save(self, db: Connection) -> None:
+        await limits.save_windows(db, "starts", self._windows)
+
+
+async def admit(db: Connection, claimed: list[JobRow]) -> tuple[list[JobRow], list[Outcome]]:
+    """Return the claimed jobs that may run, and the outcomes of the rest. A missed occurrence moves to its new slot."""
+    refused: dict[int, Outcome] = {}
+    moved: list[JobRow] = []
+    for job in claimed:
+        if job.key is None and job.expires_at is None:
+            continue
+        now = job.started_at or 0
+        if job.is_occurrence and not (job.retry_count or job.lost_count) and _catch_up(job, now):
+            if (job.scheduled_for or 0) > now:
+                refused[job.id] = Outcome(job, Verdict.SKIP)
+                continue
+            moved.append(job)
+        if job.expires_at is not None and job.expires_at <= now:
+            refused[job.id] = Outcome(job, Verdict.EXPIRED, error=EXPIRY_REASON)
+    if moved:
+        await db.fetch(_move, rows=[[getattr(job, name) for name in _MOVED] for job in moved])
+    return [job for job in claimed if job.id not in refused] if refused else claimed, list(refused.values())
+
+
+class _Metadata(msgspec.Struct):
+    schedule: msgspec.Raw
+
+
+def _catch_up(occurrence: JobRow, now: int) -> bool:
+    slot = occurrence.scheduled_for or occurrence.scheduled_at
+    try:
+        grid = Grid.stored(bytes(msgspec.json.decode(occurrence.metadata or "", type=_Metadata).schedule).decode())
+        # Lateness that jitter caused never makes a slot count as missed.
+        new_slot = grid.caught_up(slot, now, lateness_allowed=occurrence.scheduled_at - slot)
+    except (ConfigurationError, msgspec.DecodeError):
+        return False  # Run it as it stands. Its ending reports the problem.
+    if new_slot == slot:
+        return False
+    due = grid.due_time(new_slot) if new_slot > now else new_slot
+    occurrence.expires_at = occurrence.expires_at and occurrence.expires_at + due - occurrence.scheduled_at
+    occurrence.scheduled_for, occurrence.scheduled_at = new_slot, due
+    return True
+
+
+@statement
+def _count_running(sql: Dialect) -> Any:
+    return select(jobs.c.task_name, func.count()).where(has_status("running")).group_by(jobs.c.task_name)
+
+
+@statement
+def _move(sql: Dialect) -> Any:
+    given = sql.rows(**types_of(jobs, _MOVED))
+    changes = {name: given.c[name] for name in _MOVED[2:]}
+    return update(jobs).where(jobs.c.id == given.c.id, jobs.c.fence == given.c.fence).values(changes)

@@ -1,0 +1,217 @@
+"""Taking due jobs, by priority and then by due time.
+
+Usually one statement takes the first jobs in that order. When the way is blocked by jobs that this worker cannot
+take, or limits apply, the claim goes *by lane* instead: one look at each pair of task and queue that has jobs.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from sqlalchemy import BigInteger, ColumnElement, FromClause, Select, Text, and_, func, or_, select, update
+
+from litestar_queues.records import JobRow
+from litestar_queues.store.admission import Gate, admit
+from litestar_queues.store.database import Connection
+from litestar_queues.store.endings import Outcome
+from litestar_queues.store.job_rows import COLUMNS, as_filter, has_status, to_jobs
+from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement
+from litestar_queues.store.tables import jobs, paused_queues
+from litestar_queues.tasks.options import Limits
+
+_CLAIMED_COLUMNS = COLUMNS[: JobRow.__struct_fields__.index("status")]
+_PROMOTED_AT_ONCE = 5000
+_SURVEYED = 1000
+_CANDIDATES = 2000
+
+
+@dataclass(frozen=True)
+class Claimant:
+    """Who claims: the tasks it knows with their limits, the queues it serves (``None`` for all), and its lease."""
+
+    id: str
+    tasks: Mapping[str, Limits]
+    queues: Sequence[str] | None
+    lease: int
+
+    @cached_property
+    def limited(self) -> dict[str, Limits]:
+        return {name: each for name, each in self.tasks.items() if each.restrict_starts}
+
+    @cached_property
+    def params(self) -> dict[str, Any]:
+        names = {"tasks": list(self.tasks), "limited": list(self.limited), "queues": list(self.queues or ())}
+        return {"worker": self.id, "lease": self.lease, "queue_count": len(self.queues or ()), **names}
+
+
+class Demand(NamedTuple):
+    most: int
+    """How many jobs to take."""
+    free_slots: int
+    """How many of those would start at once. Jobs of limited tasks are not taken ahead."""
+    by_lane: bool = False
+    promote: bool = False
+    """Whether some scheduled job has fallen due."""
+
+
+@dataclass
+class Claim:
+    jobs: list[JobRow] = field(default_factory=list)
+    refused: list[Outcome] = field(default_factory=list)
+    """Jobs that were taken but must not run: expired, dropped or skipped. Their outcomes are still to be stored."""
+    more: bool = False
+    """Whether another claim right away is likely to find jobs."""
+    rate_frees_in: int | None = None
+
+
+class Outlook(NamedTuple):
+    has_work: bool
+    by_lane: bool
+    next_due_in: int | None
+
+
+async def claim(db: Connection, claimant: Claimant, demand: Demand) -> Claim:
+    """Take jobs. A claim by lane needs a transaction."""
+    if demand.promote:
+        await db.fetch(_promote)
+    if demand.by_lane:
+        taken = await _claim_by_lane(db, claimant, demand)
+    else:
+        rows = to_jobs(await db.fetch(_take_in_order, count=demand.most, **claimant.params))
+        taken = Claim(rows, more=len(rows) == demand.most)
+    taken.jobs.sort(key=lambda job: (-job.priority, job.scheduled_at, job.id))
+    taken.jobs, refused = await admit(db, taken.jobs)
+    taken.refused += refused
+    return taken
+
+
+async def survey(db: Connection, claimant: Claimant) -> Outlook:
+    """Look at the head of the order, and at when the next scheduled job falls due."""
+    [(seen, served, limited, next_due_in)] = await db.fetch(_survey, **claimant.params)
+    return Outlook(served > limited, limited > 0 or seen - served >= _SURVEYED // 2, next_due_in)
+
+
+async def _claim_by_lane(db: Connection, claimant: Claimant, demand: Demand) -> Claim:
+    await db.lock("lanes")
+    lanes = [tuple(lane) for lane in await db.fetch(_select_lanes, **claimant.params)]
+    gate = await Gate.lock(db, {name: claimant.limited[name] for name, _ in lanes if name in claimant.limited})
+    open_lanes = [lane for lane in lanes if gate.is_open(lane[0])]
+    lanes = open_lanes[: demand.most]
+    depth = min(demand.most, -(-_CANDIDATES // max(1, len(lanes))))
+    candidates = await db.fetch(_select_candidates, rows=lanes, depth=depth) if lanes else []
+
+    chosen: list[int] = []
+    seen: Counter[tuple[str, str]] = Counter()
+    more = False
+    for job_id, task_name, queue in candidates:
+        if task_name in claimant.limited and len(chosen) >= demand.free_slots:
+            more = True
+            break
+        if gate.lets_through(job_id, task_name):
+            chosen.append(job_id)
+        seen[task_name, queue] += 1
+        # Past the last candidate of a lane, the order is no longer known.
+        if more := len(chosen) == demand.most or (seen[task_name, queue] == depth and gate.is_open(task_name)):
+            break
+    taken = to_jobs(await db.fetch(_take_by_id, ids=chosen, **claimant.params)) if chosen else []
+    await gate.save(db)
+    running, dropped = gate.split(taken)
+    return Claim(running, dropped, more or len(open_lanes) > len(lanes), gate.rate_frees_in)
+
+
+def _in_order(table: FromClause) -> tuple[ColumnElement[Any], ...]:
+    return table.c.priority.desc(), table.c.scheduled_at, table.c.id
+
+
+def _is_served(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
+    return as_filter(
+        and_(
+            table.c.task_name.in_(sql.values("tasks", Text)),
+            or_(param("queue_count") == constant(0), table.c.queue.in_(sql.values("queues", Text))),
+            table.c.queue.not_in(select(paused_queues.c.queue).where(in_namespace(paused_queues))),
+        )
+    )
+
+
+def _is_limited(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
+    return as_filter(table.c.task_name.in_(sql.values("limited", Text)))
+
+
+def _take(sql: Dialect, ids: Select[Any]) -> Any:
+    return (
+        update(jobs)
+        .where(sql.among(jobs.c.id, ids))
+        .values(
+            status=constant("running"),
+            fence=jobs.c.fence + constant(1),
+            worker_id=param("worker", Text),
+            started_at=sql.now,
+            lease_until=sql.now + param("lease"),
+        )
+        .returning(*_CLAIMED_COLUMNS)
+    )
+
+
+@statement
+def _take_in_order(sql: Dialect) -> Any:
+    ready = jobs.alias("ready")
+    first = select(ready.c.id).where(has_status("pending", ready), _is_served(sql, ready)).order_by(*_in_order(ready))
+    # A limited job keeps its place but is not taken: the short claim that results leads to one by lane.
+    return _take(sql, first.limit(param("count")).with_for_update(skip_locked=True)).where(~_is_limited(sql, jobs))
+
+
+@statement
+def _take_by_id(sql: Dialect) -> Any:
+    chosen = jobs.alias("chosen")
+    still_due = and_(sql.among(chosen.c.id, sql.values("ids", BigInteger)), as_filter(has_status("pending", chosen)))
+    return _take(sql, select(chosen.c.id).where(still_due).with_for_update(skip_locked=True))
+
+
+@statement
+def _promote(sql: Dialect) -> Any:
+    later = jobs.alias("later")
+    due = select(later.c.id).where(has_status("scheduled", later), later.c.scheduled_at <= sql.now)
+    batch = due.order_by(later.c.scheduled_at).limit(_PROMOTED_AT_ONCE).with_for_update(skip_locked=True)
+    return update(jobs).where(sql.among(jobs.c.id, batch)).values(status=constant("pending")).returning(sql.wake)
+
+
+@statement
+def _survey(sql: Dialect) -> Any:
+    head = select(jobs.c.task_name, jobs.c.queue).where(has_status("pending")).order_by(*_in_order(jobs))
+    seen = head.limit(_SURVEYED).subquery()
+    next_due = select(jobs.c.scheduled_at).where(has_status("scheduled")).order_by(jobs.c.scheduled_at).limit(1)
+    served = _is_served(sql, seen)
+    return select(
+        func.count(),
+        func.count().filter(served),
+        func.count().filter(served, _is_limited(sql, seen)),
+        next_due.scalar_subquery() - sql.now,
+    ).select_from(seen)
+
+
+@statement
+def _select_lanes(sql: Dialect) -> Any:
+    """Hop through the index from the head of one lane to the next, whatever lies between."""
+    head, other = jobs.alias("head"), jobs.alias("other")
+
+    def first(*conditions: ColumnElement[bool]) -> Any:
+        pending = select(other.c.id).where(has_status("pending", other), *conditions).correlate(head)
+        return pending.order_by(other.c.task_name, other.c.queue, *_in_order(other)).limit(1).scalar_subquery()
+
+    heads = select(first().label("id")).cte("heads", recursive=True)
+    next_queue = first(other.c.task_name == head.c.task_name, other.c.queue > head.c.queue)
+    next_task = first(other.c.task_name > head.c.task_name)
+    heads = heads.union_all(select(func.coalesce(next_queue, next_task)).where(head.c.id == heads.c.id))
+    is_head = sql.among(jobs.c.id, select(heads.c.id))
+    return select(jobs.c.task_name, jobs.c.queue).where(is_head, _is_served(sql, jobs)).order_by(*_in_order(jobs))
+
+
+@statement
+def _select_candidates(sql: Dialect) -> Any:
+    lanes, other = sql.rows(task_name=Text, queue=Text), jobs.alias("other")
+    in_lane = and_(has_status("pending", other), other.c.task_name == lanes.c.task_name, other.c.queue == lanes.c.queue)
+    first = select(other.c.id).where(in_lane).order_by(*_in_order(other)).limit(param("depth")).correlate(lanes)
+    each_lane = lanes.join(jobs, sql.among(jobs.c.id, first))
+    return select(jobs.c.id, jobs.c.task_name, jobs.c.queue).select_from(each_lane).order_by(*_in_order(jobs))

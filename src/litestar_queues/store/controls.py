@@ -1,0 +1,76 @@
+"""What an operator does to jobs and queues: cancel, retry, pause and resume."""
+
+from typing import Any
+
+from sqlalchemy import Text, delete, select, update
+
+from litestar_queues.records import JobRow
+from litestar_queues.store import endings, job_rows, occurrences
+from litestar_queues.store.database import Connection
+from litestar_queues.store.endings import Outcome, Verdict
+from litestar_queues.store.statements import NAMESPACE, Dialect, in_namespace, param, statement
+from litestar_queues.store.tables import jobs, paused_queues
+
+CANCEL_REASON = "Cancelled on request."
+_RETRIABLE = ("failed", "cancelled", "expired")
+
+
+async def cancel(db: Connection, ids: list[int]) -> list[JobRow]:
+    """Cancel active jobs and return them. A running one is only marked: it ends when its attempt has stopped."""
+    found = await job_rows.get_jobs(db, ids)
+    await occurrences.lock_schedules(db, {job.schedule_name for job, _ in found if job.schedule_name})
+    active = [job for job in await job_rows.lock_jobs(db, ids) if job.finished_at is None]
+    running = [job for job in active if job.status == "running"]
+    if running:
+        await db.fetch(_mark_cancelled, ids=[job.id for job in running])
+    waiting = [Outcome(job, Verdict.CANCELLED, error=CANCEL_REASON) for job in active if job.status != "running"]
+    return running + await endings.settle(db, waiting)
+
+
+async def retry(db: Connection, ids: list[int]) -> list[tuple[JobRow, int]]:
+    """Make unsuccessful jobs due now with all their retries. Where another job has since taken the key, return that."""
+    ended = [job for job in await job_rows.lock_jobs(db, ids) if job.status in _RETRIABLE]
+    for job in ended:
+        if job.is_occurrence:
+            job.key = None  # It runs as an extra job, beside the schedule's own.
+    keys = [job.key for job in ended if job.key]
+    holders = {job.key: job for job in await job_rows.get_active(db, keys)} if keys else {}
+    answers = [holders.setdefault(job.key, job) if job.key else job for job in ended]
+    revived = [job for job, answer in zip(ended, answers, strict=True) if answer is job]
+    now = await db.now()
+    for job in revived:
+        job.status, job.scheduled_at, job.retry_count, job.lost_count = "pending", now, 0, 0
+        job.started_at = job.finished_at = job.expires_at = job.cancelled_at = job.error = job.progress = None
+    await job_rows.rewrite(db, revived)
+    return [(job, now) for job in answers]
+
+
+async def set_paused(db: Connection, queue: str, paused: bool) -> bool:
+    """Pause or resume a queue, and say whether that changed anything."""
+    return bool(await db.fetch(_pause if paused else _resume, queue=queue))
+
+
+async def get_paused(db: Connection) -> set[str]:
+    return {queue for (queue,) in await db.fetch(_select_paused)}
+
+
+@statement
+def _mark_cancelled(sql: Dialect) -> Any:
+    return update(jobs).where(job_rows.has_id(sql)).values(cancelled_at=sql.now).returning(sql.wake)
+
+
+@statement
+def _pause(sql: Dialect) -> Any:
+    insert = sql.insert(paused_queues).values(namespace=NAMESPACE, queue=param("queue", Text))
+    return insert.on_conflict_do_nothing().returning(paused_queues.c.queue)
+
+
+@statement
+def _resume(sql: Dialect) -> Any:
+    is_named = paused_queues.c.queue == param("queue", Text)
+    return delete(paused_queues).where(in_namespace(paused_queues), is_named).returning(sql.wake)
+
+
+@statement
+def _select_paused(sql: Dialect) -> Any:
+    return select(paused_queues.c.queue).where(in_namespace(paused_queues))

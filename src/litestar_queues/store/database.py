@@ -1,0 +1,148 @@
+"""What an operation runs on."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
+
+from sqlalchemy import Text, select
+
+from litestar_queues.store.statements import NAMESPACE, Compiled, Dialect, Statement, param, statement
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection as CoreConnection
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Rows: TypeAlias = Sequence[Sequence[Any]]
+Operation: TypeAlias = Callable[Concatenate["Connection", P], Coroutine[Any, Any, T]]
+Work: TypeAlias = Callable[["Connection"], Coroutine[Any, Any, T]]
+
+
+@dataclass
+class Scope:
+    """What every statement of one service is given. Tests move the clock by raising the offset."""
+
+    namespace: str
+    clock_offset: int = 0
+
+
+class Access(Enum):
+    READ = auto()
+    REPORT = auto()
+    """A read that may take long, and so has connections of its own."""
+    STATEMENTS = auto()
+    """Writes that need not commit together."""
+    TRANSACTION = auto()
+    IMPATIENT = auto()
+    """A transaction that gives up quickly on a row that another has locked."""
+
+
+class Connection(ABC):
+    dialect: Dialect
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+
+    def fetch(self, query: Statement, /, **params: Any) -> Coroutine[Any, Any, Rows]:
+        params["namespace"] = self.scope.namespace
+        self.dialect.bind(params, self.scope.clock_offset)
+        compiled = query.compile(self.dialect)
+        params.update(compiled.defaults)
+        return self.execute(compiled, params)
+
+    async def now(self) -> int:
+        return int((await self.fetch(_read_clock))[0][0])
+
+    async def lock(self, name: str) -> None:
+        """Keep out the namespace's other transactions that ask for this name."""
+        await self.fetch(_take_lock, name=name)
+
+    @abstractmethod
+    async def execute(self, compiled: Compiled, params: dict[str, Any]) -> Rows: ...
+
+    @abstractmethod
+    async def has_table(self, name: str) -> bool: ...
+
+
+@statement
+def _read_clock(sql: Dialect) -> Any:
+    return select(sql.now)
+
+
+@statement
+def _take_lock(sql: Dialect) -> Any:
+    return select(sql.lock(NAMESPACE + ":" + param("name", Text)))
+
+
+class Database(ABC):
+    """Runs operations, from any event loop. Failures are raised as ``StoreError``."""
+
+    def __init__(self, label: str, scope: Scope) -> None:
+        self.label = label
+        self.scope = scope
+        self.loop = asyncio.get_running_loop()
+        self._listeners: list[Callable[[], None]] = []
+
+    def read(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        return self.run(lambda db: operation(db, *args, **kwargs), Access.READ)
+
+    def report(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        return self.run(lambda db: operation(db, *args, **kwargs), Access.REPORT)
+
+    def write(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        """Run an operation in one transaction."""
+        return self.run(lambda db: operation(db, *args, **kwargs), Access.TRANSACTION)
+
+    def write_each(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        """Run an operation whose statements may commit one by one, which saves two round trips."""
+        return self.run(lambda db: operation(db, *args, **kwargs), Access.STATEMENTS)
+
+    def listen(self, listener: Callable[[], None]) -> None:
+        """Call ``listener`` on this database's loop whenever there may be something new to do."""
+        self._listeners.append(listener)
+
+    def unlisten(self, listener: Callable[[], None]) -> None:
+        self._listeners.remove(listener)
+
+    def wake(self) -> None:
+        """Tell this process's listeners, from any thread."""
+        if not self._listeners:
+            return
+        if asyncio._get_running_loop() is not self.loop:
+            with suppress(RuntimeError):  # The loop has closed.
+                self.loop.call_soon_threadsafe(self.wake)
+            return
+        for listener in self._listeners:
+            listener()
+
+    @abstractmethod
+    def expect_more(self) -> None:
+        """Note that jobs are arriving, so that it pays to watch closely."""
+
+    @abstractmethod
+    async def run(self, work: Work[T], access: Access) -> T: ...
+
+    @abstractmethod
+    def twin(self) -> Self:
+        """Return a database for the running loop that shares no connection with this one."""
+
+    @abstractmethod
+    async def migrate(self, upgrade: Callable[["CoreConnection"], None]) -> None:
+        """Call ``upgrade`` on another thread, in a transaction that no other migration overlaps."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """Run an operation on a blocking connection, where it never has cause to suspend."""
+    try:
+        work.send(None)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+    raise RuntimeError("An operation awaited something other than its connection.")

@@ -1,0 +1,169 @@
+"""How attempts and jobs end. An occurrence's successor is written in the same transaction as its ending."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import msgspec
+from sqlalchemy import BigInteger, Integer, Text, update
+
+from litestar_queues.records import Failure, JobRow
+from litestar_queues.store import job_rows, limits, occurrences
+from litestar_queues.store.database import Connection
+from litestar_queues.store.statements import Dialect, constant, statement
+from litestar_queues.store.tables import jobs
+from litestar_queues.tasks.options import Rate
+from litestar_queues.values import to_datetime
+
+_FAILURES_KEPT = 50
+
+
+class Verdict(StrEnum):
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+    RETRY = "retry"
+    HAND_BACK = "hand_back"
+    """The job waits again, at no cost."""
+    LOST = "lost"
+    """The job waits again because its worker vanished, at no cost in retries."""
+    SKIP = "skip"
+    """The occurrence waits for the later slot that the outcome's ``job`` names."""
+
+
+class Outcome(msgspec.Struct, gc=False):
+    """What becomes of a job. It holds only while the stored job still has the fence that ``job`` has."""
+
+    job: JobRow
+    verdict: Verdict
+    result: str | None = None
+    error: str | None = None
+    traceback: str | None = None
+    progress: str | None = None
+    delay: int = 0
+    retry_budget: Rate | None = None
+
+
+class Endings(NamedTuple):
+    """Outcomes, sorted by the work that storing them takes."""
+
+    successes: list[tuple[int, int, str | None]]
+    """Id, fence and result of plain jobs that simply completed. One statement stores them, with no transaction."""
+    others: list[Outcome]
+
+    def add(self, outcome: Outcome) -> None:
+        job = outcome.job
+        if outcome.verdict is Verdict.COMPLETED and outcome.progress is None and not job.is_occurrence:
+            self.successes.append((job.id, job.fence, outcome.result))
+        else:
+            self.others.append(outcome)
+
+    @property
+    def size(self) -> int:
+        return len(self.successes) + len(self.others)
+
+
+async def store_endings(db: Connection, endings: Endings) -> list[JobRow]:
+    """Store outcomes. With ``others`` among them, this needs a transaction, and returns those as they now stand."""
+    settled = await settle(db, endings.others)
+    if endings.successes:
+        await db.fetch(_complete, rows=endings.successes)
+    return settled
+
+
+async def settle(db: Connection, outcomes: Sequence[Outcome]) -> list[JobRow]:
+    """Apply outcomes, and return the jobs that they reached as those now stand."""
+    if not outcomes:
+        return []
+    by_fence = {(each.job.id, each.job.fence): each for each in outcomes}
+    names = {each.job.schedule_name for each in outcomes if each.job.is_occurrence and each.job.schedule_name}
+    schedules = {each.name: each for each in await occurrences.lock_schedules(db, names)}
+    locked = await job_rows.lock_jobs(db, [each.job.id for each in outcomes])
+    reached = [job for job in locked if (job.id, job.fence) in by_fence and job.finished_at is None]
+    budgets = {each.job.task_name: each.retry_budget for each in outcomes if each.retry_budget}
+    windows = await limits.lock_windows(db, "retries", budgets)
+    now = await db.now()
+
+    for job in reached:
+        _apply(job, _overrule(job, by_fence[job.id, job.fence], windows.get(job.task_name)), now)
+    await job_rows.rewrite(db, reached)
+    await limits.save_windows(db, "retries", windows)
+
+    of_schedules = [
+        (schedules[name], job) for job in reached if job.is_occurrence and (name := job.schedule_name) in schedules
+    ]
+    for schedule, job in of_schedules:
+        if job.finished_at:
+            schedule.note_ending(job)
+    still_active = [job for _, job in of_schedules if not job.finished_at]
+    await occurrences.align(db, [schedule for schedule, _ in of_schedules], still_active, now)
+    return reached
+
+
+def _overrule(job: JobRow, outcome: Outcome, budget: limits.Window | None) -> Outcome:
+    """End a job that would wait again, if it was cancelled meanwhile or its task's retry budget is spent."""
+    if outcome.verdict in (Verdict.COMPLETED, Verdict.FAILED, Verdict.EXPIRED, Verdict.CANCELLED):
+        return outcome
+    if job.cancelled_at:
+        return msgspec.structs.replace(outcome, verdict=Verdict.CANCELLED)
+    if outcome.verdict is Verdict.RETRY and budget and not budget.spend():
+        error = f"{outcome.error} (not retried: the retry budget of {outcome.retry_budget} is spent)"
+        return msgspec.structs.replace(outcome, verdict=Verdict.FAILED, error=error)
+    return outcome
+
+
+def _apply(job: JobRow, outcome: Outcome, now: int) -> None:
+    verdict = outcome.verdict
+    job.worker_id = None
+    job.progress = outcome.progress or job.progress
+    if outcome.error and verdict in (Verdict.FAILED, Verdict.RETRY, Verdict.LOST):
+        _add_failure(job, Failure(job.retry_count + 1, to_datetime(now), outcome.error, outcome.traceback))
+    match verdict:
+        case Verdict.RETRY:
+            job.retry_count += 1
+            job.scheduled_at, job.expires_at, job.error = now + outcome.delay, None, outcome.error
+            job.lost_count = 0
+        case Verdict.LOST:
+            job.lost_count += 1
+            job.expires_at = None
+        case Verdict.SKIP:
+            moved = outcome.job
+            job.scheduled_for, job.scheduled_at, job.expires_at = (
+                moved.scheduled_for,
+                moved.scheduled_at,
+                moved.expires_at,
+            )
+            job.started_at = None
+        case Verdict.HAND_BACK:
+            job.started_at = None
+        case _:
+            job.status, job.finished_at, job.result, job.error = verdict.value, now, outcome.result, outcome.error
+            job.started_at = None if verdict is Verdict.EXPIRED else job.started_at
+            return
+    job.status = "scheduled" if job.scheduled_at > now else "pending"
+
+
+def _add_failure(job: JobRow, failure: Failure) -> None:
+    earlier = []
+    with suppress(msgspec.DecodeError):  # A row that was edited by hand must not hold up the others.
+        earlier = msgspec.json.decode(job.failures or "[]", type=list[msgspec.Raw])
+    job.failures = msgspec.json.encode([*earlier, failure][-_FAILURES_KEPT:]).decode()
+
+
+@statement
+def _complete(sql: Dialect) -> Any:
+    given = sql.rows(id=BigInteger, fence=Integer, result=Text)
+    return (
+        update(jobs)
+        .where(jobs.c.id == given.c.id, jobs.c.fence == given.c.fence)
+        .values(
+            status=constant("completed"),
+            fence=jobs.c.fence + constant(1),
+            finished_at=sql.now,
+            result=given.c.result,
+            error=None,
+            worker_id=None,
+        )
+    )

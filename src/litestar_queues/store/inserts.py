@@ -1,0 +1,108 @@
+"""Storing new jobs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import BigInteger, ColumnElement, Integer, Text, and_, case, func, select, true
+
+from litestar_queues.records import JobRow, NewJob
+from litestar_queues.store.database import Connection, Rows
+from litestar_queues.store.job_rows import COLUMNS, get_active
+from litestar_queues.store.statements import NAMESPACE, ColumnType, Dialect, constant, param, statement
+from litestar_queues.store.tables import jobs
+from litestar_queues.tasks.options import JobTemplate
+
+_TEMPLATE: dict[str, ColumnType] = dict(
+    zip(
+        JobTemplate._fields,
+        (Text, Text, Integer, Text, BigInteger, BigInteger, Text, BigInteger, BigInteger),
+        strict=True,
+    )
+)
+_REST: dict[str, ColumnType] = dict(zip(NewJob._fields[1:], (Text, Text, Text, BigInteger), strict=True))
+_PAYLOAD_BYTES_PER_STATEMENT = 32 * 1024 * 1024
+
+
+async def insert_alike(db: Connection, template: JobTemplate, payloads: list[str]) -> tuple[list[int], int]:
+    """Store jobs that differ only in their arguments. Return their ids, in order, and the time."""
+    if len(payloads) == 1:
+        return _ids_and_time(await db.fetch(_insert_one, payload=payloads[0], **template._asdict()))
+    if is_large(payloads):
+        half = len(payloads) // 2
+        first, now = await insert_alike(db, template, payloads[:half])
+        return first + (await insert_alike(db, template, payloads[half:]))[0], now
+    return _ids_and_time(await db.fetch(_insert_alike, payloads=payloads, **template._asdict()))
+
+
+def is_large(payloads: Sequence[str]) -> bool:
+    """Whether these take more than one statement, and so need a transaction."""
+    return sum(map(len, payloads)) > _PAYLOAD_BYTES_PER_STATEMENT
+
+
+async def insert_mixed(db: Connection, new: Sequence[NewJob]) -> tuple[list[int], int]:
+    """Store any jobs whose keys are known to be free. Return their ids, in order, and the time."""
+    return _ids_and_time(await db.fetch(_insert_mixed.variant(False), rows=_flatten(new)))
+
+
+async def insert_keyed(db: Connection, new: Sequence[NewJob]) -> list[tuple[JobRow, int]]:
+    """For each job, return the active one with its key, storing it if there is none, and the time."""
+    wanted: dict[str | None, NewJob] = {}
+    for job in new:
+        wanted.setdefault(job.key, job)
+    found: dict[str | None, tuple[JobRow, int]] = {}
+    # The holder of a key can end between the two statements, which frees the key for another round.
+    while missing := [job for key, job in wanted.items() if key not in found]:
+        for *row, _ in await db.fetch(_insert_mixed.variant(True), rows=_flatten(missing)):
+            stored = JobRow(*row)
+            found[stored.key] = stored, stored.created_at
+        if taken := [job.key for job in missing if job.key and job.key not in found]:
+            now = await db.now()
+            found.update({job.key: (job, now) for job in await get_active(db, taken)})
+    return [found[job.key] for job in new]
+
+
+def _flatten(new: Sequence[NewJob]) -> list[tuple[Any, ...]]:
+    return [job.template + job[1:] for job in new]
+
+
+def _ids_and_time(rows: Rows) -> tuple[list[int], int]:
+    # Ids rise in the order of insertion, whichever order they come back in.
+    return sorted([row[0] for row in rows]), rows[0][1]
+
+
+def _insert(sql: Dialect, given: Mapping[str, ColumnElement[Any]]) -> Any:
+    due = func.coalesce(given["run_at"], sql.now + given["delay"])
+    columns = {name: value for name, value in given.items() if name in jobs.c} | {
+        "namespace": NAMESPACE,
+        "status": case((due > sql.now, constant("scheduled")), else_=constant("pending")),
+        "created_at": sql.now,
+        "scheduled_at": due,
+        "expires_at": due + given["expires"],
+    }
+    # Without a WHERE, SQLite would read ON CONFLICT as part of a join.
+    return sql.insert(jobs).from_select(list(columns), select(*columns.values()).where(true()), include_defaults=False)
+
+
+def _insert_from_template(sql: Dialect, payload: ColumnElement[str]) -> Any:
+    given = {name: param(name, kind) for name, kind in _TEMPLATE.items()} | {"payload": payload}
+    return _insert(sql, given).returning(jobs.c.id, jobs.c.created_at, sql.wake)
+
+
+@statement
+def _insert_one(sql: Dialect) -> Any:
+    return _insert_from_template(sql, param("payload", Text))
+
+
+@statement
+def _insert_alike(sql: Dialect) -> Any:
+    return _insert_from_template(sql, sql.values("payloads", Text).subquery().c.value)
+
+
+@statement
+def _insert_mixed(sql: Dialect, keys_may_be_taken: bool) -> Any:
+    insert = _insert(sql, dict(sql.rows(**_TEMPLATE, **_REST).c.items()))
+    if not keys_may_be_taken:
+        return insert.returning(jobs.c.id, jobs.c.created_at, sql.wake)
+    is_active = and_(jobs.c.key.is_not(None), jobs.c.finished_at.is_(None))
+    unless_taken = insert.on_conflict_do_nothing(index_elements=["namespace", "key"], index_where=is_active)
+    return unless_taken.returning(*COLUMNS, sql.wake)

@@ -1,0 +1,92 @@
+"""Reading and rewriting whole jobs."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+from sqlalchemy import BigInteger, ColumnElement, FromClause, Text, and_, select, true, update
+
+from litestar_queues.records import JobRow
+from litestar_queues.store.database import Connection, Rows
+from litestar_queues.store.statements import Dialect, constant, in_namespace, statement, types_of
+from litestar_queues.store.tables import jobs
+
+COLUMNS = [jobs.c[name] for name in JobRow.__struct_fields__]
+_UNCHANGING = {"task_name", "created_at", "payload", "metadata", "schedule_name"}
+_CHANGING = [name for name in JobRow.__struct_fields__ if name not in _UNCHANGING]
+_changing_fields = attrgetter(*_CHANGING)
+
+
+def has_status(status: str, table: FromClause = jobs) -> ColumnElement[bool]:
+    return and_(in_namespace(table), table.c.status == constant(str(status)))
+
+
+def has_id(sql: Dialect) -> ColumnElement[bool]:
+    """Matches the parameter ``ids``, by the primary key alone."""
+    return and_(sql.among(jobs.c.id, sql.values("ids", BigInteger)), as_filter(in_namespace(jobs)))
+
+
+def as_filter(condition: ColumnElement[bool]) -> ColumnElement[bool]:
+    """Keep a condition from swaying the planner's choice of index."""
+    return condition.self_group().is_(true())
+
+
+def to_jobs(rows: Rows) -> list[JobRow]:
+    return [JobRow(*row) for row in rows]
+
+
+async def get_jobs(db: Connection, ids: list[int]) -> list[tuple[JobRow, int]]:
+    """Return jobs, each with the time at which it was read."""
+    return [(JobRow(*row), now) for *row, now in await db.fetch(_select_by_id, ids=ids)]
+
+
+async def get_ended(db: Connection, ids: list[int]) -> tuple[list[tuple[JobRow, int]], set[int]]:
+    """Return those of the jobs that have ended, and the ids of those that are still active."""
+    finished_at = dict(map(tuple, await db.fetch(_select_finished_at, ids=ids)))
+    ended = [job_id for job_id, time in finished_at.items() if time is not None]
+    return await get_jobs(db, ended) if ended else [], finished_at.keys() - ended
+
+
+async def lock_jobs(db: Connection, ids: list[int]) -> list[JobRow]:
+    return to_jobs(await db.fetch(_lock_by_id, ids=ids))
+
+
+async def get_active(db: Connection, keys: list[str], *, lock: bool = False) -> list[JobRow]:
+    return to_jobs(await db.fetch(_select_active.variant(lock), keys=keys))
+
+
+async def rewrite(db: Connection, locked: Sequence[JobRow]) -> None:
+    """Store what has been changed in locked jobs, and fence off whoever held them before."""
+    for job in locked:
+        job.fence += 1
+    if locked:
+        await db.fetch(_rewrite, rows=list(map(_changing_fields, locked)))
+
+
+@statement
+def _select_by_id(sql: Dialect) -> Any:
+    return select(*COLUMNS, sql.now).where(has_id(sql))
+
+
+@statement
+def _select_finished_at(sql: Dialect) -> Any:
+    return select(jobs.c.id, jobs.c.finished_at).where(has_id(sql))
+
+
+@statement
+def _lock_by_id(sql: Dialect) -> Any:
+    return select(*COLUMNS).where(has_id(sql)).order_by(jobs.c.id).with_for_update()
+
+
+@statement
+def _select_active(sql: Dialect, lock: bool) -> Any:
+    has_key = sql.among(jobs.c.key, sql.values("keys", Text))
+    query = select(*COLUMNS).where(in_namespace(jobs), has_key, jobs.c.key.is_not(None), jobs.c.finished_at.is_(None))
+    return query.with_for_update() if lock else query
+
+
+@statement
+def _rewrite(sql: Dialect) -> Any:
+    given = sql.rows(**types_of(jobs, _CHANGING))
+    changes = {name: given.c[name] for name in _CHANGING if name != "id"}
+    return update(jobs).where(jobs.c.id == given.c.id).values(changes).returning(sql.wake)

@@ -1,0 +1,96 @@
+"""From ``queue_backend``, in any of its forms, to a database."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL
+from sqlalchemy.ext.asyncio import AsyncEngine
+from sqlalchemy.util import greenlet_spawn
+
+from litestar_queues.config import QueueBackend
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.store.database import Database, Scope
+from litestar_queues.store.sqlite import SqliteDatabase
+from litestar_queues.store.urls import PostgresUrl, describe, parse_url
+
+URL_VARIABLE = "LITESTAR_QUEUES_DATABASE_URL"
+_DEFAULT_FILE = "litestar-queues.db"
+_PLATFORMS_WITHOUT_A_LASTING_DISK = {
+    "K_SERVICE": "Cloud Run",
+    "CLOUD_RUN_JOB": "Cloud Run",
+    "CLOUD_RUN_WORKER_POOL": "Cloud Run",
+    "KUBERNETES_SERVICE_HOST": "Kubernetes",
+    "ECS_CONTAINER_METADATA_URI": "ECS",
+    "ECS_CONTAINER_METADATA_URI_V4": "ECS",
+    "AWS_LAMBDA_FUNCTION_NAME": "Lambda",
+    "DYNO": "Heroku",
+}
+_PATIENCE = 15.0
+# In the app's own file, the likeliest holder of the lock is the caller, who should hear of it soon.
+_PATIENCE_WHEN_SHARED = 4.0
+
+
+def open_database(backend: QueueBackend, scope: Scope) -> Database:
+    """Return the database that ``backend`` names. Nothing connects until it is used."""
+    if backend is None:
+        backend = os.environ.get(URL_VARIABLE, "").strip() or _default_file()
+    if isinstance(backend, URL):
+        backend = backend.render_as_string(hide_password=False)
+    if isinstance(backend, str):
+        target = parse_url(backend)
+        if isinstance(target, PostgresUrl):
+            return _postgres(target.label, scope, target.connect)
+        return _sqlite(target, scope, _PATIENCE)
+    if isinstance(backend, Path):
+        return _sqlite(backend, scope, _PATIENCE)
+    engine = getattr(backend, "get_engine", lambda: backend)()
+    if not isinstance(engine, AsyncEngine):
+        raise ConfigurationError(
+            "queue_backend must be 'memory', a database URL, an AsyncEngine or a SQLAlchemyAsyncConfig, "
+            f"not a {type(backend).__name__}."
+        )
+    return _borrow(engine, scope)
+
+
+def _default_file() -> Path:
+    for variable, platform in _PLATFORMS_WITHOUT_A_LASTING_DISK.items():
+        if os.environ.get(variable):
+            raise ConfigurationError(
+                f"On {platform} (${variable} is set) the default SQLite file would vanish with the instance, and its "
+                f"jobs with it. Set ${URL_VARIABLE} or queue_backend= to PostgreSQL, or to a file on a lasting volume."
+            )
+    here = Path.cwd()
+    return next((each for each in (here, *here.parents) if (each / "pyproject.toml").is_file()), here) / _DEFAULT_FILE
+
+
+def _sqlite(path: Path | None, scope: Scope, patience: float) -> Database:
+    if path is None:
+        return SqliteDatabase("SQLite in memory", scope, None, patience)
+    path = path.expanduser().resolve()
+    return SqliteDatabase(f"SQLite at {path}", scope, path, patience)
+
+
+def _postgres(label: str, scope: Scope, connect: Any) -> Database:
+    from litestar_queues.store.postgres import PostgresDatabase  # Spares SQLite's users the import of asyncpg.
+
+    return PostgresDatabase(label, scope, connect)
+
+
+def _borrow(engine: AsyncEngine, scope: Scope) -> Database:
+    """Reach the engine's database as the engine does, but on connections outside its pool."""
+    url = engine.url
+    if engine.dialect.name == "postgresql" and engine.dialect.driver == "asyncpg":
+        return _postgres(describe(url), scope, lambda prepare: greenlet_spawn(_detached_connection, engine))
+    target = parse_url(url.render_as_string(hide_password=False))
+    if isinstance(target, PostgresUrl):
+        return _postgres(target.label, scope, target.connect)
+    return _sqlite(target, scope, _PATIENCE_WHEN_SHARED)
+
+
+def _detached_connection(engine: AsyncEngine) -> Any:
+    pooled = engine.pool.recreate().connect()
+    pooled.commit()  # Keeps what the engine's connect hooks have set.
+    raw = pooled.driver_connection
+    pooled.detach()
+    return raw

@@ -1,0 +1,73 @@
+"""Checking the schema's version, and migrating it."""
+
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection as CoreConnection
+from sqlalchemy import inspect, select
+
+from litestar_queues.errors import SchemaError
+from litestar_queues.store.database import Connection, Database
+from litestar_queues.store.statements import Dialect, statement
+from litestar_queues.store.tables import meta
+
+VERSION = 1
+
+# Alembic keeps its context in globals, so one process can run only one migration at a time.
+_alembic_lock = threading.Lock()
+
+
+class StoredSchema(NamedTuple):
+    installation: str
+    """A random name that tells this database from others."""
+    version: int
+    oldest_compatible: int
+
+
+async def ensure_schema(database: Database, *, migrate: bool) -> StoredSchema:
+    """Return a schema that this version can use. A current one costs two reads and no import of Alembic."""
+    schema = await database.read(read_schema)
+    if schema is None or schema.version < VERSION:
+        if not migrate:
+            found = f"schema version {schema.version}" if schema else "no queue tables"
+            raise SchemaError(
+                f"{database.label} has {found}, and version {VERSION} is needed. Run `litestar queues migrate`."
+            )
+        await database.migrate(_upgrade)
+        return await ensure_schema(database, migrate=False)
+    if schema.oldest_compatible > VERSION:
+        raise SchemaError(
+            f"{database.label} has schema version {schema.version}, which needs code of schema version "
+            f"{schema.oldest_compatible} or later; this code has version {VERSION}. Upgrade litestar-queues."
+        )
+    return schema
+
+
+async def read_schema(db: Connection) -> StoredSchema | None:
+    rows = await db.fetch(_select_meta) if await db.has_table(meta.name) else None
+    return StoredSchema(*rows[0]) if rows else None
+
+
+@statement
+def _select_meta(sql: Dialect) -> Any:
+    return select(meta)
+
+
+def _upgrade(connection: CoreConnection) -> None:
+    # Another process may have got here first, even with newer code whose revisions we lack.
+    if inspect(connection).has_table(meta.name) and (connection.scalar(select(meta.c.version)) or 0) >= VERSION:
+        return
+    with _alembic_lock:
+        from alembic import command
+        from alembic.config import Config
+
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", str(_scripts()).replace("%", "%%"))
+        command.upgrade(config, "head")
+
+
+def _scripts() -> Path:
+    package = Path(__file__).parent.parent
+    # An editable install sees the checkout, where the migrations stand beside `src`.
+    return packaged if (packaged := package / "_migrations").is_dir() else package.parent.parent / "alembic"

@@ -1,0 +1,85 @@
+"""Operations inside a caller's own SQLAlchemy transaction."""
+
+import asyncio
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from sqlalchemy import Connection as CoreConnection
+from sqlalchemy import Engine, inspect
+from sqlalchemy.exc import StatementError
+from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
+from sqlalchemy.orm import Session, scoped_session
+
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.store.database import Connection, Database, Rows, Scope, Work, run_to_end
+from litestar_queues.store.dialects import POSTGRES, SQLITE
+from litestar_queues.store.schema import read_schema
+from litestar_queues.store.statements import PARAMETER_PREFIX, Compiled, Dialect, statement
+
+T = TypeVar("T")
+
+_DIALECTS = {"postgresql": POSTGRES, "sqlite": SQLITE}
+# An app's schema per tenant does not apply to the queue's tables.
+_AS_WRITTEN = {"schema_translate_map": None}
+
+
+class _SessionConnection(Connection):
+    def __init__(self, scope: Scope, connection: CoreConnection) -> None:
+        super().__init__(scope)
+        self.dialect = _DIALECTS[connection.dialect.name]
+        self._connection = connection
+
+    async def execute(self, compiled: Compiled, params: dict[str, Any]) -> Rows:
+        given = {PARAMETER_PREFIX + name: params[name] for name in compiled.names if name not in compiled.defaults}
+        try:
+            result = self._connection.execute(compiled.core, given, execution_options=_AS_WRITTEN)
+        except StatementError as error:
+            error.hide_parameters = True
+            raise
+        return result.all() if result.returns_rows else []
+
+    async def has_table(self, name: str) -> bool:
+        return inspect(self._connection).has_table(name)
+
+
+class Sessions:
+    """Runs operations in sessions, once it is sure that a session is on the queue's database."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._identity: tuple[str, str] | None = None
+        self._checked: WeakSet[Engine] = WeakSet()
+
+    async def run(self, session: object, work: Work[T]) -> T:
+        if isinstance(session, async_scoped_session | scoped_session):
+            session = session()
+        if not isinstance(session, AsyncSession | Session):
+            raise ConfigurationError(f"session must be a SQLAlchemy session, not a {type(session).__name__}.")
+        self._identity = self._identity or await self._database.read(_identify)
+        if isinstance(session, AsyncSession):
+            return await session.run_sync(self._run, work)
+        return await asyncio.to_thread(self._run, session, work)
+
+    def _run(self, session: Session, work: Work[T]) -> T:
+        core = session.connection()
+        connection = _SessionConnection(self._database.scope, core) if core.dialect.name in _DIALECTS else None
+        if connection is None or (
+            core.engine not in self._checked and run_to_end(_identify(connection)) != self._identity
+        ):
+            raise ConfigurationError(
+                f"This session is on another database than the queue, which is in {self._database.label}. "
+                "Give QueueConfig(queue_backend=) the session's engine or config, or leave session= out."
+            )
+        self._checked.add(core.engine)
+        return run_to_end(work(connection))
+
+
+async def _identify(db: Connection) -> tuple[str, str] | None:
+    """Return what tells a database from all others. A copy has the same installation, but another name."""
+    schema = await read_schema(db)
+    return schema and (schema.installation, (await db.fetch(_database_name))[0][0])
+
+
+@statement
+def _database_name(sql: Dialect) -> Any:
+    return sql.database_name

@@ -1,0 +1,114 @@
+"""Concurrent enqueues share a commit. Nobody waits on a timer, and each caller returns only once its job is on disk."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import Context
+from typing import Generic, TypeVar
+
+from litestar_queues.errors import StoreBusyError
+from litestar_queues.records import JobRow, NewJob
+from litestar_queues.store import inserts
+from litestar_queues.store.database import Access, Connection, Database
+from litestar_queues.store.sqlite import SqliteDatabase
+
+T = TypeVar("T")
+
+_MOST_JOBS = 2000
+_MOST_BYTES = 8 * 1024 * 1024
+_KEY_PATIENCE = 30.0
+
+
+class _Line(Generic[T]):
+    """Jobs that wait while the write before theirs is under way, and then go together."""
+
+    def __init__(self, database: Database, write: Callable[[Sequence[NewJob]], Awaitable[Sequence[T]]]) -> None:
+        self._database = database
+        self._write = write
+        self._waiting: list[tuple[NewJob, asyncio.Future[T]]] = []
+        self.writing: asyncio.Task[None] | None = None
+
+    def join(self, job: NewJob) -> Awaitable[T]:
+        loop = self._database.loop
+        if asyncio.get_running_loop() is not loop:
+            return self.alone(job)
+        stored: asyncio.Future[T] = loop.create_future()
+        self._waiting.append((job, stored))
+        if self.writing is None:
+            self.writing = loop.create_task(self._write_all(), context=Context())
+        return stored
+
+    async def alone(self, job: NewJob) -> T:
+        [stored] = await self._write([job])
+        self._database.wake()
+        return stored
+
+    async def _write_all(self) -> None:
+        try:
+            while self._waiting:
+                batch = self._next_batch()
+                try:
+                    results = await self._write([job for job, _ in batch])
+                except Exception as error:
+                    for _, stored in batch:
+                        if not stored.cancelled():
+                            stored.set_exception(error)
+                    continue
+                for (_, stored), result in zip(batch, results, strict=True):
+                    if not stored.cancelled():
+                        stored.set_result(result)
+                self._database.wake()
+        finally:
+            self.writing = None
+
+    def _next_batch(self) -> list[tuple[NewJob, "asyncio.Future[T]"]]:
+        count = size = 0
+        for job, _ in self._waiting[:_MOST_JOBS]:
+            count += 1
+            if (size := size + len(job.payload)) > _MOST_BYTES:
+                break
+        batch, self._waiting = self._waiting[:count], self._waiting[count:]
+        return batch
+
+
+class SharedCommits:
+    """Keyed jobs have a line of their own, because a key can be held by somebody's open transaction."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._plain = _Line(database, lambda new: database.write_each(_insert_plain, new))
+        self._keyed = _Line(
+            database, lambda new: database.run(lambda db: inserts.insert_keyed(db, new), Access.IMPATIENT)
+        )
+        self._held_up = asyncio.Semaphore(2)
+        self.insert = self._plain.join
+
+    async def insert_keyed(self, job: NewJob) -> tuple[JobRow, int]:
+        try:
+            return await self._keyed.join(job)
+        except StoreBusyError:
+            if isinstance(self._database, SqliteDatabase):
+                raise  # The whole file is locked, so going alone would not help.
+        deadline = time.monotonic() + _KEY_PATIENCE
+        while time.monotonic() < deadline:
+            try:
+                async with self._held_up:
+                    return await self._keyed.alone(job)
+            except StoreBusyError:
+                continue
+        raise StoreBusyError(
+            f"An open transaction has held the key {job.key!r} for {_KEY_PATIENCE:g} seconds. "
+            "If it is the caller's own, enqueue with session= or commit first."
+        )
+
+    async def finish(self) -> None:
+        await asyncio.gather(*(line.writing for line in (self._plain, self._keyed) if line.writing))
+
+
+async def _insert_plain(db: Connection, new: Sequence[NewJob]) -> list[tuple[int, int]]:
+    template = new[0].template
+    if all(job.template is template for job in new):
+        ids, now = await inserts.insert_alike(db, template, [job.payload for job in new])
+    else:
+        ids, now = await inserts.insert_mixed(db, new)
+    return [(job_id, now) for job_id in ids]

@@ -1,0 +1,195 @@
+"""Operations on SQLite. Each runs whole on the connection's own thread: one hop, however many statements."""
+
+import asyncio
+import random
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, Self, TypeVar
+
+from sqlalchemy import Connection as CoreConnection
+from sqlalchemy import StaticPool, create_engine
+from sqlalchemy.exc import DBAPIError
+
+from litestar_queues.errors import StoreBusyError, StoreError
+from litestar_queues.store.database import Access, Connection, Database, Rows, Scope, Work, run_to_end
+from litestar_queues.store.dialects import SQLITE
+from litestar_queues.store.statements import Compiled
+
+T = TypeVar("T")
+
+_OLDEST_SQLITE = (3, 35)
+_READS = (Access.READ, Access.REPORT)
+# Other processes' commits are looked for at the quick pace while jobs arrive, and at the slow one otherwise.
+_QUICK_WATCH, _SLOW_WATCH, _QUICK_FOR = 0.001, 0.025, 2.0
+_SETTINGS = ("journal_mode = WAL", "synchronous = FULL", "temp_store = MEMORY", "cache_size = -8000")
+
+
+class _SqliteConnection(Connection):
+    dialect = SQLITE
+
+    def __init__(self, scope: Scope, raw: sqlite3.Connection) -> None:
+        super().__init__(scope)
+        self.raw = raw
+
+    async def execute(self, compiled: Compiled, params: dict[str, Any]) -> Rows:
+        return self.raw.execute(compiled.sql, [params[name] for name in compiled.names]).fetchall()
+
+    async def has_table(self, name: str) -> bool:
+        return bool(self.raw.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchall())
+
+
+class _ConnectionThread:
+    """Owns one connection and runs calls on it in turn. Between calls it can watch for others' commits."""
+
+    def __init__(self, connect: Callable[[], _SqliteConnection]) -> None:
+        self.on_change: Callable[[], None] | None = None
+        self.quick_until = 0.0
+        self._connect = connect
+        self._connection: _SqliteConnection | None = None
+        self._data_version = None
+        self._calls: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="litestar-queues-sqlite", daemon=True)
+        self._thread.start()
+
+    @property
+    def connection(self) -> _SqliteConnection:
+        self._connection = self._connection or self._connect()
+        return self._connection
+
+    def submit(self, call: Callable[[], T]) -> "asyncio.Future[T]":
+        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._calls.put((call, answer))
+        return answer
+
+    async def close(self) -> None:
+        closed = self.submit(lambda: self._connection.raw.close() if self._connection else None)
+        self._calls.put(None)
+        await closed
+
+    def _serve(self) -> None:
+        while True:
+            pace = _QUICK_WATCH if time.monotonic() < self.quick_until else _SLOW_WATCH
+            try:
+                request = self._calls.get(timeout=pace if self.on_change else None)
+            except Empty:
+                self._watch()
+                continue
+            if request is None:
+                return
+            self._answer(*request)
+
+    def _answer(self, call: Callable[[], Any], answer: "asyncio.Future[Any]") -> None:
+        if answer.cancelled():
+            return
+        try:
+            settle, value = answer.set_result, call()
+        except Exception as error:
+            settle, value = answer.set_exception, error
+        with suppress(RuntimeError):  # The caller's loop has closed.
+            answer.get_loop().call_soon_threadsafe(lambda: answer.cancelled() or settle(value))
+
+    def _watch(self) -> None:
+        with suppress(sqlite3.Error, OSError):
+            version = self.connection.raw.execute("PRAGMA data_version").fetchone()
+            if version != self._data_version and self.on_change:
+                self._data_version = version
+                self.on_change()
+
+
+class SqliteDatabase(Database):
+    """A SQLite file, or with no ``path`` a database in memory. ``patience`` is the longest wait for the write lock."""
+
+    def __init__(self, label: str, scope: Scope, path: Path | None, patience: float) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise StoreError(f"This Python has SQLite {sqlite3.sqlite_version}. Use 3.35 or later, or PostgreSQL.")
+        super().__init__(label, scope)
+        self.path = path
+        self._patience = patience
+        self._writer = _ConnectionThread(self._connect)
+        self._readers = {each: _ConnectionThread(self._connect) for each in _READS} if path else {}
+        self._closed = False
+
+    def twin(self) -> Self:
+        return type(self)(self.label, self.scope, self.path, self._patience) if self.path else self
+
+    def listen(self, listener: Callable[[], None]) -> None:
+        super().listen(listener)
+        if self.path:
+            self._writer.on_change = self.wake
+            self._writer.submit(lambda: None)
+
+    def unlisten(self, listener: Callable[[], None]) -> None:
+        super().unlisten(listener)
+        if not self._listeners:
+            self._writer.on_change = None
+
+    def expect_more(self) -> None:
+        self._writer.quick_until = time.monotonic() + _QUICK_FOR
+
+    async def run(self, work: Work[T], access: Access) -> T:
+        thread = self._readers.get(access, self._writer)
+
+        def call() -> T:
+            if access in _READS:
+                return run_to_end(work(thread.connection))
+            with thread.connection.raw as raw:
+                raw.execute("BEGIN IMMEDIATE")
+                return run_to_end(work(thread.connection))
+
+        return await self._submit(thread, call)
+
+    async def migrate(self, upgrade: Callable[[CoreConnection], None]) -> None:
+        def call() -> None:
+            raw = self._writer.connection.raw
+            with raw, create_engine("sqlite://", creator=lambda: raw, poolclass=StaticPool).begin() as connection:
+                raw.execute("BEGIN IMMEDIATE")
+                upgrade(connection)
+
+        await self._submit(self._writer, call)
+
+    async def close(self) -> None:
+        self._closed = True
+        for thread in (*self._readers.values(), self._writer):
+            await thread.close()
+
+    def _submit(self, thread: _ConnectionThread, call: Callable[[], T]) -> "asyncio.Future[T]":
+        if self._closed:
+            raise StoreError(f"{self.label} has been closed.")
+        deadline = time.monotonic() + self._patience
+        return thread.submit(lambda: self._when_unlocked(call, deadline))
+
+    def _when_unlocked(self, call: Callable[[], T], deadline: float) -> T:
+        # SQLite's own wait backs off to 100 ms, so a busy writer can starve a lease's renewal. Short waits are fair.
+        while True:
+            try:
+                return call()
+            except (sqlite3.Error, DBAPIError, OSError) as error:
+                cause = getattr(error, "orig", error)
+                if getattr(cause, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
+                    raise StoreError(
+                        f"{self.label} did not do the work: {cause}. Check the file and its disk."
+                    ) from None
+            if time.monotonic() > deadline:
+                raise StoreBusyError(
+                    f"{self.label} stayed locked by another writer for {self._patience:g} seconds. If that is this "
+                    "request's own transaction, commit it first, or join it with my_task.using(session=db_session)."
+                )
+            time.sleep(random.uniform(0.0001, 0.002))
+
+    def _connect(self) -> _SqliteConnection:
+        if self.path:
+            with suppress(FileExistsError):
+                self.path.touch(mode=0o600, exist_ok=False)
+        raw = sqlite3.connect(self.path or ":memory:", timeout=0, isolation_level=None, cached_statements=512)
+        try:
+            for setting in _SETTINGS:
+                raw.execute(f"PRAGMA {setting}").fetchall()
+        except sqlite3.Error:
+            with closing(raw):
+                raise
+        return _SqliteConnection(self.scope, raw)

@@ -1,0 +1,104 @@
+"""Statements that are written once in SQLAlchemy Core and compiled once per dialect."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache
+from typing import Any, NamedTuple, cast
+
+from sqlalchemy import BigInteger, ColumnElement, FromClause, Select, Table, Text, bindparam, literal_column
+from sqlalchemy.engine import Dialect as CoreDialect
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.types import TypeEngine
+
+ColumnType = type[TypeEngine[Any]] | TypeEngine[Any]
+PARAMETER_PREFIX = "p_"
+
+
+def param(name: str, kind: ColumnType = BigInteger) -> ColumnElement[Any]:
+    """A value that each call gives by keyword."""
+    # SQLAlchemy keeps the names of columns for itself.
+    return bindparam(PARAMETER_PREFIX + name, type_=kind)
+
+
+def constant(value: str | int) -> ColumnElement[Any]:
+    """One of our own constants, written into the SQL: a partial index is used only for a value the planner sees."""
+    return literal_column(repr(value))
+
+
+def in_namespace(table: FromClause) -> ColumnElement[bool]:
+    return table.c.namespace == NAMESPACE
+
+
+def types_of(table: Table, names: Iterable[str]) -> dict[str, ColumnType]:
+    return {name: type(table.c[name].type) for name in names}
+
+
+NAMESPACE = param("namespace", Text)
+
+
+class Dialect(ABC):
+    """The little in which PostgreSQL and SQLite differ."""
+
+    core: CoreDialect
+    now: ColumnElement[int]
+    """The database's clock."""
+    wake: ColumnElement[Any]
+    """Returned by a write, this wakes the workers of other processes once it is committed."""
+    up_since: ColumnElement[int]
+    """When the server started."""
+    database_name: Select[Any]
+
+    @abstractmethod
+    def insert(self, table: Table) -> Any:
+        """An INSERT that offers ``on_conflict_do_nothing`` and ``on_conflict_do_update``."""
+
+    @abstractmethod
+    def rows(self, **columns: ColumnType) -> FromClause:
+        """The parameter ``rows``, a list of tuples, as a table."""
+
+    @abstractmethod
+    def values(self, name: str, kind: ColumnType) -> Select[Any]:
+        """A parameter that is a list, as a table of the one column ``value``."""
+
+    @abstractmethod
+    def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:
+        """``column IN choices``, with the choices worked out once and each looked up by index."""
+
+    @abstractmethod
+    def lock(self, name: ColumnElement[str]) -> ColumnElement[Any]:
+        """Selected, this holds a lock of that name until the transaction ends."""
+
+    @abstractmethod
+    def bind(self, params: dict[str, Any], clock_offset: int) -> None:
+        """Add the clock to a call's parameters, and put its lists in the form that ``rows`` and ``values`` read."""
+
+
+class Compiled(NamedTuple):
+    core: Any
+    sql: str
+    names: tuple[str, ...]
+    """The parameters in the order of their places in the SQL."""
+    defaults: dict[str, Any]
+
+
+class Statement:
+    """A function from a dialect to a Core statement, as ``@statement`` marks it."""
+
+    def __init__(self, build: Callable[..., Any], *variant: Hashable) -> None:
+        self._build = build
+        self._variant = variant
+        self.compile = cache(self._compile)
+        self.variant = cache(self._make_variant)
+
+    def _make_variant(self, *variant: Hashable) -> "Statement":
+        return Statement(self._build, *variant)
+
+    def _compile(self, dialect: Dialect) -> Compiled:
+        core = self._build(dialect, *self._variant)
+        compiled = cast("SQLCompiler", core.compile(dialect=dialect.core))
+        names = compiled.positiontup or []
+        defaults = {name: compiled.binds[name].value for name in names if not name.startswith(PARAMETER_PREFIX)}
+        return Compiled(core, compiled.string, tuple(name.removeprefix(PARAMETER_PREFIX) for name in names), defaults)
+
+
+statement = Statement

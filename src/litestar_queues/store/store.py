@@ -1,0 +1,54 @@
+"""An open database, with the parts that keep state between operations."""
+
+from typing import Self, TypeVar
+
+from litestar_queues import values
+from litestar_queues.config import QueueConfig
+from litestar_queues.store.database import Access, Database, Scope, Work
+from litestar_queues.store.declarer import Declarer
+from litestar_queues.store.location import open_database
+from litestar_queues.store.presence import Presence
+from litestar_queues.store.schema import StoredSchema, ensure_schema
+from litestar_queues.store.sessions import Sessions
+from litestar_queues.store.shared_commits import SharedCommits
+from litestar_queues.store.waiting import Waiters
+from litestar_queues.tasks.registry import TaskRegistry
+
+T = TypeVar("T")
+
+
+class Store:
+    def __init__(self, database: Database, schema: StoredSchema, config: QueueConfig, tasks: TaskRegistry) -> None:
+        self.database = database
+        self.schema = schema
+        self.lease = values.seconds(config.worker.lease, "lease")
+        self.commits = SharedCommits(database)
+        self.presence = Presence(database, self.lease)
+        self.declarer = Declarer(database, tasks, self.presence)
+        self.waiters = Waiters(database)
+        self._sessions = Sessions(database)
+
+    @classmethod
+    async def open(cls, config: QueueConfig, tasks: TaskRegistry) -> Self:
+        database = open_database(config.queue_backend, Scope(config.namespace))
+        try:
+            return cls(database, await ensure_schema(database, migrate=config.auto_migrate), config, tasks)
+        except BaseException:
+            await database.close()
+            raise
+
+    async def close(self) -> None:
+        self.declarer.close()
+        self.waiters.close()
+        await self.commits.finish()
+        await self.presence.close()
+        await self.database.close()
+
+    async def change(self, work: Work[T], session: object = None, access: Access = Access.TRANSACTION) -> T:
+        """Run a write that may give workers something to do, in the caller's transaction if there is a session."""
+        if session is not None:
+            return await self._sessions.run(session, work)
+        result = await self.database.run(work, access)
+        self.database.wake()
+        self.waiters.nudge()
+        return result

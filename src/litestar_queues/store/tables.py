@@ -1,0 +1,151 @@
+"""The schema. Times are microseconds since 1970 and JSON is text, so that no driver or engine can alter either."""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, MetaData, Table, Text, text
+
+PREFIX = "litestar_queues_"
+
+# Private, so that the app's create_all and autogenerate never own these tables.
+metadata = MetaData()
+
+Name = Text().with_variant(Text(collation="C"), "postgresql")
+
+meta = Table(
+    f"{PREFIX}meta",
+    metadata,
+    Column("installation", Text, primary_key=True),
+    Column("version", Integer, nullable=False),
+    Column("oldest_compatible", Integer, nullable=False),
+)
+
+jobs = Table(
+    f"{PREFIX}jobs",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("namespace", Name, nullable=False),
+    Column("task_name", Name, nullable=False),
+    Column("queue", Name, nullable=False),
+    # A waiting job is 'scheduled' until a worker finds it due and makes it 'pending'.
+    Column("status", Name, nullable=False),
+    Column("priority", Integer, nullable=False),
+    # Rises with each claim and each outcome. A write that names an older value changes nothing.
+    Column("fence", Integer, nullable=False, server_default=text("0")),
+    Column("retry_count", Integer, nullable=False, server_default=text("0")),
+    Column("lost_count", Integer, nullable=False, server_default=text("0")),
+    Column("created_at", BigInteger, nullable=False),
+    Column("scheduled_at", BigInteger, nullable=False),
+    Column("started_at", BigInteger),
+    Column("finished_at", BigInteger),
+    Column("expires_at", BigInteger),
+    Column("cancelled_at", BigInteger),
+    Column("result_ttl", BigInteger),
+    Column("worker_id", Name),
+    # The lease that came with the claim. The worker's row in `processes` extends it.
+    Column("lease_until", BigInteger),
+    Column("key", Name),
+    Column("schedule_name", Name),
+    Column("scheduled_for", BigInteger),
+    Column("options", Text),
+    Column("metadata", Text),
+    Column("progress", Text),
+    Column("error", Text),
+    Column("result", Text),
+    Column("failures", Text),
+    Column("payload", Text, nullable=False),
+    sqlite_autoincrement=True,
+)
+
+
+def _index(name: str, *columns: Any, where: str, unique: bool = False) -> None:
+    only = text(where)
+    Index(f"{jobs.name}_{name}", jobs.c.namespace, *columns, unique=unique, postgresql_where=only, sqlite_where=only)
+
+
+# Every index is partial, so a job pays only for those of its state and of the options it uses.
+_job = jobs.c
+_index("ready", _job.priority.desc(), _job.scheduled_at, _job.id, where="status = 'pending'")
+_index(
+    "lanes", _job.task_name, _job.queue, _job.priority.desc(), _job.scheduled_at, _job.id, where="status = 'pending'"
+)
+_index("later", _job.scheduled_at, where="status = 'scheduled'")
+_index("running", where="status = 'running'")
+_index("finished", _job.status, _job.finished_at, where="finished_at IS NOT NULL")
+_index("active_key", _job.key, where="key IS NOT NULL AND finished_at IS NULL", unique=True)
+_index("finished_key", _job.key, where="key IS NOT NULL AND finished_at IS NOT NULL")
+_index("by_schedule", _job.schedule_name, _job.id, where="schedule_name IS NOT NULL")
+_index("expiring", _job.expires_at, where="expires_at IS NOT NULL AND finished_at IS NULL")
+_index("own_ttl", _job.finished_at + _job.result_ttl, where="result_ttl IS NOT NULL AND finished_at IS NOT NULL")
+
+schedules = Table(
+    f"{PREFIX}schedules",
+    metadata,
+    Column("namespace", Name, primary_key=True),
+    Column("name", Name, primary_key=True),
+    Column("task_name", Name, nullable=False),
+    Column("timing", Text, nullable=False),
+    Column("template", Text, nullable=False),
+    Column("payload", Text, nullable=False),
+    # Empty once the schedule is retired.
+    Column("fingerprint", Name, nullable=False),
+    Column("declared", Boolean, nullable=False),
+    Column("paused", Boolean, nullable=False),
+    Column("deleted", Boolean, nullable=False),
+    # The slot of the active occurrence, and the latest slot whose occurrence has ended.
+    Column("slot", BigInteger, nullable=False),
+    Column("spent_slot", BigInteger),
+    Column("last_run", BigInteger),
+    Column("last_status", Text),
+    # How many maintenance runs in a row came from older code.
+    Column("outvoted", Integer, nullable=False),
+)
+Index(
+    f"{schedules.name}_declared",
+    schedules.c.namespace,
+    postgresql_where=text("declared"),
+    sqlite_where=text("declared = 1"),
+)
+
+# When each definition of a declared schedule was first stored. The empty fingerprint stands for "no schedule".
+declarations = Table(
+    f"{PREFIX}declarations",
+    metadata,
+    Column("namespace", Name, primary_key=True),
+    Column("task_name", Name, primary_key=True),
+    Column("fingerprint", Name, primary_key=True),
+    Column("first_stored", BigInteger, nullable=False),
+)
+
+# Live workers, and live processes that declare schedules.
+processes = Table(
+    f"{PREFIX}processes",
+    metadata,
+    Column("id", Name, primary_key=True),
+    Column("namespace", Name, nullable=False),
+    Column("started_at", BigInteger, nullable=False),
+    Column("lease_until", BigInteger, nullable=False),
+    Column("worker", Text),
+    Column("declares", Text),
+)
+
+paused_queues = Table(
+    f"{PREFIX}paused_queues",
+    metadata,
+    Column("namespace", Name, primary_key=True),
+    Column("queue", Name, primary_key=True),
+)
+
+# Recent starts or retries of a task, as JSON pairs of time and count.
+rate_windows = Table(
+    f"{PREFIX}rate_windows",
+    metadata,
+    Column("namespace", Name, primary_key=True),
+    Column("task_name", Name, primary_key=True),
+    Column("kind", Name, primary_key=True),
+    Column("spent", Text, nullable=False),
+)
+
+
+def include_name(name: str | None, type_: str, parent_names: object) -> bool:
+    """Keep the queue's tables out of an app's Alembic autogenerate: ``context.configure(include_name=...)``."""
+    return not (type_ == "table" and name is not None and name.startswith(PREFIX))

@@ -1,0 +1,80 @@
+"""Maintenance in the store: finding lost and expired jobs, and removing old ones. Each call handles one batch."""
+
+from collections import Counter
+from typing import Any
+
+from sqlalchemy import and_, delete, select, union_all
+
+from litestar_queues.records import JobRow
+from litestar_queues.store.admission import EXPIRY_REASON
+from litestar_queues.store.database import Connection
+from litestar_queues.store.endings import Outcome, Verdict
+from litestar_queues.store.job_rows import COLUMNS, as_filter, to_jobs
+from litestar_queues.store.processes import is_lost
+from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement
+from litestar_queues.store.tables import jobs
+
+LOSSES_ALLOWED = 3
+
+
+def is_suspect(job: JobRow) -> bool:
+    """Whether one more loss would fail the job. It is then run alone, so that the blame is sure."""
+    return job.lost_count >= LOSSES_ALLOWED - 1
+
+
+async def find_lost(db: Connection, lease: int) -> list[Outcome]:
+    """Return what becomes of the jobs whose workers vanished."""
+    lost = to_jobs(await db.fetch(_select_lost, lease=lease))
+    held = Counter(job.worker_id for job in lost)
+    return [
+        Outcome(job, Verdict.FAILED, error=f"The job killed its worker, or lost it, {job.lost_count + 1} times.")
+        if is_suspect(job) and held[job.worker_id] == 1
+        else Outcome(job, Verdict.LOST, error="The worker was lost.")
+        for job in lost
+    ]
+
+
+async def find_expired(db: Connection, limit: int) -> list[Outcome]:
+    expired = to_jobs(await db.fetch(_select_expired, limit=limit))
+    return [Outcome(job, Verdict.EXPIRED, error=EXPIRY_REASON) for job in expired]
+
+
+async def remove_old(db: Connection, retention: dict[str, int], limit: int) -> int:
+    """Remove finished jobs that have been kept long enough: up to ``limit`` of each ending, and of those with a TTL."""
+    return len(await db.fetch(_remove_old.variant(*retention), limit=limit, **retention))
+
+
+@statement
+def _select_lost(sql: Dialect) -> Any:
+    return select(*COLUMNS).where(is_lost(sql))
+
+
+@statement
+def _select_expired(sql: Dialect) -> Any:
+    is_overdue = and_(in_namespace(jobs), jobs.c.expires_at <= sql.now, jobs.c.finished_at.is_(None))
+    is_waiting = as_filter(jobs.c.status != constant("running"))
+    return select(*COLUMNS).where(is_overdue, is_waiting).order_by(jobs.c.expires_at).limit(param("limit"))
+
+
+@statement
+def _remove_old(sql: Dialect, *endings: str) -> Any:
+    old = jobs.alias("old")
+    own_end = old.c.finished_at + old.c.result_ttl
+    kinds = [(own_end, and_(old.c.result_ttl.is_not(None), own_end <= sql.now))] + [
+        (
+            old.c.finished_at,
+            and_(
+                old.c.status == constant(ending),
+                old.c.finished_at <= sql.now - param(ending),
+                old.c.result_ttl.is_(None),
+            ),
+        )
+        for ending in endings
+    ]
+    finished = select(old.c.id).where(in_namespace(old), old.c.finished_at.is_not(None))
+    batches = [
+        finished.where(is_old).order_by(order).limit(param("limit")).with_for_update(skip_locked=True).subquery()
+        for order, is_old in kinds
+    ]
+    ids = union_all(*(select(batch.c.id) for batch in batches)).subquery()
+    return delete(jobs).where(sql.among(jobs.c.id, select(ids.c.id))).returning(jobs.c.id)

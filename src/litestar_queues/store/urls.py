@@ -1,0 +1,91 @@
+"""Database URLs as people paste them. No error here repeats a URL, since it may hold a password."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote, urlencode
+
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError
+
+from litestar_queues import values
+from litestar_queues.errors import ConfigurationError
+
+_EXPECTED = "Expected 'memory', sqlite:///path/to/file.db or postgresql://user:password@host:5432/database."
+_PASSED_ON = {
+    *("host", "port", "user", "password", "dbname", "passfile", "application_name", "options", "search_path"),
+    *("sslmode", "sslcert", "sslkey", "sslrootcert", "sslcrl", "sslpassword", "sslnegotiation", "target_session_attrs"),
+}
+# We find out about poolers ourselves, and have our own pools and time limits.
+_NOT_NEEDED = {
+    *("pgbouncer", "statement_cache_size", "prepared_statement_cache_size", "supa"),
+    *("connect_timeout", "connection_limit", "pool_timeout"),
+}
+_RENAMED = {"ssl": "sslmode", "unix_sock": "host", "schema": "search_path"}
+_SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
+
+
+@dataclass(frozen=True)
+class PostgresUrl:
+    label: str
+    dsn: str = field(repr=False)
+
+    async def connect(self, *, prepare: bool) -> Any:
+        import asyncpg
+
+        return await asyncpg.connect(self.dsn, statement_cache_size=500 if prepare else 0)
+
+
+def parse_url(text: str) -> PostgresUrl | Path | None:
+    """Return a PostgreSQL database, a SQLite file, or ``None`` for SQLite in memory."""
+    text = text.strip().strip("'\"")
+    if text.lower() in ("memory", ":memory:"):
+        return None
+    if "://" not in text and text.lower().endswith((".db", ".sqlite", ".sqlite3")):
+        return Path(text)
+    try:
+        url = make_url(text)
+    except (ArgumentError, ValueError):
+        given = repr(text) if text.isalnum() else "the text given"
+        raise ConfigurationError(f"queue_backend: {given} is not a database URL. {_EXPECTED}") from None
+    kind = url.get_backend_name().lower()
+    if kind in ("postgres", "postgresql"):
+        return _postgres(url)
+    if kind not in ("sqlite", "sqlite3"):
+        raise ConfigurationError(f"queue_backend: {kind!r} databases are not supported. {_EXPECTED}")
+    if url.host:
+        raise ConfigurationError(f"queue_backend: a SQLite URL needs three slashes, as in sqlite:///{url.host}.")
+    file = (url.database or "").removeprefix("file:")
+    return None if file in ("", ":memory:") or url.query.get("mode") == "memory" else Path(file)
+
+
+def describe(url: URL) -> str:
+    place = unquote(url.host or "") or url.query.get("host") or "the default host"
+    return values.printable(f"PostgreSQL at {place}{f':{url.port}' if url.port else ''}/{url.database or ''}")
+
+
+def _postgres(url: URL) -> PostgresUrl:
+    if "@" in f"{url.host}{url.database}{list(url.query)}":
+        raise ConfigurationError("queue_backend: the URL holds a second '@'. In a password, write it as %40.")
+    if url.port is not None:
+        values.integer(url.port, "queue_backend: the port", 1, 65_535)
+    parts = {"host": url.host and unquote(url.host), "port": url.port, "user": url.username, "password": url.password}
+    settings = {name: str(value) for name, value in parts.items() if value}
+    for given, (*_, value) in url.normalized_query.items():
+        name = _RENAMED.get(given.lower(), given.lower())
+        if name == "channel_binding" and value.lower() == "require":
+            raise ConfigurationError(
+                "queue_backend: the driver cannot honour channel_binding=require. Remove it from the URL; "
+                "sslmode=verify-full with sslrootcert= guards against the same attack."
+            )
+        if name == "sslmode":
+            value = {"true": "require", "1": "require", "false": "disable", "0": "disable"}.get(value.lower(), value)
+            value = values.choice(value, "queue_backend: sslmode", _SSL_MODES)
+        if name in _PASSED_ON:
+            settings[name] = value
+        elif name not in _NOT_NEEDED and name != "channel_binding":
+            hint = values.suggestion(name, _PASSED_ON) or " Remove it."
+            raise ConfigurationError(f"queue_backend: the URL's parameter {values.brief(given)} is unknown.{hint}")
+    if ":" in settings.get("host", "") and settings["host"][0] not in "/[" and url.host:
+        settings["host"] = f"[{settings['host']}]"
+    return PostgresUrl(describe(url), f"postgresql:///{quote(url.database or '', safe='')}?{urlencode(settings)}")

@@ -1,0 +1,1 @@
+"""What tasks are: their options, their signatures, and how their arguments are encoded."""

@@ -1,0 +1,62 @@
+"""What code inside an app or a job can reach without being handed it: the service, and its own job."""
+
+from contextvars import ContextVar
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Protocol
+
+from litestar_queues.errors import QueueError
+
+if TYPE_CHECKING:
+    from litestar_queues.records import QueuedTaskRecord
+    from litestar_queues.results import TaskResult
+
+
+class Enqueuer(Protocol):
+    async def enqueue(self, task: Any, /, *args: Any, **kwargs: Any) -> "TaskResult[Any]": ...
+
+
+class JobContext(Protocol):
+    """The job that is running, as ``current_job()`` gives it."""
+
+    @property
+    def record(self) -> "QueuedTaskRecord":
+        """The job as it stood when this attempt began."""
+
+    @property
+    def attempt(self) -> int:
+        """1 on the first try, and one more on each retry."""
+
+    @property
+    def scheduled_for(self) -> datetime:
+        """An occurrence's time before jitter. For any other job, the time at which this attempt was due."""
+
+    def report_progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        """Note how far the job has come. It returns at once, in async and sync tasks alike."""
+
+
+active_job: ContextVar[JobContext] = ContextVar("litestar_queues.job")
+active_service: ContextVar[Enqueuer | None] = ContextVar("litestar_queues.service", default=None)
+open_services: list[Enqueuer] = []
+
+
+def current_job() -> JobContext:
+    """Return the job that the calling task is running."""
+    try:
+        return active_job.get()
+    except LookupError:
+        raise QueueError("current_job() works only inside a task that a worker is running.") from None
+
+
+def running_service() -> Enqueuer:
+    """Return the service of the current request or job, or else the only one that is open."""
+    service = active_service.get()
+    if service is not None:
+        return service
+    if len(open_services) == 1:
+        return open_services[0]
+    raise QueueError(
+        "Several queue services are open here; call service.enqueue(task, ...) on the one you mean."
+        if open_services
+        else "No queue service is running. Enqueue inside an app that has QueuePlugin, "
+        "or inside `async with QueueService(config) as service:`."
+    )

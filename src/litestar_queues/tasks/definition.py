@@ -1,0 +1,173 @@
+"""The ``@task`` decorator and the ``Task`` that it makes."""
+
+import hashlib
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property, update_wrapper
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+from zoneinfo import ZoneInfo
+
+import msgspec
+
+from litestar_queues import values
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.schedules.config import CatchUp, ScheduleConfig
+from litestar_queues.tasks.context import running_service
+from litestar_queues.tasks.options import CallOptions, JobOptions, JobTemplate, LimitOptions, Limits, check_options
+from litestar_queues.tasks.signature import Signature, UnresolvedAnnotationError
+from litestar_queues.values import Duration
+
+if TYPE_CHECKING:
+    from litestar_queues.results import TaskResult
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T")
+
+
+class TimingOptions(TypedDict, total=False):
+    """When a schedule fires. See ``ScheduleConfig``."""
+
+    cron: str | None
+    interval: Duration | None
+    timezone: str | ZoneInfo
+    initial_delay: Duration
+    jitter: Duration
+    catch_up: CatchUp
+
+
+class ScheduleOptions(TimingOptions, total=False):
+    """When a schedule fires, and the arguments of its occurrences."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+class TaskOptions(JobOptions, LimitOptions, ScheduleOptions, total=False):
+    """Everything that ``@task`` takes."""
+
+
+class ScheduleDefinition(NamedTuple):
+    """A schedule as it is stored: its timing as JSON, and the job that each occurrence is."""
+
+    name: str
+    timing: str
+    template: JobTemplate
+    payload: str
+    fingerprint: str
+
+
+imported_tasks: dict[tuple[str, str, str], "Task[..., Any]"] = {}
+"""Every task of this process, by name and origin, so that importing a module again replaces its tasks."""
+
+
+class Task(Generic[P, R]):
+    """A function that can run as a job. Calling it still runs it at once."""
+
+    key: str | None = None
+    session: Any = None
+
+    def __init__(self, function: Callable[P, R], name: str, options: Mapping[str, Any]) -> None:
+        update_wrapper(self, function, updated=())
+        self.function = function
+        self.name = values.name(name, "A task's name")
+        self.is_async = inspect.iscoroutinefunction(function)
+        checked = check_options(options, TaskOptions.__optional_keys__)
+        self._job_options = _pick(checked, JobOptions.__optional_keys__)
+        self._schedule_options = _pick(checked, ScheduleOptions.__optional_keys__)
+        self.limits = Limits(**_pick(checked, LimitOptions.__optional_keys__))
+        self.template = JobTemplate.build(self.name, self._job_options)
+        timing = _pick(checked, TimingOptions.__optional_keys__)
+        is_scheduled = any(value is not None for value in self._schedule_options.values())
+        self.schedule = ScheduleConfig(task_name=self.name, **timing) if is_scheduled else None
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name!r}>"
+
+    def using(self, **options: Unpack[CallOptions]) -> Self:
+        """Return this task with options for one call: ``await my_task.using(delay=60).enqueue(...)``."""
+        checked = check_options(options, CallOptions.__optional_keys__)
+        if "delay" in checked or "run_at" in checked:
+            checked = {"delay": None, "run_at": None} | checked
+        variant = object.__new__(type(self))
+        vars(variant).update(vars(self), signature=self.signature)
+        variant.key = checked.pop("key", self.key)
+        variant.session = checked.pop("session", self.session)
+        if checked:
+            variant._job_options = self._job_options | checked
+            variant.template = JobTemplate.build(self.name, variant._job_options)
+        return variant
+
+    @overload
+    async def enqueue(self: "Task[P, Awaitable[T]]", /, *args: Any, **kwargs: Any) -> "TaskResult[T]": ...
+    @overload
+    async def enqueue(self, /, *args: Any, **kwargs: Any) -> "TaskResult[R]": ...
+    async def enqueue(self, /, *args: Any, **kwargs: Any) -> "TaskResult[Any]":
+        """Store a job through the service of the running app or job."""
+        return await running_service().enqueue(self, *args, **kwargs)
+
+    @cached_property
+    def signature(self) -> Signature:
+        return Signature(self.function, self.name)
+
+    @cached_property
+    def declaration(self) -> ScheduleDefinition | None:
+        """The schedule that the decorator declares."""
+        return self.define_schedule(self.name, self._schedule_options) if self.schedule else None
+
+    def check(self) -> None:
+        """Raise if the signature, or the arguments of the declared schedule, cannot work."""
+        _ = self.signature, self.declaration
+
+    def define_schedule(self, name: str, options: Mapping[str, Any]) -> ScheduleDefinition:
+        config = ScheduleConfig(task_name=self.name, **_pick(options, TimingOptions.__optional_keys__))
+        args, kwargs = options.get("args") or (), options.get("kwargs") or {}
+        if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping):
+            raise ConfigurationError(
+                f"args must be a tuple and kwargs a dict, not {type(args).__name__} and {type(kwargs).__name__}. "
+                "Write one argument as args=(value,)."
+            )
+        timing, payload = msgspec.json.encode(config).decode(), self.signature.encode(args, kwargs)
+        fingerprint = hashlib.sha256(repr((timing, tuple(self.template), payload)).encode()).hexdigest()[:20]
+        return ScheduleDefinition(name, timing, self.template, payload, fingerprint)
+
+
+class _Decorator:
+    def __init__(self, name: str | None, options: Mapping[str, Any]) -> None:
+        self._name = name
+        self._options = options
+
+    def __call__(self, function: Callable[P, R]) -> Task[P, R]:
+        original = inspect.unwrap(function)
+        is_plain = inspect.isfunction(original) or inspect.ismethod(original)
+        if not is_plain or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ConfigurationError(f"@task needs a function that does not yield, not {values.brief(function)}.")
+        made = Task(function, function.__name__ if self._name is None else self._name, self._options)
+        # Annotations may name classes that the module defines further down. Opening a service checks again.
+        with suppress(UnresolvedAnnotationError):
+            made.check()
+        imported_tasks[made.name, *origin(made)] = made
+        return made
+
+
+@overload
+def task(function: Callable[P, R], /, **options: Unpack[TaskOptions]) -> Task[P, R]: ...
+@overload
+def task(name: str | None = None, **options: Unpack[TaskOptions]) -> _Decorator: ...
+def task(name: Any = None, **options: Any) -> Any:
+    """Make a function a task, as ``@task`` or ``@task("name", ...)``. The name defaults to the function's."""
+    return _Decorator(None, options)(name) if callable(name) else _Decorator(name, options)
+
+
+def origin(task: Task[..., Any]) -> tuple[str, str]:
+    """Return the file and the qualified name of a task's function."""
+    function = inspect.unwrap(task.function)
+    return function.__code__.co_filename, function.__qualname__
+
+
+def _pick(options: Mapping[str, Any], names: frozenset[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name in names}

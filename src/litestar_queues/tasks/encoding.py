@@ -1,0 +1,152 @@
+"""Values as JSON and back, with the promise that what arrives equals what was given."""
+
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from litestar_queues.errors import PayloadError
+
+MAX_PAYLOAD_BYTES = 16 * 1024 * 1024
+MAX_NESTING = 100
+_SECRET_NAME = re.compile(
+    r"passw|passphrase|pwd|secret|token|credential|authorization|cookie|(api|access|private|signing)[-_ ]?key|dsn",
+    re.IGNORECASE,
+)
+_ALWAYS_EXACT = frozenset({str, int, bool, type(None)})
+
+
+def _is_pydantic(kind: type) -> bool:
+    pydantic = sys.modules.get("pydantic")
+    return pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
+
+
+def _encode_model(value: Any) -> Any:
+    if not _is_pydantic(type(value)):
+        raise TypeError(f"a {type(value).__name__} cannot be stored; pass plain data or an id")
+    return value.model_dump(mode="json", by_alias=True, round_trip=True, warnings=False)
+
+
+def _decode_model(kind: Any, value: Any) -> Any:
+    if not _is_pydantic(kind):
+        raise TypeError(f"a {getattr(kind, '__name__', kind)} cannot be stored; take plain data or an id")
+    if isinstance(value, kind):
+        return value
+    try:
+        return kind.model_validate_json(encode(value), by_alias=True, by_name=True)
+    except sys.modules["pydantic"].ValidationError as error:
+        # pydantic's own message quotes the input, which may be a secret.
+        faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        raise ValueError(f"not a valid {kind.__name__} ({'; '.join(faults)})") from None
+
+
+encode = msgspec.json.Encoder(enc_hook=_encode_model).encode
+
+
+class Codec:
+    """Carries the values of one annotation. ``label`` names them in errors, which never quote a value."""
+
+    def __init__(self, annotation: Any, label: str) -> None:
+        self._annotation = annotation = Any if annotation is object else annotation
+        self._label = label
+        try:
+            self._decoder = msgspec.json.Decoder(annotation, dec_hook=_decode_model)
+        except (TypeError, NameError) as error:
+            raise PayloadError(f"{label} has a type that cannot be stored: {error}") from None
+        plain = type(None) if annotation is None else annotation
+        self.exact_types = _ALWAYS_EXACT if plain is Any else frozenset(each for each in _ALWAYS_EXACT if each is plain)
+        """Values of these types need no trial trip."""
+
+    def check(self, value: Any) -> Any:
+        """Return the value as it will arrive, or raise if that would not be what was given."""
+        if type(value) in self.exact_types:
+            return value
+        try:
+            encoded = encode(value)
+            _check_size(encoded, self._label)
+            _check_nesting(encoded, self._label)
+            arrived = self._decoder.decode(encoded)
+            if _same(arrived, value) or _same(
+                arrived, msgspec.convert(value, self._annotation, dec_hook=_decode_model)
+            ):
+                return arrived
+        except PayloadError:
+            raise
+        except RecursionError:
+            raise _too_deep(self._label) from None
+        except (msgspec.MsgspecError, TypeError, ValueError, OverflowError) as error:
+            raise _unfit(self._label, error) from None
+        raise PayloadError(
+            f"{self._label} would not arrive unchanged as a {type(value).__name__}. Annotate it with its exact type, "
+            "or use plain JSON values; NaN and infinity cannot be stored."
+        )
+
+    def encode(self, value: Any) -> str:
+        return to_text(self.check(value), self._label)
+
+    def decode(self, encoded: str | msgspec.Raw) -> Any:
+        try:
+            return self._decoder.decode(encoded)
+        except msgspec.DecodeError as error:
+            raise _unfit(self._label, error) from None
+
+
+def to_text(checked: Any, label: str) -> str:
+    try:
+        encoded = encode(checked)
+    except ValueError as error:
+        raise _unfit(label, error) from None
+    _check_size(encoded, label)
+    return encoded.decode()
+
+
+def encode_metadata(metadata: object) -> str:
+    return _METADATA.encode(dict(metadata) if isinstance(metadata, Mapping) else metadata)
+
+
+def masked(value: Any) -> Any:
+    """Return plain data with the values under secret-looking names hidden."""
+    if isinstance(value, dict):
+        return {name: "***" if _SECRET_NAME.search(str(name)) else masked(each) for name, each in value.items()}
+    return [masked(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def _same(arrived: Any, given: Any) -> bool:
+    if arrived == given:
+        return True
+    compares_by_identity = not any("__eq__" in vars(kind) for kind in type(given).__mro__[:-1])
+    return compares_by_identity and type(arrived) is type(given) and vars(arrived) == vars(given)
+
+
+def _unfit(label: str, error: Exception) -> PayloadError:
+    cause = "it holds a lone surrogate, which is not valid text" if isinstance(error, UnicodeError) else error
+    return PayloadError(f"{label} does not fit: {cause}.")
+
+
+def _too_deep(label: str) -> PayloadError:
+    return PayloadError(f"{label} is nested more than {MAX_NESTING} levels deep, or contains itself. Flatten it.")
+
+
+def _check_size(encoded: bytes, label: str) -> None:
+    if len(encoded) > MAX_PAYLOAD_BYTES:
+        raise PayloadError(
+            f"{label} takes {len(encoded):,} bytes as JSON, and the limit is {MAX_PAYLOAD_BYTES:,}. "
+            "Store the data elsewhere and pass its id."
+        )
+
+
+def _check_nesting(encoded: bytes, label: str) -> None:
+    if len(encoded) <= 2 * MAX_NESTING or encoded.count(b"[") + encoded.count(b"{") <= MAX_NESTING:
+        return
+    level = [msgspec.json.decode(encoded)]
+    for _ in range(MAX_NESTING + 1):
+        containers = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
+        if not containers:
+            return
+        level = [child for container in containers for child in container]
+    raise _too_deep(label)
+
+
+_METADATA = Codec(dict[str, Any], "metadata")

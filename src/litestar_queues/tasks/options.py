@@ -1,0 +1,189 @@
+"""The options of a task, of one call, and of a stored job."""
+
+import random
+import re
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
+
+import msgspec
+
+from litestar_queues import values
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.tasks.encoding import encode_metadata
+from litestar_queues.values import Duration
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncSession
+    from sqlalchemy.orm import Session
+
+OCCURRENCE_PREFIX = "scheduled:"
+DEFAULT_TIMEOUT = 3600.0
+_RATE = re.compile(r"([0-9]{1,9})\s*(?:/|per\s)\s*([0-9]{0,6})\s*([a-z]+)")
+_RATE_UNITS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86_400),
+}
+
+
+class JobOptions(TypedDict, total=False):
+    """Options that a task sets for its jobs, and that one call may override."""
+
+    queue: str
+    priority: int
+    retries: int
+    retry_backoff: Duration
+    retry_max_delay: Duration
+    timeout: Duration | None
+    expires: Duration | None
+    result_ttl: Duration | None
+
+
+class CallOptions(JobOptions, total=False):
+    """Options of one call, given to ``Task.using``."""
+
+    delay: Duration | None
+    run_at: datetime | None
+    key: str | None
+    metadata: Mapping[str, Any] | None
+    session: "AsyncSession | Session | None"
+
+
+class LimitOptions(TypedDict, total=False):
+    """Limits on a task across all workers."""
+
+    max_concurrent: int | None
+    rate_limit: str | None
+    on_excess: Literal["defer", "drop"]
+    retry_budget: str | None
+
+
+class Rate(NamedTuple):
+    """At most ``amount`` within any ``period`` seconds."""
+
+    amount: int
+    period: int
+
+    def __str__(self) -> str:
+        return f"{self.amount} per {values.in_words(self.period)}"
+
+
+class Limits(NamedTuple):
+    max_concurrent: int | None = None
+    rate_limit: Rate | None = None
+    on_excess: str = "defer"
+    retry_budget: Rate | None = None
+
+    @property
+    def restrict_starts(self) -> bool:
+        return self.max_concurrent is not None or self.rate_limit is not None
+
+
+class RunOptions(msgspec.Struct, frozen=True):
+    """The options that govern a job's attempts, in seconds. An unset timeout is the platform's."""
+
+    retries: int = 0
+    retry_backoff: float = 1.0
+    retry_max_delay: float = 3600.0
+    timeout: float | msgspec.UnsetType | None = msgspec.UNSET
+
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def stored(*layers: str | None) -> "RunOptions":
+        """Read stored options; a later layer overrides an earlier one."""
+        merged = {name: value for layer in layers if layer for name, value in msgspec.json.decode(layer).items()}
+        return msgspec.convert(merged, RunOptions)
+
+    def backoff(self, retry_count: int) -> float:
+        """Return the wait before the next try: doubled each time, plus up to a quarter at random."""
+        delay = self.retry_backoff * 2.0 ** min(retry_count, 64) * random.uniform(1, 1.25)
+        return min(delay, self.retry_max_delay)
+
+
+class JobTemplate(NamedTuple):
+    """All that is stored of a new job but its arguments. Times are in microseconds."""
+
+    task_name: str
+    queue: str = "default"
+    priority: int = 0
+    options: str | None = None
+    expires: int | None = None
+    result_ttl: int | None = None
+    metadata: str | None = None
+    delay: int = 0
+    run_at: int | None = None
+
+    @staticmethod
+    def build(task_name: str, checked: Mapping[str, Any]) -> "JobTemplate":
+        run_options = {name: checked[name] for name in RunOptions.__struct_fields__ if name in checked}
+        expires, result_ttl = checked.get("expires"), checked.get("result_ttl")
+        return JobTemplate(
+            task_name,
+            checked.get("queue", "default"),
+            checked.get("priority", 0),
+            msgspec.json.encode(run_options).decode() if run_options else None,
+            None if expires is None else values.micros(expires),
+            None if result_ttl is None else values.micros(result_ttl),
+            checked.get("metadata"),
+            values.micros(checked.get("delay") or 0),
+            checked.get("run_at"),
+        )
+
+
+def check_options(given: Mapping[str, Any], allowed: frozenset[str]) -> dict[str, Any]:
+    """Return options in their plain form, refusing any that is unknown or wrong."""
+    checked = {}
+    for option, value in given.items():
+        if option not in allowed:
+            hint = values.suggestion(option, allowed) or f" The options are {', '.join(sorted(allowed))}."
+            raise ConfigurationError(f"Unknown option {values.brief(option)}.{hint}")
+        check = _CHECKS.get(option)
+        checked[option] = value if check is None or (value is None and option in _OPTIONAL) else check(value, option)
+    if checked.get("delay") is not None and checked.get("run_at") is not None:
+        raise ConfigurationError("Give delay= or run_at=, not both.")
+    return checked
+
+
+def _rate(value: object, option: str) -> Rate:
+    parts = _RATE.fullmatch(value.strip().lower()) if isinstance(value, str) and len(value) < 100 else None
+    rate = Rate(int(parts[1]), int(parts[2] or 1) * _RATE_UNITS.get(parts[3], 0)) if parts else Rate(0, 0)
+    if not all(rate):
+        raise ConfigurationError(
+            f"{option} must be a count above zero per second, minute, hour or day, "
+            f"such as '100/m' or '5/10s', not {values.brief(value)}."
+        )
+    return rate
+
+
+def _key(value: object, option: str) -> str:
+    key = values.name(value, option, values.MAX_KEY_LENGTH)
+    if key.startswith(OCCURRENCE_PREFIX):
+        raise ConfigurationError(
+            f"Keys that begin {OCCURRENCE_PREFIX!r} belong to schedules; choose another than {values.brief(key)}."
+        )
+    return key
+
+
+_positive_seconds = partial(values.seconds, positive=True)
+_CHECKS: dict[str, Callable[[Any, str], object]] = {
+    "queue": values.name,
+    "priority": partial(values.integer, least=-values.MAX_INTEGER),
+    "retries": values.integer,
+    "retry_backoff": values.seconds,
+    "retry_max_delay": values.seconds,
+    "timeout": _positive_seconds,
+    "expires": _positive_seconds,
+    "result_ttl": values.seconds,
+    "delay": values.seconds,
+    "run_at": values.to_timestamp,
+    "key": _key,
+    "metadata": lambda value, _: encode_metadata(value),
+    "max_concurrent": partial(values.integer, least=1),
+    "rate_limit": _rate,
+    "on_excess": partial(values.choice, choices=("defer", "drop")),
+    "retry_budget": _rate,
+}
+_OPTIONAL = _CHECKS.keys() - {"queue", "priority", "retries", "retry_backoff", "retry_max_delay", "on_excess"}

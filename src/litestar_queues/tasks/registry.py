@@ -1,0 +1,94 @@
+"""The tasks that one service knows."""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from types import ModuleType
+from typing import Any, TypeAlias
+
+from litestar_queues import values
+from litestar_queues.errors import ConfigurationError, UnknownTaskError
+from litestar_queues.tasks.definition import Task, imported_tasks, origin
+
+TaskSource: TypeAlias = "Task[..., Any] | ModuleType | str"
+
+
+class TaskRegistry:
+    """The tasks that a service declares and claims: those in ``sources``, or else every imported task."""
+
+    def __init__(self, sources: Sequence[TaskSource] | None) -> None:
+        self._takes_all = sources is None
+        self._imports_seen = 0
+        self._imported: dict[str, Task[..., Any]] = {}
+        self._tasks: dict[str, Task[..., Any]] = {}
+        for found in list(imported_tasks.values()) if sources is None else _load(sources):
+            first = self._tasks.setdefault(found.name, found)
+            if origin(first) != origin(found):
+                places = " and ".join(f"{name} in {path}" for path, name in (origin(first), origin(found)))
+                raise ConfigurationError(f"Two tasks are named {found.name!r}: {places}. Rename one of them.")
+            found.check()
+
+    @property
+    def by_name(self) -> dict[str, Task[..., Any]]:
+        """The tasks. A later import gives a new dict, so holders can tell by identity that theirs is outdated."""
+        self._follow_imports()
+        return self._tasks
+
+    def _follow_imports(self) -> None:
+        if self._imports_seen != len(imported_tasks):
+            self._imports_seen = len(imported_tasks)
+            self._imported = {each.name: each for each in list(imported_tasks.values())}
+            if self._takes_all and self._imported.keys() != self._tasks.keys():
+                self._tasks = self._imported | self._tasks
+
+    def find(self, name: str) -> Task[..., Any] | None:
+        """Return the task of this name from the service's own, or else from any that is imported."""
+        self._follow_imports()
+        return self._tasks.get(name) or self._imported.get(name)
+
+    def resolve(self, task: "Task[..., Any] | str") -> Task[..., Any]:
+        """Return the task to enqueue. A process without tasks cannot check a name, so it takes any."""
+        if isinstance(task, Task):
+            return task
+        if not isinstance(task, str):
+            raise UnknownTaskError(f"Expected a task or its name, not {values.brief(task)}. Decorate it with @task.")
+        name = values.name(task, "A task's name")
+        if found := self.find(name):
+            return found
+        if self.by_name:
+            hint = values.suggestion(name, self.by_name) or " Import its module, or list it in QueueConfig(tasks=)."
+            raise UnknownTaskError(f"No task is named {name!r}.{hint}")
+        return _stand_in(name)
+
+
+@lru_cache(maxsize=1024)
+def _stand_in(name: str) -> Task[..., Any]:
+    return Task(_defined_elsewhere, name, {})
+
+
+def _defined_elsewhere(*args: Any, **kwargs: Any) -> Any:
+    raise UnknownTaskError("This task is defined in another process, so it can only be enqueued here.")
+
+
+def _load(sources: Sequence[TaskSource]) -> Iterator[Task[..., Any]]:
+    for source in sources:
+        if isinstance(source, Task):
+            yield source
+            continue
+        modules = _import_all(source)
+        yield from (each for module in modules for each in list(vars(module).values()) if isinstance(each, Task))
+        yield from (each for each in list(imported_tasks.values()) if inspect.getmodule(each.function) in modules)
+
+
+def _import_all(source: object) -> list[ModuleType]:
+    """Import a module, or a package with everything in it."""
+    try:
+        root = importlib.import_module(source.strip()) if isinstance(source, str) else source
+    except (ModuleNotFoundError, ValueError, TypeError) as error:
+        raise ConfigurationError(f"tasks= names {source!r}, which cannot be imported: {error}.") from error
+    if not isinstance(root, ModuleType):
+        raise ConfigurationError(f"tasks= takes tasks, modules and module names, not {values.brief(source)}.")
+    inside = pkgutil.walk_packages(getattr(root, "__path__", []), f"{root.__name__}.")
+    return [root, *(importlib.import_module(each.name) for each in inside if not each.name.endswith(".__main__"))]

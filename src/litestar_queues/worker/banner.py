@@ -1,0 +1,32 @@
+"""What a worker says when it starts."""
+
+import logging
+from collections.abc import Sequence
+
+from litestar_queues.config import WorkerConfig
+from litestar_queues.records import QueuedTaskRecord
+from litestar_queues.service import QueueService
+
+logger = logging.getLogger(__name__)
+
+_MOST_NAMED = 20
+
+
+def log_banner(service: QueueService, config: WorkerConfig, occurrences: Sequence[QueuedTaskRecord]) -> None:
+    if not logger.isEnabledFor(logging.INFO):
+        return
+    next_runs = [
+        f"{each.task_name} next runs at {each.scheduled_at:%Y-%m-%d %H:%M:%S} UTC"
+        for each in sorted(occurrences, key=lambda each: each.scheduled_at)
+    ]
+    lines = {
+        "store": f"{service.store.database.label}, namespace {service.config.namespace}",
+        "queues": f"{', '.join(config.queues or ['all'])}; {config.concurrency} jobs at a time",
+        "tasks": ", ".join(_shortened(sorted(service.tasks.by_name))) or "none (import them, or see QueueConfig.tasks)",
+        "schedules": f"\n{'':13}".join(_shortened(next_runs)) or "none declared",
+    }
+    logger.info("Queue worker started\n%s", "\n".join(f"  {label:<11}{text}" for label, text in lines.items()))
+
+
+def _shortened(items: list[str]) -> list[str]:
+    return items if len(items) <= _MOST_NAMED else [*items[:_MOST_NAMED], f"and {len(items) - _MOST_NAMED:,} more"]

@@ -1,0 +1,170 @@
+"""Running attempts, for workers and cloud callbacks alike: calling the task, timing it, and stopping it."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Callable, Iterable
+from contextvars import copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from litestar_queues import values
+from litestar_queues.errors import PayloadError
+from litestar_queues.records import JobRow
+from litestar_queues.service import QueueService
+from litestar_queues.store.controls import CANCEL_REASON
+from litestar_queues.store.endings import Outcome, Verdict
+from litestar_queues.tasks.context import active_job, active_service
+from litestar_queues.tasks.options import DEFAULT_TIMEOUT
+from litestar_queues.worker.attempt import Attempt, Hopeless
+from litestar_queues.worker.dependencies import Injector
+from litestar_queues.worker.threads import TaskThreads
+
+if TYPE_CHECKING:
+    from litestar import Litestar
+
+logger = logging.getLogger(__name__)
+
+
+class Runner:
+    """Runs claimed jobs, and gives exactly one outcome for each to ``on_outcome``. The caller stores it."""
+
+    def __init__(
+        self,
+        service: QueueService,
+        app: "Litestar | None",
+        on_outcome: Callable[[Outcome], None],
+        on_progress: Callable[[], None],
+        default_timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        self.attempts: set[Attempt] = set()
+        self._service = service
+        self._injector = Injector(service, app)
+        self._injector.check(service.tasks.by_name.values())
+        self._threads = TaskThreads()
+        self._on_outcome = on_outcome
+        self._default_timeout = default_timeout
+        self._grace = values.seconds(service.config.worker.shutdown_grace, "shutdown_grace")
+        self._loop = asyncio.get_running_loop()
+        self._owner = asyncio.current_task()
+        self._on_progress: Callable[[], Any] = partial(self._loop.call_soon_threadsafe, on_progress)
+        # Each attempt gets a copy, so that nothing it sets reaches another.
+        self._context = copy_context()
+        self._context.run(active_service.set, service)
+
+    def start(self, jobs: Iterable[JobRow]) -> None:
+        tasks = self._service.tasks.by_name
+        started = [Attempt(job, tasks[job.task_name], self._on_progress) for job in jobs]
+        self.attempts.update(started)
+        for attempt in started:
+            attempt.running = self._loop.create_task(self._run(attempt), context=self._context.copy())
+        # This runs after their first steps, so attempts that end at once never need a timer.
+        self._loop.call_soon(self._set_timers, started)
+
+    def stop(self, attempt: Attempt, reason: Verdict | TimeoutError) -> None:
+        """Interrupt an attempt. Its job stays held until it has stopped, or for the grace at most."""
+        if attempt.stop_reason or attempt not in self.attempts:
+            return
+        attempt.stop_reason = reason
+        if attempt.has_begun:
+            attempt.running.cancel()
+        if attempt.timer:
+            attempt.timer.cancel()
+        attempt.timer = self._loop.call_later(self._grace, self.abandon, attempt)
+
+    def abandon(self, attempt: Attempt) -> None:
+        """Give up on an attempt that was told to stop and has not."""
+        job = attempt.job
+        kind = "coroutine" if attempt.task.is_async else "thread"
+        logger.error("Job %d of %r did not stop. Its %s is abandoned and may still run.", job.id, job.task_name, kind)
+        if isinstance(attempt.stop_reason, TimeoutError):
+            attempt.stop_reason = TimeoutError(f"{attempt.stop_reason}, and its {kind} was abandoned")
+        self._finish(attempt, self._outcome_of(attempt, asyncio.CancelledError()))
+
+    async def _run(self, attempt: Attempt) -> None:
+        active_job.set(attempt)
+        attempt.has_begun = True
+        try:
+            outcome = Outcome(attempt.job, Verdict.COMPLETED, await self._perform(attempt))
+        except BaseException as error:  # Not even SystemExit in a task may end the worker.
+            if attempt not in self.attempts:
+                return
+            outcome = self._outcome_of(attempt, error)
+        self._finish(attempt, outcome)
+
+    async def _perform(self, attempt: Attempt) -> str | None:
+        signature = attempt.task.signature
+        if attempt.stop_reason:
+            raise asyncio.CancelledError
+        try:
+            args, kwargs = signature.decode(attempt.job.payload)
+        except (PayloadError, msgspec.DecodeError) as error:
+            raise Hopeless from error
+        if not signature.dependencies:
+            return await self._call(attempt, args, kwargs)
+
+        async def call_with(dependencies: dict[str, Any]) -> str | None:
+            call = signature.with_dependencies(args, kwargs, dependencies)
+            return await self._call(attempt, call.args, call.kwargs)
+
+        return await self._injector.call(signature.dependencies, call_with)
+
+    async def _call(self, attempt: Attempt, args: Iterable[Any], kwargs: dict[str, Any]) -> str | None:
+        task = attempt.task
+        if task.is_async:
+            result = await task.function(*args, **kwargs)
+        else:
+            result = await self._threads.run(partial(task.function, *args, **kwargs))
+            if inspect.isawaitable(result):  # An async function under a plain decorator.
+                result = await result
+        # Work that is done in spite of a shutdown counts. After a timeout, a cancel or a lost lease it is too late.
+        if attempt.stop_reason and (attempt.stop_reason is not Verdict.HAND_BACK or attempt not in self.attempts):
+            raise asyncio.CancelledError
+        try:
+            return None if result is None else task.signature.result.encode(result)
+        except PayloadError as error:
+            raise Hopeless from error
+
+    def _outcome_of(self, attempt: Attempt, error: BaseException) -> Outcome:
+        reason = attempt.stop_reason
+        if reason is None and isinstance(error, asyncio.CancelledError) and self._owner and self._owner.cancelling():
+            reason = Verdict.HAND_BACK  # The whole loop is being torn down.
+        if isinstance(reason, Verdict):
+            return Outcome(attempt.job, reason, error=CANCEL_REASON if reason is Verdict.CANCELLED else None)
+        outcome = attempt.judge(reason.with_traceback(error.__traceback__) if reason else error)
+        _log_failure(attempt, outcome)
+        return outcome
+
+    def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
+        if attempt in self.attempts:
+            self.attempts.remove(attempt)
+            if attempt.timer:
+                attempt.timer.cancel()
+            outcome.progress = attempt.progress
+            self._on_outcome(outcome)
+
+    def _set_timers(self, started: list[Attempt]) -> None:
+        for attempt in self.attempts.intersection(started):
+            timeout = attempt.options.timeout
+            timeout = self._default_timeout if timeout is msgspec.UNSET else timeout
+            if timeout is not None and attempt.timer is None:
+                error = TimeoutError(f"the attempt ran past its timeout of {values.in_words(timeout)}")
+                attempt.timer = self._loop.call_later(timeout, self.stop, attempt, error)
+
+
+def _log_failure(attempt: Attempt, outcome: Outcome) -> None:
+    is_final = outcome.verdict is Verdict.FAILED
+    # Indented, so that text in an exception cannot pass for a log line of its own.
+    report = "\n".join(f"    {values.printable(line)}" for line in (outcome.traceback or "").splitlines())
+    logger.log(
+        logging.ERROR if is_final else logging.WARNING,
+        "Job %d of %r failed on attempt %d, %s.\n%s",
+        attempt.job.id,
+        attempt.job.task_name,
+        attempt.attempt,
+        "for good" if is_final else f"and is due again in {values.in_words(outcome.delay / values.SECOND)}",
+        report,
+        extra={"job_id": attempt.job.id, "task": attempt.job.task_name, "attempt": attempt.attempt},
+    )

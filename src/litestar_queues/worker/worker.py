@@ -1,0 +1,149 @@
+"""A worker's life: start-up, work, maintenance on the side, and a graceful end."""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self
+from uuid import uuid4
+
+from litestar_queues import values
+from litestar_queues.maintenance import QueueMaintenanceService
+from litestar_queues.service import QueueService
+from litestar_queues.store.endings import Verdict
+from litestar_queues.store.processes import Renewal, WorkerProfile
+from litestar_queues.worker.banner import log_banner
+from litestar_queues.worker.pump import Pump
+
+if TYPE_CHECKING:
+    from litestar import Litestar
+
+logger = logging.getLogger(__name__)
+
+# The end of the shutdown grace is set aside for stopping attempts and storing their outcomes.
+_TIME_TO_STOP, _TIME_TO_STORE = 0.25, 0.25
+_LAST_CHANCE_TO_STORE = 2.0
+
+
+class Worker:
+    """Claims and runs the jobs of an open service. Await ``run()``, or run it in the background with ``async with``.
+
+    Args:
+        service: The service whose tasks it runs.
+        app: The app whose dependencies tasks receive.
+        burst: Whether to return once nothing is due.
+        queues: Overrides ``WorkerConfig.queues``.
+        concurrency: Overrides ``WorkerConfig.concurrency``.
+    """
+
+    def __init__(
+        self,
+        service: QueueService,
+        *,
+        app: "Litestar | None" = None,
+        burst: bool = False,
+        queues: Sequence[str] | None = None,
+        concurrency: int | None = None,
+    ) -> None:
+        config = service.config.worker
+        self.config = replace(
+            config,
+            queues=queues or config.queues,
+            concurrency=config.concurrency if concurrency is None else concurrency,
+        )
+        self.id = uuid4().hex
+        self._service = service
+        self._app = app
+        self._burst = burst
+        self._maintenance = QueueMaintenanceService(service, declare=service.config.initialize_schedules)
+        self._started = asyncio.Event()
+        self._stopping = asyncio.Event()
+        self._has_lost_jobs = asyncio.Event()
+
+    async def __aenter__(self) -> Self:
+        self._running = asyncio.create_task(self.run())
+        self._running.add_done_callback(lambda _: self._started.set())
+        await self._started.wait()
+        if self._running.done():
+            self._running.result()
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self.stop()
+        await self._running
+
+    def stop(self) -> None:
+        """Stop claiming. ``run`` returns when the running jobs have ended, or been handed back after the grace."""
+        self._stopping.set()
+
+    async def run(self) -> None:
+        """Work until ``stop`` is called or, in a burst, nothing is due."""
+        store = self._service.store
+        queues = None if self.config.queues is None else list(self.config.queues)
+        profile = WorkerProfile(socket.gethostname(), os.getpid(), queues, self.config.concurrency, [])
+        pump = Pump(self._service, self._app, self.id, profile)
+        await pump.announce()
+        async with AsyncExitStack() as cleanup:
+            cleanup.push_async_callback(store.presence.leave, self.id)
+            await self._prepare()
+            store.database.listen(pump.wake)
+            cleanup.callback(store.database.unlisten, pump.wake)
+            store.presence.observers.append(self._on_renewal)
+            cleanup.callback(store.presence.observers.remove, self._on_renewal)
+
+            pumping = asyncio.create_task(pump.run(burst=self._burst))
+            pumping.add_done_callback(lambda _: self.stop())
+            cleanup.push_async_callback(self._drain, pump, pumping)
+            cleanup.callback(asyncio.create_task(self._maintain()).cancel)
+            self._started.set()
+            await self._stopping.wait()
+
+    async def _prepare(self) -> None:
+        declared = await self._service.initialize_schedules() if self._service.config.initialize_schedules else []
+        log_banner(self._service, self.config, declared)
+        if self._burst:
+            await self._maintenance.run()
+        else:
+            # The store may have just come back from an outage that this process did not see.
+            self._service.store.presence.doubt(self._service.store.lease / 2)
+
+    def _on_renewal(self, renewal: Renewal) -> None:
+        if renewal.has_lost_jobs:
+            self._has_lost_jobs.set()
+
+    async def _maintain(self) -> None:
+        """Run all phases at each interval, and `stale` as soon as a renewal shows lost jobs."""
+        interval = values.seconds(self.config.maintenance_interval, "maintenance_interval")
+        if not self._burst:
+            await self._maintenance.run()
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(interval):
+                    while await self._has_lost_jobs.wait():
+                        self._has_lost_jobs.clear()
+                        await self._maintenance.run(["stale"])
+            await self._maintenance.run()
+
+    async def _drain(self, pump: Pump, pumping: "asyncio.Task[None]") -> None:
+        runner = pump.slots.runner
+        grace = values.seconds(self.config.shutdown_grace, "shutdown_grace") if self._stopping.is_set() else 0
+        pump.stop_claiming()
+        if pumping.cancelled() or pumping.cancelling():
+            pumping = asyncio.create_task(pump.run(burst=False))
+        try:
+            if runner.attempts:
+                logger.info("Waiting up to %s for %d running jobs.", values.in_words(grace), len(runner.attempts))
+            await asyncio.wait([pumping], timeout=max(grace / 2, grace - _TIME_TO_STOP - _TIME_TO_STORE))
+            for attempt in list(runner.attempts):
+                runner.stop(attempt, Verdict.HAND_BACK)
+            await asyncio.wait([pumping], timeout=_TIME_TO_STOP)
+            for attempt in list(runner.attempts):
+                runner.abandon(attempt)
+            await asyncio.wait_for(pumping, _LAST_CHANCE_TO_STORE)
+        except TimeoutError:
+            logger.error("The store is out of reach, so the jobs that this worker still holds will run again.")
+        finally:
+            pumping.cancel()

@@ -1,0 +1,85 @@
+"""Each test that asks for `url` or `open_service` runs once on SQLite and once on PostgreSQL."""
+
+import os
+from contextlib import AsyncExitStack
+from uuid import uuid4
+
+import pytest
+from sqlalchemy import make_url
+
+from litestar_queues import QueueConfig, QueueService, WorkerConfig
+from litestar_queues.tasks.definition import imported_tasks
+from tests.support.postgres import PostgresCluster, postgres_available
+from tests.support.queue import QUICK, run_sql
+
+URL_VARIABLE = "TEST_POSTGRES_URL"
+NO_POSTGRES = f"PostgreSQL is neither installed nor named by ${URL_VARIABLE}"
+
+
+def skip_or_fail(reason):
+    """CI has everything, so there a skipped test is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not (os.environ.get(URL_VARIABLE) or postgres_available()):
+        terminalreporter.write_line(f"Only the SQLite half ran: {NO_POSTGRES}.", yellow=True, bold=True)
+
+
+@pytest.fixture(autouse=True)
+def own_tasks(monkeypatch):
+    """A test's services know the tasks that it defines and no others, unless it lists them in `tasks=`."""
+    monkeypatch.delenv("LITESTAR_QUEUES_DATABASE_URL", raising=False)
+    imported_tasks.clear()
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    """The URL of a server on which tests may create databases."""
+    if given := os.environ.get(URL_VARIABLE):
+        yield given
+        return
+    if not postgres_available():
+        skip_or_fail(NO_POSTGRES)
+    with PostgresCluster({"fsync": "off", "max_connections": 300}) as cluster:
+        yield cluster.url()
+
+
+@pytest.fixture
+def own_postgres():
+    """A server that the test may stop and start."""
+    if not postgres_available():
+        skip_or_fail("PostgreSQL's binaries are not installed")
+    with PostgresCluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    name = f"queues_test_{uuid4().hex}"
+    run_sql(postgres_server, f"CREATE DATABASE {name}")
+    yield make_url(postgres_server).set(database=name).render_as_string(hide_password=False)
+    run_sql(postgres_server, f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path / 'queue.db'}"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def url(request):
+    """An empty database."""
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+async def open_service(url):
+    """Opens services on `url` that close with the test. Workers are quick unless `worker=` says otherwise."""
+    async with AsyncExitStack() as opened:
+
+        async def open_one(**settings):
+            config = QueueConfig(**{"queue_backend": url, "worker": WorkerConfig(**QUICK), **settings})
+            return await opened.enter_async_context(QueueService(config))
+
+        yield open_one
