@@ -48,7 +48,9 @@ def upgrade():
         sa.Column("lease_until", sa.BigInteger),
         *optional(Name, "key", "schedule_name"),
         sa.Column("scheduled_for", sa.BigInteger),
-        *optional(sa.Text, "options", "metadata", "progress", "error", "result", "failures"),
+        *optional(sa.Integer, "dispatch_number", "dispatch_fence"),
+        sa.Column("dispatch_check_at", sa.BigInteger),
+        *optional(sa.Text, "dispatch_name", "options", "metadata", "progress", "error", "result", "failures"),
         required("payload", sa.Text),
         sqlite_autoincrement=True,
     )

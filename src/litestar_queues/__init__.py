@@ -1,5 +1,6 @@
 """Durable background tasks and recurring schedules for Litestar."""
 
+from litestar_queues.cloud_config import CloudRunJobsConfig, CloudTasksConfig, EndpointConfig
 from litestar_queues.config import QueueConfig, RetentionConfig, WorkerConfig
 from litestar_queues.errors import (
     ConfigurationError,
@@ -22,10 +23,14 @@ from litestar_queues.store.tables import include_name
 from litestar_queues.tasks.context import JobContext, current_job
 from litestar_queues.tasks.definition import Task, task
 from litestar_queues.tasks.signals import Fail, Retry
+from litestar_queues.web.signatures import make_secret, signed_headers
 from litestar_queues.worker.worker import Worker
 
 __all__ = [
+    "CloudRunJobsConfig",
+    "CloudTasksConfig",
     "ConfigurationError",
+    "EndpointConfig",
     "Fail",
     "JobContext",
     "JobPage",
@@ -54,5 +59,7 @@ __all__ = [
     "WorkerConfig",
     "current_job",
     "include_name",
+    "make_secret",
+    "signed_headers",
     "task",
 ]

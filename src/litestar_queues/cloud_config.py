@@ -129,6 +129,18 @@ class CloudTasksConfig(GoogleAccess):
                 "queues=['video']), or make it the execution_backend itself to run them all."
             )
 
+    def check_endpoints(self, endpoints: "EndpointConfig | None") -> None:
+        """Raise unless these endpoints would accept this back end's deliveries."""
+        if not (
+            endpoints
+            and self.service_account in endpoints.service_accounts
+            and self.audience in endpoints.accepted_audiences
+        ):
+            raise ConfigurationError(
+                "This app would refuse the deliveries of its own Cloud Tasks. Give QueueConfig endpoints="
+                f"EndpointConfig(service_accounts=[{self.service_account!r}], audience={self.audience!r})."
+            )
+
 
 @dataclass(kw_only=True)
 class EndpointConfig:

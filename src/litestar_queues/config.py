@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from litestar_queues import values
+from litestar_queues.cloud_config import CloudRunJobsConfig, CloudTasksConfig, EndpointConfig
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.registry import TaskSource
@@ -88,27 +89,37 @@ class QueueConfig:
     Attributes:
         queue_backend: ``"memory"``, a database URL, an ``AsyncEngine`` or a ``SQLAlchemyAsyncConfig``. By default
             ``$LITESTAR_QUEUES_DATABASE_URL``, or else the SQLite file ``litestar-queues.db``.
-        execution_backend: What runs jobs: ``"local"`` workers.
+        execution_backend: What runs jobs: ``"local"`` workers, a ``CloudTasksConfig`` or a ``CloudRunJobsConfig``.
         worker: The settings of workers.
         initialize_schedules: Whether to store the declared schedules at start-up.
         tasks: Tasks, or modules and packages to import. By default, every imported task.
         namespace: Keeps this app's jobs, keys, schedules and workers apart from others in one database.
         auto_migrate: Whether to bring the database's schema up to date at start-up.
         retention: How long finished jobs are kept.
+        endpoints: Mounts the routes that run maintenance and jobs on request.
     """
 
     queue_backend: QueueBackend = field(default=None, repr=False)
-    execution_backend: Literal["local"] = "local"
+    execution_backend: Literal["local"] | CloudTasksConfig | CloudRunJobsConfig = "local"
     worker: WorkerConfig = field(default_factory=WorkerConfig)
     initialize_schedules: bool = True
     tasks: Sequence[TaskSource] | None = None
     namespace: str = "default"
     auto_migrate: bool = True
     retention: RetentionConfig = field(default_factory=RetentionConfig)
+    endpoints: EndpointConfig | None = None
 
     def __post_init__(self) -> None:
         self.namespace = values.name(self.namespace, "namespace")
-        values.choice(self.execution_backend, "execution_backend", ("local",))
+        if not self.cloud and str(self.execution_backend).strip().lower() != "local":
+            raise ConfigurationError(
+                "execution_backend must be 'local', a CloudTasksConfig or a CloudRunJobsConfig, "
+                f"not {values.brief(self.execution_backend)}."
+            )
+        if not isinstance(self.endpoints, EndpointConfig | None):
+            raise ConfigurationError(f"endpoints must be an EndpointConfig, not a {type(self.endpoints).__name__}.")
+        if self.endpoints and isinstance(self.cloud, CloudTasksConfig):
+            self.cloud.check_endpoints(self.endpoints)
         if isinstance(self.tasks, str | ModuleType | Task):
             self.tasks = [self.tasks]
         kinds = {
@@ -122,5 +133,10 @@ class QueueConfig:
                 raise ConfigurationError(f"{option} must be a {kind.__name__}, not {values.brief(given)}.")
 
     @property
+    def cloud(self) -> CloudTasksConfig | CloudRunJobsConfig | None:
+        backend = self.execution_backend
+        return backend if isinstance(backend, CloudTasksConfig | CloudRunJobsConfig) else None
+
+    @property
     def runs_worker_in_app(self) -> bool:
-        return self.worker.placement != "external"
+        return (self.worker.placement or ("external" if self.cloud else "asgi")) == "asgi"

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 import msgspec
 
 from litestar_queues import values
+from litestar_queues.dispatch.repair import Repair
 from litestar_queues.errors import StoreError
 from litestar_queues.records import JobRow
 from litestar_queues.service import QueueService
@@ -16,8 +17,9 @@ from litestar_queues.values import Duration
 
 logger = logging.getLogger(__name__)
 
-PHASES = ("schedules", "stale", "expired", "retention")
+PHASES = ("schedules", "stale", "expired", "dispatch", "retention")
 _BATCH = 1000
+_Batch = Callable[["PhaseSummary"], Awaitable[bool]]
 
 
 class PhaseSummary(msgspec.Struct):
@@ -33,6 +35,10 @@ class PhaseSummary(msgspec.Struct):
     finished: bool = False
     errors: list[str] = []
     seconds: float = 0
+
+    def add(self, other: "PhaseSummary") -> None:
+        self.changed, self.finished = self.changed + other.changed, self.finished and other.finished
+        self.errors, self.seconds = self.errors + other.errors, round(self.seconds + other.seconds, 4)
 
 
 class QueueMaintenanceService:
@@ -54,18 +60,23 @@ class QueueMaintenanceService:
         named = PHASES if phases is None else [phases] if isinstance(phases, str) else phases
         wanted = {values.choice(phase, "A phase", PHASES) for phase in named}
         deadline = time.monotonic() + self._time_budget
-        return {phase: await self._run_phase(phase, deadline) for phase in PHASES if phase in wanted}
+        summaries = {phase: await self._run_phase(phase, deadline) for phase in PHASES if phase in wanted}
+        if self._service.dispatcher and "schedules" in wanted and "dispatch" not in wanted:
+            # An occurrence that nothing will deliver is as good as missing.
+            summaries["schedules"].add(await self._run_phase("dispatch", deadline))
+        return summaries
 
     async def _run_phase(self, phase: str, deadline: float) -> PhaseSummary:
         summary, started = PhaseSummary(), time.monotonic()
-        do_batch: Callable[[PhaseSummary], Awaitable[bool]] = getattr(self, f"_{phase}")
+        do_batch: _Batch = self._begin_dispatch() if phase == "dispatch" else getattr(self, f"_{phase}")
+        declarer = self._service.store.declarer
         try:
             if phase == "schedules" and self._declare:
-                declared = await self._service.store.declarer.declare()
+                declared = await declarer.declare(declarer.standing_in_maintenance)
                 summary.changed, summary.errors = declared.settled, declared.problems
             while (more := await do_batch(summary)) and time.monotonic() < deadline:
                 pass
-            summary.finished = not more
+            summary.finished = not more and not (phase == "dispatch" and summary.errors)
         except Exception as error:
             summary.errors.append(str(error))
             logger.error(
@@ -96,6 +107,18 @@ class QueueMaintenanceService:
         expired = await self._service.store.database.read(upkeep.find_expired, _BATCH)
         await self._settle(expired, summary)
         return len(expired) == _BATCH
+
+    def _begin_dispatch(self) -> _Batch:
+        repair = Repair(self._service.dispatcher) if self._service.dispatcher else None
+
+        async def do_batch(summary: PhaseSummary) -> bool:
+            if repair is None:
+                return False
+            more = await repair.run_batch()
+            summary.changed, summary.errors = repair.sent.count, list(repair.sent.errors)
+            return more
+
+        return do_batch
 
     async def _retention(self, summary: PhaseSummary) -> bool:
         kept = {ending: values.micros(each) for ending, each in self._service.config.retention.in_seconds().items()}

@@ -11,6 +11,7 @@ from litestar.di import Provide
 from litestar.plugins import CLIPlugin, InitPlugin
 from litestar.types import ASGIApp, Receive, Scope, Send
 
+from litestar_queues.cloud_config import CloudTasksConfig
 from litestar_queues.config import QueueConfig
 from litestar_queues.records import QueuedTaskRecord
 from litestar_queues.results import TaskResult
@@ -21,6 +22,8 @@ from litestar_queues.worker.worker import Worker
 
 if TYPE_CHECKING:
     from click import Group
+
+    from litestar_queues.web.endpoints import Endpoints
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +41,7 @@ class QueuePlugin(InitPlugin, CLIPlugin):
         self._runs_worker = self.config.runs_worker_in_app
         self._opened = AsyncExitStack()
         self._worker = AsyncExitStack()
+        self._endpoints: Endpoints | None = None
 
     def on_app_init(self, app_config: AppConfig) -> AppConfig:
         app_config.dependencies = {**app_config.dependencies, "queue_service": Provide(self._provide_service)}
@@ -74,6 +78,13 @@ class QueuePlugin(InitPlugin, CLIPlugin):
             raise failure
 
     def _add_last_hooks(self, app_config: AppConfig) -> None:
+        if isinstance(self.config.cloud, CloudTasksConfig):
+            self.config.cloud.check_endpoints(self.config.endpoints)
+        if self.config.endpoints:
+            from litestar_queues.web.endpoints import Endpoints
+
+            self._endpoints = Endpoints(self.service, self.config.endpoints)
+            self._endpoints.mount(app_config)
         app_config.on_startup.append(self._start)
         app_config.lifespan.append(self._stop_worker)
         app_config.on_shutdown.append(self._close_service)
@@ -97,6 +108,10 @@ class QueuePlugin(InitPlugin, CLIPlugin):
         yield
 
     async def _start(self, app: Litestar) -> None:
+        if self._endpoints:
+            await self._worker.enter_async_context(self._endpoints.serving(app))
+        if self.service.dispatcher:
+            await self.service.dispatcher.arm_maintenance()
         if self._runs_worker:
             await self._worker.enter_async_context(Worker(self.service, app=app))
             return

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 from litestar_queues import values
 from litestar_queues.blocking import Blocking, on_loop
 from litestar_queues.config import QueueConfig
+from litestar_queues.dispatch.dispatcher import Dispatcher
+from litestar_queues.dispatch.platform import Platform
+from litestar_queues.dispatch.repair import Repair
 from litestar_queues.errors import ConfigurationError, QueueError
 from litestar_queues.records import JobPage, JobRow, NewJob, QueuedTaskRecord
 from litestar_queues.reports import ScheduleInfo, Statistics
@@ -42,13 +45,19 @@ class QueueService:
         if not isinstance(self.config, QueueConfig):
             raise ConfigurationError(f"config must be a QueueConfig, not a {type(config).__name__}.")
         self.tasks = TaskRegistry(())
+        self.dispatcher: Dispatcher | None = None
+        self._platform = self.config.cloud and Platform(self.config.cloud)
         self._store: Store | None = None
 
     async def __aenter__(self) -> Self:
         if self._store:
             raise QueueError("This queue service is already open. Make another for a second use at the same time.")
         self.tasks = TaskRegistry(self.config.tasks)
+        if self._platform:
+            self._platform.check(self.tasks.by_name.values())
         self._store = await Store.open(self.config, self.tasks)
+        if self._platform:
+            self.dispatcher = Dispatcher(self._store, self._platform, self.tasks)
         open_services.append(self)
         return self
 
@@ -57,6 +66,8 @@ class QueueService:
         if store:
             open_services.remove(self)
             await store.close()
+            if self.dispatcher:
+                await self.dispatcher.close()
 
     @property
     def sync(self) -> Blocking:
@@ -87,6 +98,8 @@ class QueueService:
     async def enqueue(self, task: Task[..., Any] | str, /, *args: Any, **kwargs: Any) -> TaskResult[Any]:
         """Store a job. On return it is on disk, or part of the transaction of ``using(session=)``."""
         task = self.tasks.resolve(task)
+        if self._platform:
+            self._platform.check([task])
         job = NewJob(task.template, task.signature.encode(args, kwargs), task.key)
         if task.session is not None:
             return (await self._insert_all(task, [job.payload], task.session))[0]
@@ -104,6 +117,8 @@ class QueueService:
     ) -> list[TaskResult[Any]]:
         """Store a job for each tuple of arguments: all of them, or none."""
         task = self.tasks.resolve(task)
+        if self._platform:
+            self._platform.check([task])
         payloads = task.signature.encode_many(calls)
         if task.key is not None and len(payloads) > 1:
             raise ConfigurationError(
@@ -185,10 +200,15 @@ class QueueService:
         return await self._declare(None)
 
     async def reassert_schedules(self) -> list[QueuedTaskRecord]:
-        """Do as ``initialize_schedules`` does, and also give every stored schedule back a missing occurrence."""
-        records = await self._declare(None)
+        """Do as ``initialize_schedules`` does, and also give every stored schedule back a missing occurrence.
+
+        Under a cloud back end it counts as a maintenance run, and makes lost dispatches again.
+        """
+        records = await self._declare(self.store.declarer.standing_in_maintenance)
         while (await self.store.declarer.repair())[2]:
             pass
+        if self.dispatcher:
+            await Repair(self.dispatcher, thorough=True).run()
         return records
 
     async def sync_schedules(self) -> list[QueuedTaskRecord]:
@@ -215,6 +235,8 @@ class QueueService:
     ) -> list[ScheduleInfo]:
         """Register many schedules of one task, by name, in one transaction."""
         task = self.tasks.resolve(task)
+        if self._platform:
+            self._platform.check([task])
         if task.key is not None or task.template.delay or task.template.run_at is not None:
             raise ConfigurationError("A schedule sets its jobs' key and time. Leave key=, delay= and run_at= out.")
         definitions = [

@@ -22,10 +22,13 @@ class CloudTasks:
         self.api = GoogleApi(config)
         self._next_turn = 0.0
 
+    def queue_path(self, queue: str | None) -> str:
+        return self.config.queue_paths.get(queue or "", self.config.queue_path)
+
     def task_name(self, queue: str | None, *identity: object) -> str:
         """The same name for the same identity. It is a hash, because Google slows down on sequential names."""
-        path = self.config.queue_paths.get(queue or "", self.config.queue_path)
-        return f"{path}/tasks/{hashlib.sha256(msgspec.json.encode([self.config.service_url, *identity])).hexdigest()}"
+        digest = hashlib.sha256(msgspec.json.encode([self.config.service_url, *identity])).hexdigest()
+        return f"{self.queue_path(queue)}/tasks/{digest}"
 
     async def create(self, name: str, route: str, message: msgspec.Struct, at: datetime) -> None:
         """See that a task of this name has been created, now or earlier. The name makes a second try harmless."""

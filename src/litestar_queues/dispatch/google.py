@@ -4,13 +4,15 @@ import asyncio
 import inspect
 import math
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import httpx
 import msgspec
 
 from litestar_queues.cloud_config import GoogleAccess
 from litestar_queues.values import seconds
+
+if TYPE_CHECKING:
+    import httpx
 
 CONCURRENT_CALLS = 20
 TOKEN_RENEWAL_MARGIN = 225
@@ -57,6 +59,8 @@ class GoogleApi:
 
     async def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """Make one call, within `api_timeout` all told. Every failure is a `GoogleError`."""
+        import httpx  # Here, so that only those who call Google pay for the import.
+
         self._client = self._client or httpx.AsyncClient(base_url=f"{self._access.api_url}/v2/", timeout=None)
         try:
             async with asyncio.timeout(self._timeout), self._slots:
@@ -91,6 +95,8 @@ class GoogleApi:
             raise GoogleError("UNAUTHENTICATED", f"no access token from {source}: {error!r}") from error
 
     async def _metadata_token(self) -> str:
+        import httpx
+
         async with self._token_lock:
             # Wall time, because a monotonic clock may stand still while an instance is suspended.
             if time.time() >= self._renew_token_at:

@@ -129,6 +129,7 @@ async def describe(
     query = _select.variant(names is not None)
     rows = await db.fetch(query, names=names, after=after, limit=2**62 if limit is None else limit)
     known = {name for _, tasks in await processes.live_workers(db) for name in tasks} if rows else set()
+    known.update(db.scope.tasks_on_call)
     return [_info(ScheduleRow(*row), due, known) for *row, due in rows]
 
 

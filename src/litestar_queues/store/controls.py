@@ -5,7 +5,7 @@ from typing import Any
 from sqlalchemy import Text, delete, select, update
 
 from litestar_queues.records import JobRow
-from litestar_queues.store import endings, job_rows, occurrences
+from litestar_queues.store import dispatches, endings, job_rows, occurrences
 from litestar_queues.store.database import Connection
 from litestar_queues.store.endings import Outcome, Verdict
 from litestar_queues.store.statements import NAMESPACE, Dialect, in_namespace, param, statement
@@ -47,7 +47,10 @@ async def retry(db: Connection, ids: list[int]) -> list[tuple[JobRow, int]]:
 
 async def set_paused(db: Connection, queue: str, paused: bool) -> bool:
     """Pause or resume a queue, and say whether that changed anything."""
-    return bool(await db.fetch(_pause if paused else _resume, queue=queue))
+    changed = bool(await db.fetch(_pause if paused else _resume, queue=queue))
+    if changed and not paused:
+        await dispatches.release_queue(db, queue)
+    return changed
 
 
 async def get_paused(db: Connection) -> set[str]:

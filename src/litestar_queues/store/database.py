@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -14,6 +14,7 @@ from litestar_queues.store.statements import NAMESPACE, Compiled, Dialect, State
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection as CoreConnection
+    from sqlalchemy.orm import Session
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -28,6 +29,8 @@ class Scope:
 
     namespace: str
     clock_offset: int = 0
+    tasks_on_call: Collection[str] = ()
+    """Under a cloud back end, this code's tasks: they run with no worker alive."""
 
 
 class Access(Enum):
@@ -43,6 +46,8 @@ class Access(Enum):
 
 class Connection(ABC):
     dialect: Dialect
+    left_waiting: list[int] | None = None
+    """Under a cloud back end, each write adds the jobs that it leaves waiting, to be dispatched after the commit."""
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
@@ -100,6 +105,10 @@ class Database(ABC):
     def write_each(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         """Run an operation whose statements may commit one by one, which saves two round trips."""
         return self.run(lambda db: operation(db, *args, **kwargs), Access.STATEMENTS)
+
+    def in_session(self, session: "Session", work: Work[T]) -> Work[T]:
+        """Return work as it should run in a caller's own transaction."""
+        return work
 
     def listen(self, listener: Callable[[], None]) -> None:
         """Call ``listener`` on this database's loop whenever there may be something new to do."""

@@ -33,6 +33,11 @@ class Declarer:
         if presence:
             presence.observers.append(self._on_renewal)
 
+    @property
+    def standing_in_maintenance(self) -> Standing | None:
+        """Where nothing stays alive, only maintenance runs show which code serves. A start-up shows nothing."""
+        return None if self._presence else Standing.BY_VOTE
+
     async def declare(self, standing: Standing | None = None) -> Declared:
         """Store this code's schedules where they hold, in a fixed number of statements."""
         code = {name: task.declaration for name, task in self._tasks.by_name.items()}

@@ -26,12 +26,12 @@ _PAYLOAD_BYTES_PER_STATEMENT = 32 * 1024 * 1024
 async def insert_alike(db: Connection, template: JobTemplate, payloads: list[str]) -> tuple[list[int], int]:
     """Store jobs that differ only in their arguments. Return their ids, in order, and the time."""
     if len(payloads) == 1:
-        return _ids_and_time(await db.fetch(_insert_one, payload=payloads[0], **template._asdict()))
+        return _ids_and_time(db, await db.fetch(_insert_one, payload=payloads[0], **template._asdict()))
     if is_large(payloads):
         half = len(payloads) // 2
         first, now = await insert_alike(db, template, payloads[:half])
         return first + (await insert_alike(db, template, payloads[half:]))[0], now
-    return _ids_and_time(await db.fetch(_insert_alike, payloads=payloads, **template._asdict()))
+    return _ids_and_time(db, await db.fetch(_insert_alike, payloads=payloads, **template._asdict()))
 
 
 def is_large(payloads: Sequence[str]) -> bool:
@@ -41,7 +41,7 @@ def is_large(payloads: Sequence[str]) -> bool:
 
 async def insert_mixed(db: Connection, new: Sequence[NewJob]) -> tuple[list[int], int]:
     """Store any jobs whose keys are known to be free. Return their ids, in order, and the time."""
-    return _ids_and_time(await db.fetch(_insert_mixed.variant(False), rows=_flatten(new)))
+    return _ids_and_time(db, await db.fetch(_insert_mixed.variant(False), rows=_flatten(new)))
 
 
 async def insert_keyed(db: Connection, new: Sequence[NewJob]) -> list[tuple[JobRow, int]]:
@@ -58,6 +58,8 @@ async def insert_keyed(db: Connection, new: Sequence[NewJob]) -> list[tuple[JobR
         if taken := [job.key for job in missing if job.key and job.key not in found]:
             now = await db.now()
             found.update({job.key: (job, now) for job in await get_active(db, taken)})
+    if db.left_waiting is not None:
+        db.left_waiting += [job.id for job, _ in found.values()]
     return [found[job.key] for job in new]
 
 
@@ -65,9 +67,12 @@ def _flatten(new: Sequence[NewJob]) -> list[tuple[Any, ...]]:
     return [job.template + job[1:] for job in new]
 
 
-def _ids_and_time(rows: Rows) -> tuple[list[int], int]:
+def _ids_and_time(db: Connection, rows: Rows) -> tuple[list[int], int]:
     # Ids rise in the order of insertion, whichever order they come back in.
-    return sorted([row[0] for row in rows]), rows[0][1]
+    ids = sorted([row[0] for row in rows])
+    if db.left_waiting is not None:
+        db.left_waiting += ids
+    return ids, rows[0][1]
 
 
 def _insert(sql: Dialect, given: Mapping[str, ColumnElement[Any]]) -> Any:

@@ -61,6 +61,8 @@ async def rewrite(db: Connection, locked: Sequence[JobRow]) -> None:
         job.fence += 1
     if locked:
         await db.fetch(_rewrite, rows=list(map(_changing_fields, locked)))
+    if db.left_waiting is not None:
+        db.left_waiting += [job.id for job in locked if job.finished_at is None]
 
 
 @statement

@@ -71,7 +71,7 @@ class Sessions:
                 "Give QueueConfig(queue_backend=) the session's engine or config, or leave session= out."
             )
         self._checked.add(core.engine)
-        return run_to_end(work(connection))
+        return run_to_end(self._database.in_session(session, work)(connection))
 
 
 async def _identify(db: Connection) -> tuple[str, str] | None:

@@ -4,13 +4,16 @@ from typing import Self, TypeVar
 
 from litestar_queues import values
 from litestar_queues.config import QueueConfig
+from litestar_queues.errors import ConfigurationError
 from litestar_queues.store.database import Access, Database, Scope, Work
 from litestar_queues.store.declarer import Declarer
 from litestar_queues.store.location import open_database
+from litestar_queues.store.outbox import Outbox
 from litestar_queues.store.presence import Presence
 from litestar_queues.store.schema import StoredSchema, ensure_schema
 from litestar_queues.store.sessions import Sessions
 from litestar_queues.store.shared_commits import SharedCommits
+from litestar_queues.store.sqlite import SqliteDatabase
 from litestar_queues.store.waiting import Waiters
 from litestar_queues.tasks.registry import TaskRegistry
 
@@ -24,7 +27,7 @@ class Store:
         self.lease = values.seconds(config.worker.lease, "lease")
         self.commits = SharedCommits(database)
         self.presence = Presence(database, self.lease)
-        self.declarer = Declarer(database, tasks, self.presence)
+        self.declarer = Declarer(database, tasks, None if config.cloud else self.presence)
         self.waiters = Waiters(database)
         self._sessions = Sessions(database)
 
@@ -32,6 +35,14 @@ class Store:
     async def open(cls, config: QueueConfig, tasks: TaskRegistry) -> Self:
         database = open_database(config.queue_backend, Scope(config.namespace))
         try:
+            if config.cloud:
+                if isinstance(database, SqliteDatabase):
+                    raise ConfigurationError(
+                        f"{type(config.cloud).__name__} needs PostgreSQL, because instances share no disk and lose "
+                        f"their own, but the queue is in {database.label}. Set queue_backend= to a postgresql:// URL."
+                    )
+                database.scope.tasks_on_call = tasks.by_name
+                database = Outbox(database)
             return cls(database, await ensure_schema(database, migrate=config.auto_migrate), config, tasks)
         except BaseException:
             await database.close()

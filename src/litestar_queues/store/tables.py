@@ -46,6 +46,11 @@ jobs = Table(
     Column("key", Name),
     Column("schedule_name", Name),
     Column("scheduled_for", BigInteger),
+    # Under a cloud back end: the latest dispatch, the fence that it was made for, and when to ask after it.
+    Column("dispatch_number", Integer),
+    Column("dispatch_fence", Integer),
+    Column("dispatch_check_at", BigInteger),
+    Column("dispatch_name", Text),
     Column("options", Text),
     Column("metadata", Text),
     Column("progress", Text),

@@ -15,9 +15,10 @@ from litestar_queues.service import QueueService
 from litestar_queues.store import claims, holdings
 from litestar_queues.store.claims import Claim, Claimant, Demand
 from litestar_queues.store.database import Access, Connection
-from litestar_queues.store.endings import Endings, Verdict, store_endings
+from litestar_queues.store.endings import Endings, store_endings
 from litestar_queues.store.processes import Member, WorkerProfile
 from litestar_queues.values import SECOND
+from litestar_queues.worker import watch
 from litestar_queues.worker.attempt import Attempt
 from litestar_queues.worker.slots import Slots
 
@@ -188,13 +189,7 @@ class Pump:
         """Stop attempts whose jobs were cancelled or taken away, and hand back jobs whose claim never arrived."""
         database, runner = self._store.database, self.slots.runner
         stored = await database.read(holdings.held_by, self._claimant.id)
-        for attempt in list(runner.attempts):
-            job = attempt.job
-            if stored.get((job.id, job.fence)):
-                runner.stop(attempt, Verdict.CANCELLED)
-            elif (job.id, job.fence) not in stored and not attempt.stop_reason:
-                logger.warning("Job %d of %r was taken from this worker, which stops it.", job.id, job.task_name)
-                runner.stop(attempt, Verdict.LOST)
+        watch.stop_unwanted(runner, runner.attempts, stored)
         if monotonic() < self._doubt_until and (unknown := stored.keys() - self.slots.held()):
             for job in await database.read(holdings.get_held, unknown):
                 self.slots.hand_back(job)
@@ -204,7 +199,4 @@ class Pump:
 
     async def _save_progress(self, reporting: list[Attempt]) -> None:
         self._progress_at = monotonic() + _PROGRESS_INTERVAL
-        reports = [(each.job.id, each.job.fence, each.progress or "") for each in reporting]
-        await self._store.database.write_each(holdings.save_progress, reports)
-        for attempt, (_, _, saved) in zip(reporting, reports, strict=True):
-            attempt.saved_progress = saved
+        await watch.save_progress(self._store.database, reporting)

@@ -1,0 +1,147 @@
+"""Holding jobs that were claimed one at a time, from the claim until the outcome is stored, with no loop between."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+from uuid import uuid4
+
+from litestar_queues import values
+from litestar_queues.errors import StoreError
+from litestar_queues.records import JobRow
+from litestar_queues.service import QueueService
+from litestar_queues.store import holdings
+from litestar_queues.store.claims import Claim, Claimant
+from litestar_queues.store.database import Access
+from litestar_queues.store.endings import Endings, Outcome, Verdict, store_endings
+from litestar_queues.store.outbox import Outbox
+from litestar_queues.store.processes import Member
+from litestar_queues.store.upkeep import is_suspect
+from litestar_queues.worker import watch
+from litestar_queues.worker.runner import Runner
+
+if TYPE_CHECKING:
+    from litestar import Litestar
+
+logger = logging.getLogger(__name__)
+
+_WATCH_INTERVAL = 1.0
+_KEEP_TRYING_TO_STORE = 60.0
+_TIME_TO_STOP, _TIME_TO_STORE = 0.5, 2.5
+
+
+class OnDemand:
+    def __init__(self, service: QueueService, app: "Litestar | None", default_timeout: float) -> None:
+        self._service = service
+        self._store = service.store
+        self._runner = Runner(service, app, self._on_outcome, lambda: None, default_timeout)
+        self._outcomes: dict[tuple[int, int], asyncio.Future[Outcome]] = {}
+        self._claimant = Claimant(uuid4().hex, {}, None, values.micros(service.store.lease))
+        self._tasks: object = None
+        self._users: Counter[str] = Counter()
+        self._has_suspect = self._is_draining = False
+
+    @property
+    def has_room(self) -> bool:
+        return not (self._has_suspect or self._is_draining)
+
+    @contextmanager
+    def claimant(self) -> Iterator[Claimant]:
+        """Who to claim as. Its lease is renewed for as long as someone is inside this block."""
+        if self._tasks is not (tasks := self._service.tasks.by_name):
+            self._claimant = replace(self._claimant, tasks={name: task.limits for name, task in tasks.items()})
+            self._tasks = tasks
+        claimant = self._claimant
+        self._users[claimant.id] += 1
+        self._store.presence.keep(Member(claimant.id))
+        try:
+            yield claimant
+        except BaseException:
+            # A job may be left running under this id with nobody on it. Unused, the id's lease will run out.
+            self._claimant = replace(self._claimant, id=uuid4().hex)
+            raise
+        finally:
+            self._users -= Counter([claimant.id])
+            if claimant.id not in self._users:
+                self._store.presence.drop(claimant.id)
+
+    async def run(self, claim: Claim, claimant: Claimant) -> bool:
+        """Run a claim's job and store its outcome. Say whether whatever that left waiting was dispatched."""
+        endings = Endings([], claim.refused)
+        for job in claim.jobs:
+            endings.add(
+                await self._attempt_alone(job, claimant) if is_suspect(job) else await self._attempt(job, claimant)
+            )
+        give_up_at, pause = time.monotonic() + _KEEP_TRYING_TO_STORE, 0.0
+        while True:
+            try:
+                return await self._store_endings(endings)
+            except StoreError as error:
+                if time.monotonic() >= give_up_at:
+                    raise
+                if not pause:
+                    logger.error("An outcome is not stored yet; trying again. %s", error)
+                await asyncio.sleep(pause := min(2 * pause or 0.05, 1))
+
+    async def drain(self, deliveries: Collection["asyncio.Task[Any]"], grace: float) -> None:
+        async def wait(seconds: float) -> None:
+            if deliveries:
+                await asyncio.wait(deliveries, timeout=seconds)
+
+        self._is_draining = True
+        await wait(grace)
+        for attempt in list(self._runner.attempts):
+            self._runner.stop(attempt, Verdict.HAND_BACK)
+        await wait(_TIME_TO_STOP)
+        for attempt in list(self._runner.attempts):
+            self._runner.abandon(attempt)
+        await wait(_TIME_TO_STORE)
+        for delivery in list(deliveries):
+            delivery.cancel()
+
+    async def _attempt_alone(self, job: JobRow, claimant: Claimant) -> Outcome:
+        """Run a job that may kill this process, once nothing else would be lost with it or it has waited a lease."""
+        if self._has_suspect:
+            return Outcome(job, Verdict.HAND_BACK)
+        self._has_suspect = True
+        try:
+            if self._outcomes:
+                await asyncio.wait(self._outcomes.values(), timeout=self._store.lease)
+            return await self._attempt(job, claimant)
+        finally:
+            self._has_suspect = False
+
+    async def _attempt(self, job: JobRow, claimant: Claimant) -> Outcome:
+        if self._is_draining:
+            return Outcome(job, Verdict.HAND_BACK)
+        outcome = self._outcomes[job.id, job.fence] = asyncio.Future[Outcome]()
+        self._runner.start([job])
+        while not (await asyncio.wait([outcome], timeout=_WATCH_INTERVAL))[0]:
+            with suppress(StoreError):  # The attempt goes on, and the next look may succeed.
+                await self._watch(job, claimant)
+        return outcome.result()
+
+    async def _watch(self, job: JobRow, claimant: Claimant) -> None:
+        stored = await self._store.database.read(holdings.held_by, claimant.id)
+        attempts = [each for each in self._runner.attempts if each.job is job]
+        watch.stop_unwanted(self._runner, attempts, stored)
+        if reporting := [each for each in attempts if each.progress != each.saved_progress]:
+            await watch.save_progress(self._store.database, reporting)
+
+    def _on_outcome(self, outcome: Outcome) -> None:
+        self._outcomes.pop((outcome.job.id, outcome.job.fence)).set_result(outcome)
+
+    async def _store_endings(self, endings: Endings) -> bool:
+        database, is_sent = self._store.database, True
+        access = Access.TRANSACTION if endings.others else Access.STATEMENTS
+        if isinstance(database, Outbox):
+            _, is_sent = await database.run_and_send(lambda db: store_endings(db, endings), access)
+        else:
+            await database.run(lambda db: store_endings(db, endings), access)
+        database.wake()
+        self._store.waiters.nudge()
+        return is_sent
