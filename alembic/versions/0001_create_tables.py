@@ -76,6 +76,7 @@ def upgrade():
         *optional(sa.BigInteger, "spent_slot", "last_run"),
         sa.Column("last_status", sa.Text),
         required("outvoted", sa.Integer),
+        required("failure_streak", sa.Integer),
     )
     op.create_index(
         "litestar_queues_schedules_declared",

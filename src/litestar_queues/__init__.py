@@ -13,6 +13,7 @@ from litestar_queues.errors import (
     UnknownTaskError,
 )
 from litestar_queues.maintenance import PhaseSummary, QueueMaintenanceService
+from litestar_queues.observability.health import HealthReport, Problem, ProblemKind
 from litestar_queues.plugin import QueuePlugin
 from litestar_queues.records import JobPage, JobStatus, QueuedTaskRecord
 from litestar_queues.reports import ScheduleInfo, Statistics
@@ -32,11 +33,14 @@ __all__ = [
     "ConfigurationError",
     "EndpointConfig",
     "Fail",
+    "HealthReport",
     "JobContext",
     "JobPage",
     "JobStatus",
     "PayloadError",
     "PhaseSummary",
+    "Problem",
+    "ProblemKind",
     "QueueConfig",
     "QueueError",
     "QueueMaintenanceService",

@@ -13,6 +13,7 @@ from litestar_queues.dispatch.dispatcher import Dispatcher
 from litestar_queues.dispatch.platform import Platform
 from litestar_queues.dispatch.repair import Repair
 from litestar_queues.errors import ConfigurationError, QueueError
+from litestar_queues.observability.health import OVERDUE_AFTER, HealthReport, check_health
 from litestar_queues.records import JobPage, JobRow, NewJob, QueuedTaskRecord
 from litestar_queues.reports import ScheduleInfo, Statistics
 from litestar_queues.results import TaskResult
@@ -192,6 +193,11 @@ class QueueService:
 
     async def get_statistics(self) -> Statistics:
         return await self.store.database.report(listings.statistics)
+
+    async def health(self, *, overdue_after: values.Duration = OVERDUE_AFTER) -> HealthReport:
+        """Report what needs attention. A store that cannot be reached is a problem in the report, not an error."""
+        patience = values.seconds(overdue_after, "overdue_after")
+        return await check_health(self.store, self.tasks, overdue_after=patience, in_cloud=bool(self.config.cloud))
 
     # Schedules
 

@@ -229,8 +229,7 @@ def _survey(sql: Dialect) -> Any:
     ).select_from(seen)
 
 
-@statement
-def _select_lanes(sql: Dialect) -> Any:
+def lane_heads() -> Select[Any]:
     """Hop through the index from the head of one lane to the next, whatever lies between."""
     head, other = jobs.alias("head"), jobs.alias("other")
 
@@ -242,7 +241,12 @@ def _select_lanes(sql: Dialect) -> Any:
     next_queue = first(other.c.task_name == head.c.task_name, other.c.queue > head.c.queue)
     next_task = first(other.c.task_name > head.c.task_name)
     heads = heads.union_all(select(func.coalesce(next_queue, next_task)).where(head.c.id == heads.c.id))
-    is_head = sql.among(jobs.c.id, select(heads.c.id))
+    return select(heads.c.id)
+
+
+@statement
+def _select_lanes(sql: Dialect) -> Any:
+    is_head = sql.among(jobs.c.id, lane_heads())
     return select(jobs.c.task_name, jobs.c.queue).where(is_head, _is_served(sql, jobs)).order_by(*_in_order(jobs))
 
 

@@ -37,6 +37,7 @@ class ScheduleRow(msgspec.Struct, gc=False):
     last_run: int | None = None
     last_status: str | None = None
     outvoted: int = 0
+    failure_streak: int = 0
 
     @property
     def exists(self) -> bool:
@@ -54,11 +55,13 @@ class ScheduleRow(msgspec.Struct, gc=False):
         self.spent_slot = occurrence.scheduled_for
         if occurrence.started_at or occurrence.status == "expired":
             self.last_run, self.last_status = occurrence.started_at or occurrence.scheduled_at, occurrence.status
+        if occurrence.status != "cancelled":
+            self.failure_streak = 0 if occurrence.status == "completed" else self.failure_streak + 1
 
 
 FIELDS = ScheduleRow.__struct_fields__
 COLUMNS = [schedules.c[name] for name in FIELDS]
-_ADVANCING = ("name", "slot", "spent_slot", "last_run", "last_status")
+_ADVANCING = ("name", "slot", "spent_slot", "last_run", "last_status", "failure_streak")
 
 EXISTS = and_(in_namespace(schedules), ~schedules.c.deleted, schedules.c.fingerprint != constant(RETIRED))
 IS_ITS_OCCURRENCE: ColumnElement[bool] = and_(

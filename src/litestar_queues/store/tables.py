@@ -103,6 +103,8 @@ schedules = Table(
     Column("last_status", Text),
     # How many maintenance runs in a row came from older code.
     Column("outvoted", Integer, nullable=False),
+    # How many occurrences have failed or expired since one completed.
+    Column("failure_streak", Integer, nullable=False),
 )
 Index(
     f"{schedules.name}_declared",

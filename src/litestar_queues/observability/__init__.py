@@ -1,0 +1,1 @@
+"""Seeing what the queue is doing: health, log fields, metrics and traces."""

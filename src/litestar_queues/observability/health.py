@@ -1,0 +1,175 @@
+"""What needs an operator's attention, judged from the store alone: no canary job has to run."""
+
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
+from itertools import islice
+from shlex import quote
+
+import msgspec
+
+from litestar_queues import values
+from litestar_queues.errors import ConfigurationError, StoreError
+from litestar_queues.reports import WorkerInfo
+from litestar_queues.schedules.config import Grid
+from litestar_queues.store import controls, processes, symptoms
+from litestar_queues.store.database import Connection
+from litestar_queues.store.store import Store
+from litestar_queues.store.symptoms import Lane
+from litestar_queues.tasks.options import Limits
+from litestar_queues.tasks.registry import TaskRegistry
+
+OVERDUE_AFTER = 300.0
+_MOST_OF_A_KIND = 20
+_FAILURES_IN_A_ROW = 3
+# One more than is shown, to learn whether any are left out.
+_LIMIT = _MOST_OF_A_KIND + 1
+
+
+class ProblemKind(StrEnum):
+    """What is wrong, gravest first. Each member equals its string."""
+
+    STORE_UNREACHABLE = "store_unreachable"
+    NO_WORKER = "no_worker"
+    DISPATCH_STUCK = "dispatch_stuck"
+    SCHEDULE_UNREADABLE = "schedule_unreadable"
+    SCHEDULE_ORPHANED = "schedule_orphaned"
+    SCHEDULE_OVERDUE = "schedule_overdue"
+    SCHEDULE_FAILING = "schedule_failing"
+
+
+class Problem(msgspec.Struct, frozen=True):
+    """One thing that is wrong. ``subject`` names the schedule or the queue, and is ``None`` for the store."""
+
+    kind: ProblemKind
+    subject: str | None
+    message: str
+
+
+class HealthReport(msgspec.Struct, frozen=True):
+    """At most 20 problems of each kind, gravest first. ``truncated`` says whether there are more."""
+
+    healthy: bool
+    problems: list[Problem]
+    truncated: bool = False
+
+
+def unreachable(error: StoreError) -> HealthReport:
+    return HealthReport(False, [Problem(ProblemKind.STORE_UNREACHABLE, None, str(error))])
+
+
+async def check_health(store: Store, tasks: TaskRegistry, *, overdue_after: float, in_cloud: bool) -> HealthReport:
+    limits = {name: task.limits for name, task in tasks.by_name.items()}
+    try:
+        checkup = _Checkup(limits, values.micros(store.lease), values.micros(overdue_after), in_cloud)
+        found = await store.database.read(checkup.run)
+    except StoreError as error:
+        return unreachable(error)
+    problems = [
+        Problem(kind, *each) for kind in ProblemKind for each in islice(found.get(kind, {}).items(), _MOST_OF_A_KIND)
+    ]
+    return HealthReport(not problems, problems, len(problems) < sum(map(len, found.values())))
+
+
+class _Checkup:
+    """One look at the store. Each check gives a message for each subject."""
+
+    def __init__(self, limits: Mapping[str, Limits], lease: int, patience: int, in_cloud: bool) -> None:
+        self._limits = limits
+        self._lease = lease
+        self._patience = patience
+        self._in_cloud = in_cloud
+
+    async def run(self, db: Connection) -> dict[ProblemKind, dict[str, str]]:
+        self._now = await db.now()
+        self._long_ago = self._now - self._patience
+        paused = set(await controls.get_paused(db))
+        workers = [(worker, set(tasks)) for worker, tasks in await processes.live_workers(db)]
+        known = set(db.scope.tasks_on_call).union(*(tasks for _, tasks in workers))
+        lanes = [lane for lane in await symptoms.find_lanes(db, self._lease) if lane.queue not in paused]
+        unreadable = await self._unreadable(db)
+        overdue = await self._overdue(db, known, paused)
+        return {
+            ProblemKind.NO_WORKER: {} if self._in_cloud else dict(self._unserved(lanes, workers)),
+            ProblemKind.DISPATCH_STUCK: await self._stuck(db, lanes) if self._in_cloud else {},
+            ProblemKind.SCHEDULE_UNREADABLE: unreadable,
+            ProblemKind.SCHEDULE_ORPHANED: await self._orphaned(db, known),
+            ProblemKind.SCHEDULE_OVERDUE: {name: text for name, text in overdue.items() if name not in unreadable},
+            ProblemKind.SCHEDULE_FAILING: await self._failing(db),
+        }
+
+    def _unserved(self, lanes: list[Lane], workers: list[tuple[WorkerInfo, set[str]]]) -> Iterator[tuple[str, str]]:
+        for task_name, queue, *_ in lanes:
+            serving = [tasks for worker, tasks in workers if worker.queues is None or queue in worker.queues]
+            if not serving:
+                command = f"litestar queues worker --queue {quote(queue)}"
+                yield queue, f"The queue {queue!r} has due jobs and no live worker. Start one with `{command}`."
+            elif not any(task_name in tasks for tasks in serving):
+                remedy = "Start a worker that imports the task, or cancel the jobs."
+                yield (
+                    queue,
+                    f"The queue {queue!r} has due jobs of {task_name!r}, which none of its workers knows. {remedy}",
+                )
+
+    async def _stuck(self, db: Connection, lanes: list[Lane]) -> dict[str, str]:
+        late = [lane for lane in lanes if lane.due_at <= self._long_ago]
+        moving = await symptoms.find_moving_queues(db, self._long_ago) if late else set()
+        stuck: dict[str, str] = {}
+        for lane in late:
+            is_limited = self._limits.get(lane.task_name, Limits()).restrict_starts
+            is_unsent = lane.undispatched_since is not None and lane.undispatched_since <= self._long_ago
+            if lane.check_at <= self._long_ago if is_limited else is_unsent:
+                cause = "were not dispatched. Run `litestar queues run-maintenance`, and check that something calls it."
+            elif not is_limited and lane.queue not in moving:
+                cause = "were dispatched but never started. Look in Google Cloud for a paused queue or failed calls."
+            else:
+                continue
+            stuck.setdefault(lane.queue, f"Jobs in the queue {lane.queue!r}, due {self._ago(lane.due_at)}, {cause}")
+        return stuck
+
+    async def _unreadable(self, db: Connection) -> dict[str, str]:
+        broken = list(islice(filter(_fault_in, await symptoms.find_timings(db)), _LIMIT))
+        return {
+            name: f"The schedule {name!r} cannot be followed here. {_fault_in(timing)} Mend that, or define it again."
+            for name, timing in (await symptoms.find_with_timings(db, broken, _LIMIT) if broken else ())
+        }
+
+    async def _orphaned(self, db: Connection, known: set[str]) -> dict[str, str]:
+        missing = "this app does not import" if self._in_cloud else "no live worker knows"
+        remedy = "Deploy the task" if self._in_cloud else "Start a worker that imports the task"
+        return {
+            name: f"The schedule {name!r} runs {task_name!r}, which {missing}. {remedy}, or delete the schedule."
+            for name, task_name in await symptoms.find_orphaned(db, list(known), _LIMIT)
+        }
+
+    async def _overdue(self, db: Connection, known: set[str], paused: set[str]) -> dict[str, str]:
+        free = known.difference(await symptoms.find_held_tasks(db, self._limits, self._now))
+        overdue = {}
+        for name, due, queue in await symptoms.find_overdue(
+            db, self._long_ago, list(free), list(paused), self._lease, _LIMIT
+        ):
+            if queue is None:
+                rest = "its job is gone. Run `litestar queues run-maintenance --phase schedules`."
+            elif self._in_cloud:
+                rest = f"has not started. Check that the queue {queue!r} is delivering and that maintenance runs."
+            else:
+                rest = f"has not started. Give the queue {queue!r} more workers, or the task a higher priority."
+            overdue[name] = f"The schedule {name!r} was due {self._ago(due)} and {rest}"
+        return overdue
+
+    async def _failing(self, db: Connection) -> dict[str, str]:
+        return {
+            name: f"The schedule {name!r} has failed {count} times in a row. Its latest job shows the cause."
+            for name, count in await symptoms.find_failing(db, _FAILURES_IN_A_ROW, _LIMIT)
+        }
+
+    def _ago(self, time: int) -> str:
+        seconds = (self._now - time) // values.SECOND
+        return f"{values.in_words(seconds - seconds % 60 or seconds)} ago"
+
+
+def _fault_in(timing: str) -> str | None:
+    try:
+        Grid.stored(timing)
+    except ConfigurationError as error:
+        return values.printable(str(error))
+    return None

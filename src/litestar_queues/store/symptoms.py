@@ -1,0 +1,155 @@
+"""What a health check reads. Nothing here looks at more than a few thousand jobs, however many there are."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Text, and_, func, or_, select, union_all
+
+from litestar_queues.store.claims import lane_heads
+from litestar_queues.store.database import Connection
+from litestar_queues.store.job_rows import as_filter, has_status
+from litestar_queues.store.limits import Window
+from litestar_queues.store.occurrences import EXISTS, IS_ITS_OCCURRENCE
+from litestar_queues.store.processes import is_lost
+from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement
+from litestar_queues.store.tables import jobs, rate_windows, schedules
+from litestar_queues.tasks.options import Limits
+
+_SAMPLE = 1000
+_ENABLED = and_(EXISTS, ~schedules.c.paused)
+
+
+class Lane(NamedTuple):
+    """The due jobs of one task in one queue, as the first of them show it."""
+
+    task_name: str
+    queue: str
+    due_at: int
+    undispatched_since: int | None
+    """The earliest due time of those for which no dispatch stands."""
+    check_at: int
+    """When maintenance should have asked after their dispatches."""
+
+
+async def find_lanes(db: Connection, lease: int) -> list[Lane]:
+    """Return the lanes that have work for a worker: due jobs, or jobs whose worker is lost. The oldest come first."""
+    return [Lane(*row) for row in await db.fetch(_select_lanes, lease=lease)]
+
+
+async def find_moving_queues(db: Connection, since: int) -> set[str]:
+    """Return the queues in which a job is running, or has run since a time."""
+    return {queue for (queue,) in await db.fetch(_select_moving, since=since)}
+
+
+async def find_held_tasks(db: Connection, limits: Mapping[str, Limits], now: int) -> list[str]:
+    """Return the tasks whose jobs may be waiting on a limit. Of a task that ``limits`` lacks, any limit is possible."""
+    running = [name for (name,) in await db.fetch(_select_running_tasks)]
+    held = [name for name in running if name not in limits or limits[name].max_concurrent]
+    for name, spent in await db.fetch(_select_windows):
+        if name not in limits or ((rate := limits[name].rate_limit) and Window(rate, spent, now).entries):
+            held.append(name)
+    return held
+
+
+async def find_timings(db: Connection) -> list[str]:
+    """Return the distinct timings of the enabled schedules."""
+    return [timing for (timing,) in await db.fetch(_select_timings)]
+
+
+async def find_with_timings(db: Connection, timings: list[str], limit: int) -> list[tuple[str, str]]:
+    return [(name, timing) for name, timing in await db.fetch(_select_with_timings, timings=timings, limit=limit)]
+
+
+async def find_orphaned(db: Connection, known_tasks: list[str], limit: int) -> list[tuple[str, str]]:
+    """Return the names and tasks of enabled schedules whose tasks are not among those given."""
+    return [(name, task) for name, task in await db.fetch(_select_orphaned, tasks=known_tasks, limit=limit)]
+
+
+async def find_failing(db: Connection, streak: int, limit: int) -> list[tuple[str, int]]:
+    return [(name, count) for name, count in await db.fetch(_select_failing, streak=streak, limit=limit)]
+
+
+async def find_overdue(
+    db: Connection, before: int, tasks: list[str], except_queues: list[str], lease: int, limit: int
+) -> list[tuple[str, int, str | None]]:
+    """Return name, due time and queue of these tasks' schedules that should have run. Without an occurrence, no queue."""
+    params = {"before": before, "tasks": tasks, "except_queues": except_queues, "lease": lease, "limit": limit}
+    return [(name, due, queue) for name, due, queue in await db.fetch(_select_overdue, **params)]
+
+
+@statement
+def _select_lanes(sql: Dialect) -> Any:
+    is_dispatched = and_(jobs.c.dispatch_fence == jobs.c.fence, jobs.c.dispatch_name.is_not(None))
+    check_at = func.coalesce(jobs.c.dispatch_check_at, jobs.c.scheduled_at).label("check_at")
+    shown = select(
+        jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at, as_filter(is_dispatched).label("sent"), check_at
+    )
+    samples = [
+        shown.where(sql.among(jobs.c.id, lane_heads().limit(_SAMPLE))),
+        # Only a worker makes a due job pending.
+        shown.where(has_status("scheduled"), jobs.c.scheduled_at <= sql.now).order_by(jobs.c.scheduled_at),
+        shown.where(is_lost(sql)),
+    ]
+    job = union_all(*(select(each.limit(_SAMPLE).subquery()) for each in samples)).subquery().c
+    due_at = func.min(job.scheduled_at)
+    lanes = select(job.task_name, job.queue, due_at, due_at.filter(~job.sent), func.min(job.check_at))
+    return lanes.group_by(job.task_name, job.queue).order_by(due_at)
+
+
+@statement
+def _select_moving(sql: Dialect) -> Any:
+    def lately(ending: str) -> Any:
+        ended = select(jobs.c.queue).where(has_status(ending), jobs.c.finished_at >= param("since"))
+        return ended.order_by(jobs.c.finished_at.desc())
+
+    samples = [select(jobs.c.queue).where(has_status("running")), lately("completed"), lately("failed")]
+    return select(union_all(*(select(each.limit(_SAMPLE).subquery()) for each in samples)).subquery()).distinct()
+
+
+@statement
+def _select_running_tasks(sql: Dialect) -> Any:
+    return select(jobs.c.task_name).where(has_status("running"), jobs.c.worker_id.is_not(None)).distinct()
+
+
+@statement
+def _select_windows(sql: Dialect) -> Any:
+    window = rate_windows.c
+    return select(window.task_name, window.spent).where(in_namespace(rate_windows), window.kind == constant("starts"))
+
+
+def _first_enabled(condition: ColumnElement[bool], *columns: Any) -> Any:
+    found = select(schedules.c.name, *columns).where(_ENABLED, condition)
+    return found.order_by(schedules.c.name).limit(param("limit"))
+
+
+@statement
+def _select_timings(sql: Dialect) -> Any:
+    return select(schedules.c.timing).where(_ENABLED).distinct()
+
+
+@statement
+def _select_with_timings(sql: Dialect) -> Any:
+    return _first_enabled(as_filter(schedules.c.timing.in_(sql.values("timings", Text))), schedules.c.timing)
+
+
+@statement
+def _select_orphaned(sql: Dialect) -> Any:
+    return _first_enabled(schedules.c.task_name.not_in(sql.values("tasks", Text)), schedules.c.task_name)
+
+
+@statement
+def _select_failing(sql: Dialect) -> Any:
+    return _first_enabled(schedules.c.failure_streak >= param("streak"), schedules.c.failure_streak)
+
+
+@statement
+def _select_overdue(sql: Dialect) -> Any:
+    is_waiting = or_(jobs.c.status != constant("running"), is_lost(sql))
+    is_late = and_(jobs.c.scheduled_at <= param("before"), jobs.c.queue.not_in(sql.values("except_queues", Text)))
+    has_stalled = and_(
+        schedules.c.slot <= param("before"),
+        as_filter(schedules.c.task_name.in_(sql.values("tasks", Text))),
+        or_(jobs.c.id.is_(None), and_(is_late, is_waiting)),
+    )
+    due = func.coalesce(jobs.c.scheduled_at, schedules.c.slot)
+    return _first_enabled(has_stalled, due, jobs.c.queue).select_from(schedules.outerjoin(jobs, IS_ITS_OCCURRENCE))
