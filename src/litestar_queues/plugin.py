@@ -41,6 +41,7 @@ class QueuePlugin(InitPlugin, CLIPlugin):
         self._runs_worker = self.config.runs_worker_in_app
         self._opened = AsyncExitStack()
         self._worker = AsyncExitStack()
+        self._own_worker = AsyncExitStack()
         self._endpoints: Endpoints | None = None
 
     def on_app_init(self, app_config: AppConfig) -> AppConfig:
@@ -76,6 +77,10 @@ class QueuePlugin(InitPlugin, CLIPlugin):
             self._runs_worker = self.config.runs_worker_in_app
         if failure:
             raise failure
+
+    async def stop_worker(self) -> None:
+        """Stop the worker inside the running app, if there is one. The app goes on."""
+        await self._own_worker.aclose()
 
     def _add_last_hooks(self, app_config: AppConfig) -> None:
         if isinstance(self.config.cloud, CloudTasksConfig):
@@ -113,7 +118,8 @@ class QueuePlugin(InitPlugin, CLIPlugin):
         if self.service.dispatcher:
             await self.service.dispatcher.arm_maintenance()
         if self._runs_worker:
-            await self._worker.enter_async_context(Worker(self.service, app=app))
+            self._worker.push_async_callback(self.stop_worker)
+            await self._own_worker.enter_async_context(Worker(self.service, app=app))
             return
         Injector(self.service, app).check(self.service.tasks.by_name.values())
         logger.info("The queue is in %s.", self.service.store.database.label)

@@ -76,6 +76,10 @@ class QueueService:
         return Blocking(self, lambda: self.loop)
 
     @property
+    def is_open(self) -> bool:
+        return self._store is not None
+
+    @property
     def store(self) -> Store:
         if self._store is None:
             raise QueueError("The queue service is not open. Use it in the running app, or in `async with service:`.")
