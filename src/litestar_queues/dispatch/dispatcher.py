@@ -55,8 +55,9 @@ class Dispatcher:
         cast(Outbox, store.database).send = self.send_committed
 
     async def close(self) -> None:
-        for client in filter(None, (self.cloud_tasks, self.cloud_run)):
-            await client.api.close()
+        for client in (self.cloud_tasks, self.cloud_run):
+            if client:
+                await client.api.close()
 
     async def send_committed(self, ids: list[int]) -> bool:
         """Dispatch jobs that have just been committed. Nothing may fail that commit's caller now."""

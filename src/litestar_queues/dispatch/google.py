@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import math
 import time
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -12,6 +13,8 @@ from litestar_queues.cloud_config import GoogleAccess
 from litestar_queues.values import seconds
 
 if TYPE_CHECKING:
+    from ssl import SSLContext
+
     import httpx
 
 CONCURRENT_CALLS = 20
@@ -45,6 +48,20 @@ class _TokenReply(msgspec.Struct):
     expires_in: float
 
 
+def http_client(**options: Any) -> "httpx.AsyncClient":
+    import httpx
+
+    return httpx.AsyncClient(verify=_trusted_certificates(), **options)
+
+
+@cache
+def _trusted_certificates() -> "SSLContext":
+    """Loading them is most of what a client costs, and a cold start makes three clients."""
+    import httpx
+
+    return httpx.create_ssl_context()
+
+
 class GoogleApi:
     """One API's connection pool and access token. Nothing is opened before the first call."""
 
@@ -61,7 +78,7 @@ class GoogleApi:
         """Make one call, within `api_timeout` all told. Every failure is a `GoogleError`."""
         import httpx  # Here, so that only those who call Google pay for the import.
 
-        self._client = self._client or httpx.AsyncClient(base_url=f"{self._access.api_url}/v2/", timeout=None)
+        self._client = self._client or http_client(base_url=f"{self._access.api_url}/v2/", timeout=None)
         try:
             async with asyncio.timeout(self._timeout), self._slots:
                 headers = {"authorization": f"Bearer {await self._access_token()}"}
@@ -95,12 +112,10 @@ class GoogleApi:
             raise GoogleError("UNAUTHENTICATED", f"no access token from {source}: {error!r}") from error
 
     async def _metadata_token(self) -> str:
-        import httpx
-
         async with self._token_lock:
             # Wall time, because a monotonic clock may stand still while an instance is suspended.
             if time.time() >= self._renew_token_at:
-                async with httpx.AsyncClient(trust_env=False) as client:  # A proxy must not see the token.
+                async with http_client(trust_env=False) as client:  # A proxy must not see the token.
                     response = await client.get(self._access.token_url, headers={"metadata-flavor": "Google"})
                 reply = msgspec.json.decode(response.raise_for_status().content, type=_TokenReply)
                 self._token = reply.access_token

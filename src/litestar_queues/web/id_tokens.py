@@ -11,6 +11,7 @@ import httpx
 import jwt
 
 from litestar_queues.cloud_config import EndpointConfig
+from litestar_queues.dispatch.google import http_client
 from litestar_queues.web.signatures import CallerRefused
 
 ISSUERS = ("https://accounts.google.com", "accounts.google.com")
@@ -52,7 +53,7 @@ class GoogleKeys:
         if time.monotonic() < self._failed_at + FAILED_FETCH_PAUSE:
             raise ConnectionError(f"{self._url} failed a moment ago")
         try:
-            async with httpx.AsyncClient(timeout=5) as client:
+            async with http_client(timeout=5) as client:
                 response = (await client.get(self._url)).raise_for_status()
             self._keys = {key.key_id: key for key in jwt.PyJWKSet.from_dict(response.json()).keys}
         except (httpx.HTTPError, jwt.PyJWTError, ValueError) as error:
