@@ -49,7 +49,7 @@ def without_idling(measurements):
     """Hold back a measurement that must wait for a whole minute until one is near, and run others meanwhile."""
     held = []
     for measurement in measurements:
-        if held and 48 <= time.time() % 60 <= 56:
+        if held and 47 <= time.time() % 60 <= 55:
             yield held.pop(0)
         if measurement.waits_for_minute:
             held.append(measurement)

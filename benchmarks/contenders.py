@@ -19,7 +19,7 @@ class Contender:
     # Changes to the settings, by workload ("D") or by store and workload ("sqlite D").
     variations: dict[str, dict] = field(default_factory=dict)
     jobs: dict[str, int] = field(default_factory=dict)  # Fewer jobs, where the full number would take too long.
-    lead: float = 2
+    lead: float = 3
     whole_minutes: bool = False  # Its scheduler wakes only when a UTC minute begins.
     note: str = ""
 
@@ -114,9 +114,9 @@ CONTENDERS = {
                 "C": {"backend": "sqlspec"},
                 "postgres A": {"backend": "sqlspec"},
                 "postgres B": {"backend": "sqlspec"},
-                "postgres E": {"wakeups": True},
+                "postgres E": {"wakeups": True, "batch": 100},
                 "sqlite D": {"pool": 3},
-                "sqlite E": {"poll": 0.005},
+                "sqlite E": {"poll": 0.005, "batch": 100},
             },
             jobs={"A": 400, "B": 800, "C": 10_000, "D": 200, "E": 60},
             lead=9,

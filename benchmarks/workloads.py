@@ -34,7 +34,7 @@ class Trial:
     url: str
     settings: dict
     jobs: int
-    lead: float = 2  # Seconds that F allows for storing the schedules and starting a worker.
+    lead: float = 3  # Seconds that F allows for storing the schedules and starting a worker.
     whole_minutes: bool = False
     analyze: bool = False  # Whether F and G give PostgreSQL fresh statistics once the schedules are stored.
 
@@ -145,13 +145,14 @@ def daily_at(timestamp):
 
 async def schedule_lateness(trial):
     """From the moment all the schedules are due to each task's first line."""
-    trial.queue()  # Imports the library before the lead starts to run.
+    async with trial.queue().connected(install=True):
+        pass  # Imports and tables come before the lead starts to run.
     step = 60 if trial.whole_minutes else 1
     due = math.ceil((time.time() + trial.lead) / step) * step
     starts = Starts(trial.jobs)
     with daily_at(due) as daily:
         queue = trial.queue(starts, [daily] * trial.jobs)
-        async with queue.connected(install=True):
+        async with queue.connected():
             await queue.declare_schedules()
             if trial.analyze:
                 await queue.analyze()
