@@ -39,8 +39,10 @@ class QueueTester:
 
     def __init__(self, target: Litestar | QueueService | None = None) -> None:
         self._app = target if isinstance(target, Litestar) else None
-        if isinstance(target, Litestar) and QueuePlugin in target.plugins:
-            self.service = target.plugins.get(QueuePlugin).service
+        plugins = self._app.plugins if self._app else ()
+        self._plugin = next((each for each in plugins if isinstance(each, QueuePlugin)), None)
+        if self._plugin:
+            self.service = self._plugin.service
         elif isinstance(target, QueueService | None):
             self.service = target or QueueService(QueueConfig(queue_backend="memory"))
         else:
@@ -79,7 +81,7 @@ class QueueTester:
 
     async def enqueued(self, task: Task[..., Any] | str | None = None) -> list[QueuedTaskRecord]:
         """Return the waiting jobs of a task, or of all, oldest first. Occurrences of schedules are left out."""
-        name = task and self.service.tasks.resolve(task).name
+        name = None if task is None else self.service.tasks.resolve(task).name
         waiting: dict[int, QueuedTaskRecord] = {}
         for status in (JobStatus.SCHEDULED, JobStatus.PENDING):
             before = None
@@ -124,17 +126,15 @@ class QueueTester:
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as opened:
-            plugin = self._app and self._app.plugins.get(QueuePlugin)
             if not self.service.is_open:
-                await opened.enter_async_context(
-                    plugin.without_worker(self._app) if plugin and self._app else self.service
-                )
-            await on_loop(self.service.loop, self._take_over(plugin))
+                whole = self._plugin.without_worker(self._app) if self._plugin and self._app else self.service
+                await opened.enter_async_context(whole)
+            await on_loop(self.service.loop, self._take_over())
             yield
 
-    async def _take_over(self, plugin: QueuePlugin | None) -> None:
-        if plugin:
-            await plugin.stop_worker()
+    async def _take_over(self) -> None:
+        if self._plugin:
+            await self._plugin.stop_worker()
         elif self.service.config.initialize_schedules:
             await self.service.initialize_schedules()
         self._attempts = OnDemand(self.service, self._app, DEFAULT_TIMEOUT)
