@@ -6,11 +6,13 @@ from uuid import uuid4
 
 import pytest
 from sqlalchemy import make_url
+from sqlalchemy.ext.asyncio import create_async_engine
 
-from litestar_queues import QueueConfig, QueueService, WorkerConfig
+from litestar_queues import QueueConfig, QueueService, WorkerConfig, task
 from litestar_queues.tasks.definition import imported_tasks
+from litestar_queues.testing import QueueTester
 from tests.support.postgres import PostgresCluster, postgres_available
-from tests.support.queue import QUICK, run_sql
+from tests.support.queue import QUICK, async_url, run_sql
 
 URL_VARIABLE = "TEST_POSTGRES_URL"
 NO_POSTGRES = f"PostgreSQL is neither installed nor named by ${URL_VARIABLE}"
@@ -83,3 +85,27 @@ async def open_service(url):
             return await opened.enter_async_context(QueueService(config))
 
         yield open_one
+
+
+@pytest.fixture
+async def queue(open_service):
+    """A tester on `url`. Tasks defined later are run too, but their schedules are not declared."""
+    async with QueueTester(await open_service()) as tester:
+        yield tester
+
+
+@pytest.fixture
+async def engine(url):
+    """An app's own engine on `url`."""
+    engine = create_async_engine(async_url(url))
+    yield engine
+    await engine.dispose()
+
+
+@pytest.fixture
+def echo():
+    @task
+    async def echo(value: int | str = 0) -> int | str:
+        return value
+
+    return echo
