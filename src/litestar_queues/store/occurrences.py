@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Text, and_, exists, select, update
+from sqlalchemy import ColumnElement, Text, and_, func, select, update
 
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.records import JobRow, NewJob
@@ -177,6 +177,11 @@ def _write_payloads(sql: Dialect) -> Any:
 
 @statement
 def _select_vacant(sql: Dialect) -> Any:
-    vacant = and_(EXISTS, ~schedules.c.paused, ~exists().where(IS_ITS_OCCURRENCE))
-    later = schedules.c.name > param("after", Text)
-    return select(schedules.c.name).where(vacant, later).order_by(schedules.c.name).limit(param("limit"))
+    """One pass over each of two indexes, which is several times quicker than a look-up per schedule."""
+    enabled = select(schedules.c.name).where(EXISTS, ~schedules.c.paused, schedules.c.name > param("after", Text))
+    past_prefix = OCCURRENCE_PREFIX[:-1] + chr(ord(OCCURRENCE_PREFIX[-1]) + 1)
+    is_occurrence = and_(jobs.c.key > constant(OCCURRENCE_PREFIX), jobs.c.key < constant(past_prefix))
+    name = func.substr(jobs.c.key, constant(len(OCCURRENCE_PREFIX) + 1))
+    occupied = select(name).where(in_namespace(jobs), is_occurrence, jobs.c.finished_at.is_(None))
+    vacant = enabled.except_(occupied).subquery()
+    return select(vacant.c.name).order_by(vacant.c.name).limit(param("limit"))
