@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Self, TypeAlias, TypeVar
@@ -55,11 +56,12 @@ class _PostgresConnection(Connection):
         self.raw = raw
         self.idle_since = 0.0
         self._timeout = timeout
-        self._loop = asyncio.get_running_loop()
+        self._deadline: float | None = None
+        self._is_watched = False
 
     async def execute(self, compiled: Compiled, params: dict[str, Any]) -> Rows:
         args = [params[name] for name in compiled.names]
-        rows = max([len(each) for each in args if type(each) is list], default=0)
+        rows = max([0] + [len(each) for each in args if type(each) is list])
         fetched: Rows = await self.answer(self.raw.fetch(compiled.sql, *args), rows / _SLOWEST_ROWS_PER_SECOND)
         return fetched
 
@@ -69,16 +71,27 @@ class _PostgresConnection(Connection):
     async def answer(self, request: Awaitable[T], extra_time: float = 0) -> T:
         """Await a request. A server that stays silent is hung up on: asking it to cancel would hang too."""
         timeout = self._timeout + extra_time
-        deadline = self._loop.time() + timeout
-        watchdog = self._loop.call_later(timeout, self.raw.terminate)
+        self._deadline = deadline = time.monotonic() + timeout
+        if not self._is_watched:
+            self._watch()
         try:
             return await request
         except _FAILURES:
-            if self._loop.time() + 0.01 >= deadline:
+            if time.monotonic() >= deadline:
                 raise TimeoutError(f"no answer within {timeout:.0f} seconds") from None
             raise
         finally:
-            watchdog.cancel()
+            self._deadline = None
+
+    def _watch(self) -> None:
+        """Check on the request in flight each second, which is cheaper than a timer for each."""
+        self._is_watched = self._deadline is not None
+        if self._deadline is None:
+            return
+        if time.monotonic() >= self._deadline:
+            self.raw.terminate()
+        else:
+            asyncio.get_running_loop().call_later(1, self._watch)
 
 
 class _Pool:

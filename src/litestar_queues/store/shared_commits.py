@@ -26,22 +26,34 @@ class _Line(Generic[T]):
         self._database = database
         self._write = write
         self._waiting: list[tuple[NewJob, asyncio.Future[T]]] = []
+        self._is_busy = self._last_had_company = False
         self.writing: asyncio.Task[None] | None = None
 
-    def join(self, job: NewJob) -> Awaitable[T]:
+    async def join(self, job: NewJob) -> T:
         loop = self._database.loop
         if asyncio.get_running_loop() is not loop:
-            return self.alone(job)
-        stored: asyncio.Future[T] = loop.create_future()
-        self._waiting.append((job, stored))
-        if self.writing is None:
-            self.writing = loop.create_task(self._write_all(), context=Context())
-        return stored
+            return await self.alone(job)
+        if self._is_busy or self._last_had_company:
+            stored: asyncio.Future[T] = loop.create_future()
+            self._waiting.append((job, stored))
+            if not self._is_busy:
+                self._pass_on()
+            return await stored
+        # Callers that come one at a time write for themselves, which spares them a task and two turns of the loop.
+        self._is_busy = True
+        try:
+            return await self.alone(job)
+        finally:
+            self._pass_on()
 
     async def alone(self, job: NewJob) -> T:
         [stored] = await self._write([job])
         self._database.wake()
         return stored
+
+    def _pass_on(self) -> None:
+        self._is_busy = bool(self._waiting)
+        self.writing = self._database.loop.create_task(self._write_all(), context=Context()) if self._waiting else None
 
     async def _write_all(self) -> None:
         try:
@@ -59,7 +71,7 @@ class _Line(Generic[T]):
                         stored.set_result(result)
                 self._database.wake()
         finally:
-            self.writing = None
+            self.writing, self._is_busy = None, False
 
     def _next_batch(self) -> list[tuple[NewJob, "asyncio.Future[T]"]]:
         count = size = 0
@@ -68,6 +80,7 @@ class _Line(Generic[T]):
             if (size := size + len(job.payload)) > _MOST_BYTES:
                 break
         batch, self._waiting = self._waiting[:count], self._waiting[count:]
+        self._last_had_company = count > 1
         return batch
 
 

@@ -1,6 +1,7 @@
 """Operations on SQLite. Each runs whole on the connection's own thread: one hop, however many statements."""
 
 import asyncio
+import math
 import random
 import sqlite3
 import threading
@@ -24,8 +25,8 @@ T = TypeVar("T")
 
 _OLDEST_SQLITE = (3, 35)
 _READS = (Access.READ, Access.REPORT)
-# Other processes' commits are looked for at the quick pace while jobs arrive, and at the slow one otherwise.
-_QUICK_WATCH, _SLOW_WATCH, _QUICK_FOR = 0.001, 0.025, 2.0
+# Other processes' commits are looked for at a pace that slackens with the time since a job last arrived.
+_QUICKEST_WATCH, _SLOWEST_WATCH, _WATCH_PER_IDLE_SECOND = 0.0002, 0.025, 0.02
 _SETTINGS = ("journal_mode = WAL", "synchronous = FULL", "temp_store = MEMORY", "cache_size = -8000")
 
 
@@ -48,7 +49,7 @@ class _ConnectionThread:
 
     def __init__(self, connect: Callable[[], _SqliteConnection]) -> None:
         self.on_change: Callable[[], None] | None = None
-        self.quick_until = 0.0
+        self.last_arrival = -math.inf
         self._connect = connect
         self._connection: _SqliteConnection | None = None
         self._data_version = None
@@ -73,7 +74,9 @@ class _ConnectionThread:
 
     def _serve(self) -> None:
         while True:
-            pace = _QUICK_WATCH if time.monotonic() < self.quick_until else _SLOW_WATCH
+            pace = min(
+                _SLOWEST_WATCH, max(_QUICKEST_WATCH, (time.monotonic() - self.last_arrival) * _WATCH_PER_IDLE_SECOND)
+            )
             try:
                 request = self._calls.get(timeout=pace if self.on_change else None)
             except Empty:
@@ -129,7 +132,7 @@ class SqliteDatabase(Database):
             self._writer.on_change = None
 
     def expect_more(self) -> None:
-        self._writer.quick_until = time.monotonic() + _QUICK_FOR
+        self._writer.last_arrival = time.monotonic()
 
     async def run(self, work: Work[T], access: Access) -> T:
         thread = self._readers.get(access, self._writer)

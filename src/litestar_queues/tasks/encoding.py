@@ -42,7 +42,8 @@ def _decode_model(kind: Any, value: Any) -> Any:
         raise ValueError(f"not a valid {kind.__name__} ({'; '.join(faults)})") from None
 
 
-encode = msgspec.json.Encoder(enc_hook=_encode_model).encode
+_encoder = msgspec.json.Encoder(enc_hook=_encode_model)
+encode = _encoder.encode
 
 
 class Codec:
@@ -100,6 +101,16 @@ def to_text(checked: Any, label: str) -> str:
         raise _unfit(label, error) from None
     _check_size(encoded, label)
     return encoded.decode()
+
+
+def to_texts(checked: list[Any], label: str) -> list[str]:
+    """Do as ``to_text`` does for each, in one call of the encoder."""
+    try:
+        lines = _encoder.encode_lines(checked).splitlines()
+    except ValueError as error:
+        raise _unfit(label, error) from None
+    _check_size(max(lines, key=len), label)
+    return list(map(bytes.decode, lines))
 
 
 def encode_metadata(metadata: object) -> str:

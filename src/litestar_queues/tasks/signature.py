@@ -2,14 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
+from itertools import repeat
+from operator import itemgetter
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 import msgspec
 from litestar.di import NamedDependency
 
 from litestar_queues.errors import ConfigurationError, PayloadError
-from litestar_queues.tasks.encoding import Codec, to_text
+from litestar_queues.tasks.encoding import Codec, to_text, to_texts
 
 _DEPENDENCY_MARKER = type(get_args(NamedDependency)[1])
 _split_payload = msgspec.json.Decoder(tuple[list[msgspec.Raw], dict[str, msgspec.Raw]]).decode
@@ -53,6 +56,10 @@ class Signature:
         return to_text((checked_args, checked_kwargs), self._label)
 
     def encode_many(self, calls: Iterable[Sequence[Any]]) -> list[str]:
+        calls = list(calls)
+        with suppress(PayloadError):  # Going one by one finds the call to blame.
+            if self._are_exact(calls):
+                return to_texts(list(zip(calls, repeat({}))), self._label)
         payloads: list[str] = []
         try:
             for args in calls:
@@ -80,6 +87,13 @@ class Signature:
         call.arguments.update(self.by_name(args, kwargs), **dependencies)
         call.apply_defaults()
         return call
+
+    def _are_exact(self, calls: list[Sequence[Any]]) -> bool:
+        """Whether the calls are tuples of one length, whose values need no trial trip."""
+        if set(map(type, calls)) != {tuple} or len(set(map(len, calls))) != 1:
+            return False
+        codecs = self._shape(len(calls[0])).positional
+        return all(set(map(type, map(itemgetter(at), calls))) <= codec.exact_types for at, codec in enumerate(codecs))
 
     def _find_shape(self, count: int, *keywords: str) -> _Shape:
         try:

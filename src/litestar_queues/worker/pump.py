@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from dataclasses import replace
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 _BUSY_SURVEY_INTERVAL = 0.1
 _PROGRESS_INTERVAL = 0.25
+_LARGE_BATCH, _MOST_UNSENT = 50, 1000
 # Jobs that show but cannot be taken are being claimed by another worker.
 _CONTENDED_PAUSE = 0.02
 _LONGEST_ERROR_PAUSE = 1.0
@@ -96,7 +98,8 @@ class Pump:
                 timer.cancel()
 
     def _next_step_at(self) -> float:
-        if self.slots.endings.size and not self.slots.unstarted:
+        outcomes = self.slots.outcomes
+        if outcomes.unsent.size and not (self.slots.unstarted or outcomes.is_sending):
             return 0.0
         claim_at = min(self._claim_at, self._promote_at) if self._is_claiming and self.slots.free else math.inf
         return min(claim_at, self._survey_at, self._progress_at if self._unsaved_progress() else math.inf)
@@ -125,33 +128,37 @@ class Pump:
         return Demand(self.slots.wanted, self.slots.free, self._by_lane, promote=now >= self._promote_at)
 
     async def _exchange(self) -> None:
-        endings, claimant = self.slots.endings, self._claimant
-        demand = self._demand(endings)
-        if not (demand or endings.size):
+        outcomes = self.slots.outcomes
+        demand = self._demand(outcomes.unsent)
+        if demand is None:
+            if outcomes.unsent.size:
+                await outcomes.send(self._trade)
             return
+        self._claim_at = math.inf
+        if demand.by_lane or (outcomes.unsent.size < _LARGE_BATCH and not outcomes.is_sending):
+            await self._take(await outcomes.send(partial(self._trade, demand=demand)), demand)
+            return
+        # Under a backlog, outcomes go on a connection of their own, so that the database does both halves at once.
+        if not outcomes.is_sending or outcomes.unsent.size >= _MOST_UNSENT:
+            await outcomes.send_aside(self._trade)
+        await self._take(await self._trade(Endings([], []), demand), demand)
 
-        async def exchange(db: Connection) -> Claim:
+    async def _trade(self, endings: Endings, demand: Demand | None = None) -> Claim:
+        async def trade(db: Connection) -> Claim:
             await store_endings(db, endings)
-            return await claims.claim(db, claimant, demand) if demand else Claim()
+            return await claims.claim(db, self._claimant, demand) if demand else Claim()
 
-        self.slots.endings = Endings([], [])
-        self._claim_at = math.inf if demand else self._claim_at
         is_atomic = endings.others or (demand and demand.by_lane)
-        try:
-            claim = await self._store.database.run(exchange, Access.TRANSACTION if is_atomic else Access.STATEMENTS)
-        except BaseException:
-            # Fences make it safe to store them again, even if this try did commit.
-            self.slots.endings.successes.extend(endings.successes)
-            self.slots.endings.others.extend(endings.others)
-            raise
+        claim = await self._store.database.run(trade, Access.TRANSACTION if is_atomic else Access.STATEMENTS)
         if endings.size:
             self._store.waiters.nudge()
-        if demand:
-            await self._take(claim, demand)
+        if endings.others:  # A retry or an occurrence may be due before anything else is.
+            self._survey_at = 0.0
+        return claim
 
     async def _take(self, claim: Claim, demand: Demand) -> None:
         now = monotonic()
-        self.slots.endings.others.extend(claim.refused)
+        self.slots.outcomes.unsent.others.extend(claim.refused)
         if demand.promote:
             self._promote_at, self._survey_at = math.inf, 0.0
         if claim.more:

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 from litestar_queues.records import JobRow
 from litestar_queues.service import QueueService
-from litestar_queues.store.endings import Endings, Outcome, Verdict
+from litestar_queues.store.endings import Outcome, Verdict
 from litestar_queues.store.upkeep import is_suspect
+from litestar_queues.worker.outcomes import Outcomes
 from litestar_queues.worker.runner import Runner
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class Slots:
         self, service: QueueService, app: "Litestar | None", concurrency: int, on_change: Callable[[], None]
     ) -> None:
         self.runner = Runner(service, app, self._on_outcome, on_change)
-        self.endings = Endings([], [])
+        self.outcomes = Outcomes(on_change)
         self.unstarted: deque[JobRow] = deque()
         self._concurrency = concurrency
         self._on_change = on_change
@@ -59,7 +60,7 @@ class Slots:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.runner.attempts or self.unstarted or self._suspect or self.endings.size)
+        return self.outcomes.are_stored and not (self.runner.attempts or self.unstarted or self._suspect)
 
     def fill(self, claimed: list[JobRow]) -> None:
         self._claimed_at, self._finished_since_claim = perf_counter(), 0
@@ -77,7 +78,7 @@ class Slots:
 
     def start_suspect(self) -> None:
         """Start a job that may kill this worker, once nothing else would be lost with it or it has waited a lease."""
-        if self._suspect is None or self._suspect_waits_until is None or self.unstarted or self.endings.size:
+        if self._suspect is None or self._suspect_waits_until is None or self.unstarted or not self.outcomes.are_stored:
             return
         if not self.runner.attempts or self._loop.time() >= self._suspect_waits_until:
             self._suspect_waits_until = None
@@ -86,12 +87,11 @@ class Slots:
     def held(self) -> set[tuple[int, int]]:
         """Return the id and fence of each job that this worker answers for."""
         jobs = [*self.unstarted, *(each.job for each in self.runner.attempts)]
-        jobs += [each.job for each in self.endings.others]
         jobs += [self._suspect] if self._suspect else []
-        return {(job.id, job.fence) for job in jobs} | {success[:2] for success in self.endings.successes}
+        return {(job.id, job.fence) for job in jobs} | self.outcomes.held()
 
     def hand_back(self, job: JobRow) -> None:
-        self.endings.add(Outcome(job, Verdict.HAND_BACK))
+        self.outcomes.unsent.add(Outcome(job, Verdict.HAND_BACK))
 
     def hand_back_all_unstarted(self) -> None:
         if self._suspect and self._suspect_waits_until is not None:
@@ -106,7 +106,7 @@ class Slots:
             self._on_change()
 
     def _on_outcome(self, outcome: Outcome) -> None:
-        self.endings.add(outcome)
+        self.outcomes.unsent.add(outcome)
         self._finished_since_claim += 1
         self._worked_for = perf_counter() - self._claimed_at
         if outcome.job is self._suspect:
