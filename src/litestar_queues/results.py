@@ -29,21 +29,25 @@ class JobSource(Protocol):
 class TaskResult(Generic[R]):
     """A stored job. It shows what was last read; ``refresh`` and ``wait`` read again."""
 
-    __slots__ = ("_known", "_source", "id")
+    __slots__ = ("_known", "_now", "_payload", "_source", "id")
 
-    def __init__(self, source: JobSource, job_id: int, known: QueuedTaskRecord | tuple[JobTemplate, str, int]) -> None:
+    def __init__(
+        self, source: JobSource, job_id: int, known: QueuedTaskRecord | JobTemplate, payload: str = "", now: int = 0
+    ) -> None:
         self._source = source
         self.id = job_id
-        # A new job's record is made on demand: most callers never look.
+        # A new job's record is made on demand, from its template, payload and time: most callers never look.
         self._known = known
+        self._payload = payload
+        self._now = now
 
     def __repr__(self) -> str:
         return f"<TaskResult {self.id} of {self.record.task_name!r}: {self.status}>"
 
     @property
     def record(self) -> QueuedTaskRecord:
-        if isinstance(self._known, tuple):
-            template, payload, now = self._known
+        if isinstance(self._known, JobTemplate):
+            template, payload, now = self._known, self._payload, self._now
             due = now + template.delay if template.run_at is None else template.run_at
             row = JobRow(
                 *(self.id, 0, template.task_name, template.queue, template.priority, payload, template.options),

@@ -111,7 +111,7 @@ class QueueService:
         if job.key is not None:
             return self._result_of(*await self.store.commits.insert_keyed(job))
         job_id, now = await self.store.commits.insert(job)
-        return TaskResult(self, job_id, (job.template, job.payload, now))
+        return TaskResult(self, job_id, job.template, job.payload, now)
 
     async def enqueue_many(
         self,
@@ -304,9 +304,7 @@ class QueueService:
             return [self._result_of(*(await self.store.change(lambda db: inserts.insert_keyed(db, keyed), session))[0])]
         access = Access.TRANSACTION if inserts.is_large(payloads) else Access.STATEMENTS
         ids, now = await self.store.change(lambda db: inserts.insert_alike(db, template, payloads), session, access)
-        return [
-            TaskResult(self, job_id, (template, payload, now)) for job_id, payload in zip(ids, payloads, strict=True)
-        ]
+        return [TaskResult(self, job_id, template, payload, now) for job_id, payload in zip(ids, payloads, strict=True)]
 
     async def _change_matching(
         self,

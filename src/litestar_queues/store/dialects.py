@@ -1,6 +1,7 @@
 """How PostgreSQL and SQLite each read a batch, tell the time and wake a worker."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -41,6 +42,13 @@ class PostgresDialect(Dialect):
     def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:
         return column == any_(func.array(choices.scalar_subquery()))
 
+    def returning_ids(self, insert: Any) -> Any:
+        new = insert.returning(insert.table.c.id).cte("new")
+        return select(func.array_agg(new.c.id), self.now, self.wake)
+
+    def read_ids(self, rows: Sequence[Sequence[Any]]) -> tuple[list[int], int]:
+        return rows[0][0], rows[0][1]
+
     def lock(self, name: ColumnElement[str]) -> ColumnElement[Any]:
         return func.pg_advisory_xact_lock(func.hashtext(constant(WAKE_CHANNEL)), func.hashtext(name))
 
@@ -74,6 +82,12 @@ class SqliteDialect(Dialect):
 
     def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:
         return column.in_(choices)
+
+    def returning_ids(self, insert: Any) -> Any:
+        return insert.returning(insert.table.c.id, self.now)
+
+    def read_ids(self, rows: Sequence[Sequence[Any]]) -> tuple[list[int], int]:
+        return [row[0] for row in rows], rows[0][1]
 
     def lock(self, name: ColumnElement[str]) -> ColumnElement[Any]:
         return null()  # A transaction already has the whole file to itself.

@@ -26,7 +26,8 @@ _PAYLOAD_BYTES_PER_STATEMENT = 32 * 1024 * 1024
 async def insert_alike(db: Connection, template: JobTemplate, payloads: list[str]) -> tuple[list[int], int]:
     """Store jobs that differ only in their arguments. Return their ids, in order, and the time."""
     if len(payloads) == 1:
-        return _ids_and_time(db, await db.fetch(_insert_one, payload=payloads[0], **template._asdict()))
+        [(job_id, now, _)] = await db.fetch(_insert_one, payload=payloads[0], **template._asdict())
+        return _left_waiting(db, [job_id]), now
     if is_large(payloads):
         half = len(payloads) // 2
         first, now = await insert_alike(db, template, payloads[:half])
@@ -58,8 +59,7 @@ async def insert_keyed(db: Connection, new: Sequence[NewJob]) -> list[tuple[JobR
         if taken := [job.key for job in missing if job.key and job.key not in found]:
             now = await db.now()
             found.update({job.key: (job, now) for job in await get_active(db, taken)})
-    if db.left_waiting is not None:
-        db.left_waiting += [job.id for job, _ in found.values()]
+    _left_waiting(db, [job.id for job, _ in found.values()])
     return [found[job.key] for job in new]
 
 
@@ -68,11 +68,15 @@ def _flatten(new: Sequence[NewJob]) -> list[tuple[Any, ...]]:
 
 
 def _ids_and_time(db: Connection, rows: Rows) -> tuple[list[int], int]:
+    ids, now = db.dialect.read_ids(rows)
     # Ids rise in the order of insertion, whichever order they come back in.
-    ids = sorted([row[0] for row in rows])
+    return _left_waiting(db, sorted(ids)), now
+
+
+def _left_waiting(db: Connection, ids: list[int]) -> list[int]:
     if db.left_waiting is not None:
         db.left_waiting += ids
-    return ids, rows[0][1]
+    return ids
 
 
 def _insert(sql: Dialect, given: Mapping[str, ColumnElement[Any]]) -> Any:
@@ -90,24 +94,24 @@ def _insert(sql: Dialect, given: Mapping[str, ColumnElement[Any]]) -> Any:
 
 def _insert_from_template(sql: Dialect, payload: ColumnElement[str]) -> Any:
     given = {name: param(name, kind) for name, kind in _TEMPLATE.items()} | {"payload": payload}
-    return _insert(sql, given).returning(jobs.c.id, jobs.c.created_at, sql.wake)
+    return _insert(sql, given)
 
 
 @statement
 def _insert_one(sql: Dialect) -> Any:
-    return _insert_from_template(sql, param("payload", Text))
+    return _insert_from_template(sql, param("payload", Text)).returning(jobs.c.id, jobs.c.created_at, sql.wake)
 
 
 @statement
 def _insert_alike(sql: Dialect) -> Any:
-    return _insert_from_template(sql, sql.values("payloads", Text).subquery().c.value)
+    return sql.returning_ids(_insert_from_template(sql, sql.values("payloads", Text).subquery().c.value))
 
 
 @statement
 def _insert_mixed(sql: Dialect, keys_may_be_taken: bool) -> Any:
     insert = _insert(sql, dict(sql.rows(**_TEMPLATE, **_REST).c.items()))
     if not keys_may_be_taken:
-        return insert.returning(jobs.c.id, jobs.c.created_at, sql.wake)
+        return sql.returning_ids(insert)
     is_active = and_(jobs.c.key.is_not(None), jobs.c.finished_at.is_(None))
     unless_taken = insert.on_conflict_do_nothing(index_elements=["namespace", "key"], index_where=is_active)
     return unless_taken.returning(*COLUMNS, sql.wake)

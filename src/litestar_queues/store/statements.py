@@ -1,7 +1,7 @@
 """Statements that are written once in SQLAlchemy Core and compiled once per dialect."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, cast
 
@@ -63,6 +63,14 @@ class Dialect(ABC):
     @abstractmethod
     def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:
         """``column IN choices``, with the choices worked out once and each looked up by index."""
+
+    @abstractmethod
+    def returning_ids(self, insert: Any) -> Any:
+        """Make an INSERT of many jobs wake workers, and return what ``read_ids`` reads."""
+
+    @abstractmethod
+    def read_ids(self, rows: Sequence[Sequence[Any]]) -> tuple[list[int], int]:
+        """Return the ids of inserted jobs, in any order, and their time."""
 
     @abstractmethod
     def lock(self, name: ColumnElement[str]) -> ColumnElement[Any]:

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -103,7 +103,7 @@ def to_text(checked: Any, label: str) -> str:
     return encoded.decode()
 
 
-def to_texts(checked: list[Any], label: str) -> list[str]:
+def to_texts(checked: Iterable[Any], label: str) -> list[str]:
     """Do as ``to_text`` does for each, in one call of the encoder."""
     try:
         lines = _encoder.encode_lines(checked).splitlines()

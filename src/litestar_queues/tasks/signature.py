@@ -59,7 +59,7 @@ class Signature:
         calls = list(calls)
         with suppress(PayloadError):  # Going one by one finds the call to blame.
             if self._are_exact(calls):
-                return to_texts(list(zip(calls, repeat({}))), self._label)
+                return to_texts(zip(calls, repeat({})), self._label)
         payloads: list[str] = []
         try:
             for args in calls:
