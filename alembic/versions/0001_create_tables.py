@@ -59,6 +59,8 @@ def upgrade():
     index_jobs("later", "scheduled_at", where="status = 'scheduled'")
     index_jobs("running", where="status = 'running'")
     index_jobs("finished", "status", "finished_at", where="finished_at IS NOT NULL")
+    filed = ("status", "task_name", "queue", "id", "created_at", "scheduled_at")
+    index_jobs("filed", *filed, where="status || '' NOT IN ('pending', 'running')")
     index_jobs("active_key", "key", where="key IS NOT NULL AND finished_at IS NULL", unique=True)
     index_jobs("finished_key", "key", where="key IS NOT NULL AND finished_at IS NOT NULL")
     index_jobs("by_schedule", "schedule_name", "id", where="schedule_name IS NOT NULL")
@@ -100,6 +102,13 @@ def upgrade():
     )
     op.create_table("litestar_queues_paused_queues", *key("namespace", "queue"))
     op.create_table("litestar_queues_rate_windows", *key("namespace", "task_name", "kind"), required("spent", sa.Text))
+    op.create_table(
+        "litestar_queues_tallies",
+        *key("namespace"),
+        sa.Column("minute", sa.BigInteger, primary_key=True),
+        *(required(name, sa.BigInteger) for name in ("completed", "failed", "total_wait", "longest_wait")),
+        required("tallied_until", sa.BigInteger),
+    )
 
     meta = op.create_table(
         "litestar_queues_meta",

@@ -2,6 +2,7 @@
 
 from litestar_queues.cloud_config import CloudRunJobsConfig, CloudTasksConfig, EndpointConfig
 from litestar_queues.config import QueueConfig, RetentionConfig, WorkerConfig
+from litestar_queues.dashboard_config import DashboardConfig
 from litestar_queues.errors import (
     ConfigurationError,
     PayloadError,
@@ -31,6 +32,7 @@ __all__ = [
     "CloudRunJobsConfig",
     "CloudTasksConfig",
     "ConfigurationError",
+    "DashboardConfig",
     "EndpointConfig",
     "Fail",
     "HealthReport",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from litestar_queues import values
 from litestar_queues.cloud_config import CloudRunJobsConfig, CloudTasksConfig, EndpointConfig
+from litestar_queues.dashboard_config import DashboardConfig
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.registry import TaskSource
@@ -97,6 +98,7 @@ class QueueConfig:
         auto_migrate: Whether to bring the database's schema up to date at start-up.
         retention: How long finished jobs are kept.
         endpoints: Mounts the routes that run maintenance and jobs on request.
+        dashboard: Mounts the dashboard.
     """
 
     queue_backend: QueueBackend = field(default=None, repr=False)
@@ -108,6 +110,7 @@ class QueueConfig:
     auto_migrate: bool = True
     retention: RetentionConfig = field(default_factory=RetentionConfig)
     endpoints: EndpointConfig | None = None
+    dashboard: DashboardConfig | None = None
 
     def __post_init__(self) -> None:
         self.namespace = values.name(self.namespace, "namespace")
@@ -118,6 +121,8 @@ class QueueConfig:
             )
         if not isinstance(self.endpoints, EndpointConfig | None):
             raise ConfigurationError(f"endpoints must be an EndpointConfig, not a {type(self.endpoints).__name__}.")
+        if not isinstance(self.dashboard, DashboardConfig | None):
+            raise ConfigurationError(f"dashboard must be a DashboardConfig, not a {type(self.dashboard).__name__}.")
         if self.endpoints and isinstance(self.cloud, CloudTasksConfig):
             self.cloud.check_endpoints(self.endpoints)
         if isinstance(self.tasks, str | ModuleType | Task):

@@ -11,7 +11,7 @@ from litestar_queues.dispatch.repair import Repair
 from litestar_queues.errors import StoreError
 from litestar_queues.records import JobRow
 from litestar_queues.service import QueueService
-from litestar_queues.store import endings, processes, upkeep
+from litestar_queues.store import endings, processes, tallies, upkeep
 from litestar_queues.store.endings import Outcome
 from litestar_queues.values import Duration
 
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 PHASES = ("schedules", "stale", "expired", "dispatch", "retention")
 _BATCH = 1000
+_ANY_TIME = 2**63 - 1
 _Batch = Callable[["PhaseSummary"], Awaitable[bool]]
 
 
@@ -122,7 +123,13 @@ class QueueMaintenanceService:
 
     async def _retention(self, summary: PhaseSummary) -> bool:
         kept = {ending: values.micros(each) for ending, each in self._service.config.retention.in_seconds().items()}
-        removed = await self._service.store.database.write_each(upkeep.remove_old, kept, _BATCH)
+        database, ended_by = self._service.store.database, _ANY_TIME
+        if self._service.config.dashboard:  # A job must be in the charts before it is removed.
+            tallied = await tallies.tally_batch(database)
+            if tallied.is_full and tallied.rows:
+                return True
+            ended_by = tallied.end
+        removed = await database.write_each(upkeep.remove_old, kept, _BATCH, ended_by)
         summary.changed += removed
         return removed >= _BATCH
 

@@ -1,6 +1,7 @@
 """What the service reports of schedules, queues and workers."""
 
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 import msgspec
 
@@ -78,3 +79,80 @@ class Statistics(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def total(self) -> int:
         return sum(getattr(self, status) for status in JobStatus)
+
+
+class Count(msgspec.Struct, frozen=True):
+    """A number of jobs. If ``capped``, counting stopped there and there may be more."""
+
+    number: int = 0
+    capped: bool = False
+
+    def __add__(self, other: "Count") -> "Count":
+        return Count(self.number + other.number, self.capped or other.capped)
+
+    def __str__(self) -> str:
+        return f"{self.number:,}{'+' if self.capped else ''}"
+
+
+class QueueDepth(msgspec.Struct, kw_only=True):
+    """Like ``QueueStatistics``, with counts that may be capped."""
+
+    name: str
+    pending: Count = Count()
+    scheduled: Count = Count()
+    running: Count = Count()
+    oldest_due: datetime | None = None
+    paused: bool = False
+
+
+class FailureGroup(NamedTuple):
+    """Failed jobs of one task whose errors begin with ``cause``."""
+
+    task_name: str
+    cause: str
+    size: int
+    latest_error: str
+    latest_at: datetime
+
+
+class Period(msgspec.Struct):
+    """The jobs that ended in a span of time. A wait runs from due time to the start of the last attempt, in ms."""
+
+    start: datetime
+    completed: int = 0
+    failed: int = 0
+    total_wait: int = 0
+    longest_wait: int = 0
+
+    def add(self, completed: int, failed: int, total_wait: int, longest_wait: int) -> None:
+        self.completed += completed
+        self.failed += failed
+        self.total_wait += total_wait
+        self.longest_wait = max(self.longest_wait, longest_wait)
+
+
+class Activity(NamedTuple):
+    """Periods, oldest first. With ``counted_until``, the jobs that ended later than that are not in them yet."""
+
+    periods: list[Period]
+    counted_until: datetime | None
+
+
+class Run(NamedTuple):
+    """A job of a schedule. ``slot`` is the time that it stands for."""
+
+    id: int
+    status: JobStatus
+    slot: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    error: str | None
+
+
+class ScheduleView(NamedTuple):
+    """A schedule with its latest runs, newest first, and its active occurrence."""
+
+    info: ScheduleInfo
+    runs: list[Run]
+    occurrence_id: int | None
+    is_running: bool

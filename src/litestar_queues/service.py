@@ -14,6 +14,7 @@ from litestar_queues.dispatch.platform import Platform
 from litestar_queues.dispatch.repair import Repair
 from litestar_queues.errors import ConfigurationError, QueueError
 from litestar_queues.observability.health import OVERDUE_AFTER, HealthReport, check_health
+from litestar_queues.observability.insights import Insights
 from litestar_queues.records import JobPage, JobRow, NewJob, QueuedTaskRecord
 from litestar_queues.reports import ScheduleInfo, Statistics
 from litestar_queues.results import TaskResult
@@ -88,6 +89,11 @@ class QueueService:
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
         return self.store.database.loop
+
+    @property
+    def insights(self) -> Insights:
+        """The dashboard's reads, whose cost does not grow with the store."""
+        return Insights(self.store.database)
 
     def record_of(self, row: JobRow, now: int) -> QueuedTaskRecord:
         return QueuedTaskRecord(row, now, self.tasks.find(row.task_name))

@@ -4,29 +4,34 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, TypedDict
 
-from sqlalchemy import ColumnElement, Text, and_, func, or_, select, union_all
+from sqlalchemy import func, select, union_all
 
 from litestar_queues import values
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.records import ENDINGS, JobRow, JobStatus
+from litestar_queues.records import JobRow, JobStatus
 from litestar_queues.reports import QueueStatistics, Statistics
-from litestar_queues.store import controls, processes
+from litestar_queues.store import controls, processes, search
 from litestar_queues.store.database import Connection
-from litestar_queues.store.job_rows import get_jobs, has_status
-from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement
+from litestar_queues.store.job_rows import get_jobs
+from litestar_queues.store.statements import Dialect, constant, in_namespace, statement
 from litestar_queues.store.tables import jobs
 
 MAX_PAGE = 10_000
 
 
 class JobFilter(TypedDict, total=False):
-    """Which jobs to match. ``since`` and ``until`` bound the time at which a job was created."""
+    """Which jobs to match.
+
+    ``since`` and ``until`` bound the time at which a job was created. ``error`` matches the failed jobs whose error
+    begins with it.
+    """
 
     task_name: str | None
     status: JobStatus | str | None
     queue: str | None
     key: str | None
     schedule_name: str | None
+    error: str | None
     since: datetime | None
     until: datetime | None
 
@@ -45,13 +50,14 @@ def check_filter(given: Mapping[str, Any]) -> dict[str, Any]:
             checked[name] = values.to_timestamp(value, name)
         else:
             checked[name] = values.name(value, name, values.MAX_KEY_LENGTH)
+    if "error" in checked and checked.setdefault("status", "failed") != "failed":
+        raise ConfigurationError("error= matches only failed jobs. Leave out status=, or make it 'failed'.")
     return checked
 
 
 async def list_ids(db: Connection, match: dict[str, Any], before: int, limit: int) -> list[int]:
     """Return the ids, below ``before``, of the newest matching jobs."""
-    rows = await db.fetch(_select_page.variant(match.get("status"), *match), before=before, limit=limit, **match)
-    return [job_id for (job_id,) in rows]
+    return await search.newest_ids(db, match, before, limit)
 
 
 async def list_jobs(db: Connection, match: dict[str, Any], before: int, limit: int) -> list[tuple[JobRow, int]]:
@@ -77,43 +83,9 @@ async def statistics(db: Connection) -> Statistics:
     return Statistics(**counts, queues=[queues[name] for name in sorted(queues)], workers=workers)
 
 
-def _shown_as(sql: Dialect, status: str) -> list[ColumnElement[bool]]:
-    """Return the ways in which a job can have a status, each of which one index answers."""
-    is_due = jobs.c.scheduled_at <= sql.now
-    if status == JobStatus.PENDING:
-        return [has_status("pending"), and_(has_status("scheduled"), is_due)]
-    if status == JobStatus.SCHEDULED:
-        return [and_(has_status("scheduled"), ~is_due)]
-    return [and_(has_status(status), jobs.c.finished_at.is_not(None)) if status in ENDINGS else has_status(status)]
-
-
-def _matches(sql: Dialect, status: str | None, names: tuple[str, ...]) -> list[ColumnElement[bool]]:
-    conditions = [in_namespace(jobs)]
-    for name in names:
-        if name == "status" and status:
-            conditions.append(or_(*_shown_as(sql, status)))
-        elif name == "since":
-            conditions.append(jobs.c.created_at >= param(name))
-        elif name == "until":
-            conditions.append(jobs.c.created_at <= param(name))
-        elif name == "key":
-            has_key = and_(in_namespace(jobs), jobs.c.key == param(name, Text))
-            finished = jobs.c.finished_at
-            conditions.append(or_(and_(has_key, finished.is_(None)), and_(has_key, finished.is_not(None))))
-        else:
-            conditions.append(jobs.c[name] == param(name, Text))
-    return conditions
-
-
-@statement
-def _select_page(sql: Dialect, status: str | None, *names: str) -> Any:
-    matching = select(jobs.c.id).where(*_matches(sql, status, names), jobs.c.id < param("before"))
-    return matching.order_by(jobs.c.id.desc()).limit(param("limit"))
-
-
 @statement
 def _count(sql: Dialect, status: str | None, *names: str) -> Any:
-    return select(func.count()).select_from(jobs).where(*_matches(sql, status, names))
+    return select(func.count()).select_from(jobs).where(in_namespace(jobs), search.matches(sql, status, names))
 
 
 @statement
@@ -130,6 +102,6 @@ def _count_active(sql: Dialect) -> Any:
             .where(way)
             .group_by(jobs.c.queue)
             for status in ("pending", "scheduled", "running")
-            for way in _shown_as(sql, status)
+            for way in search.shown_as(sql, status)
         )
     )

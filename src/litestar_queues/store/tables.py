@@ -61,6 +61,8 @@ jobs = Table(
     sqlite_autoincrement=True,
 )
 
+UNFILED = "('pending', 'running')"
+
 
 def _index(name: str, *columns: Any, where: str, unique: bool = False) -> None:
     only = text(where)
@@ -76,6 +78,9 @@ _index(
 _index("later", _job.scheduled_at, where="status = 'scheduled'")
 _index("running", where="status = 'running'")
 _index("finished", _job.status, _job.finished_at, where="finished_at IS NOT NULL")
+# For searches alone. The empty string keeps PostgreSQL from seeing that it could serve the worker's statements.
+_filed = (_job.status, _job.task_name, _job.queue, _job.id, _job.created_at, _job.scheduled_at)
+_index("filed", *_filed, where=f"status || '' NOT IN {UNFILED}")
 _index("active_key", _job.key, where="key IS NOT NULL AND finished_at IS NULL", unique=True)
 _index("finished_key", _job.key, where="key IS NOT NULL AND finished_at IS NOT NULL")
 _index("by_schedule", _job.schedule_name, _job.id, where="schedule_name IS NOT NULL")
@@ -150,6 +155,20 @@ rate_windows = Table(
     Column("task_name", Name, primary_key=True),
     Column("kind", Name, primary_key=True),
     Column("spent", Text, nullable=False),
+)
+
+# The jobs that ended in each minute, for the dashboard. Waits are in milliseconds.
+tallies = Table(
+    f"{PREFIX}tallies",
+    metadata,
+    Column("namespace", Name, primary_key=True),
+    Column("minute", BigInteger, primary_key=True),
+    Column("completed", BigInteger, nullable=False),
+    Column("failed", BigInteger, nullable=False),
+    Column("total_wait", BigInteger, nullable=False),
+    Column("longest_wait", BigInteger, nullable=False),
+    # In the latest row: every job that ended up to this time is counted.
+    Column("tallied_until", BigInteger, nullable=False),
 )
 
 

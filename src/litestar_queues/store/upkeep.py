@@ -39,9 +39,9 @@ async def find_expired(db: Connection, limit: int) -> list[Outcome]:
     return [Outcome(job, Verdict.EXPIRED, error=EXPIRY_REASON) for job in expired]
 
 
-async def remove_old(db: Connection, retention: dict[str, int], limit: int) -> int:
+async def remove_old(db: Connection, retention: dict[str, int], limit: int, ended_by: int) -> int:
     """Remove finished jobs that have been kept long enough: up to ``limit`` of each ending, and of those with a TTL."""
-    return len(await db.fetch(_remove_old.variant(*retention), limit=limit, **retention))
+    return len(await db.fetch(_remove_old.variant(*retention), limit=limit, ended_by=ended_by, **retention))
 
 
 @statement
@@ -72,6 +72,7 @@ def _remove_old(sql: Dialect, *endings: str) -> Any:
         for ending in endings
     ]
     finished = select(old.c.id).where(in_namespace(old), old.c.finished_at.is_not(None))
+    finished = finished.where(as_filter(old.c.finished_at <= param("ended_by")))
     batches = [
         finished.where(is_old).order_by(order).limit(param("limit")).with_for_update(skip_locked=True).subquery()
         for order, is_old in kinds

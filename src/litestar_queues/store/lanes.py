@@ -1,0 +1,96 @@
+"""Lanes: the jobs of one status, task and queue, which lie side by side in an index.
+
+A search hops from each lane to the next and then looks only into those that it wants, so its cost follows the number
+of lanes and not the number of jobs. Pending jobs are in the index ``lanes``; scheduled and finished ones in ``filed``.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, FromClause, Select, Text, and_, func, select
+from sqlalchemy.sql.expression import literal_column
+
+from litestar_queues.store.database import Connection
+from litestar_queues.store.dialects import POSTGRES
+from litestar_queues.store.job_rows import as_filter, has_status
+from litestar_queues.store.statements import Dialect, constant, in_namespace, statement
+from litestar_queues.store.tables import UNFILED, jobs
+
+
+class Lane(NamedTuple):
+    status: str
+    task_name: str
+    queue: str
+
+    def fits(self, match: Mapping[str, Any]) -> bool:
+        return (self.task_name, self.queue) == (match.get("task_name", self.task_name), match.get("queue", self.queue))
+
+
+async def find_pending(db: Connection) -> list[Lane]:
+    return [Lane(*row[:3]) for row in await db.fetch(_select_heads.variant(True, "task_name", "queue"))]
+
+
+async def find_filed(db: Connection) -> list[Lane]:
+    return [Lane(*row[:3]) for row in await db.fetch(_select_heads.variant(False, "status", "task_name", "queue"))]
+
+
+async def find_oldest_pending(db: Connection) -> list[tuple[Lane, int]]:
+    """Return each pending lane, once for each priority in it, with the earliest due time there."""
+    heads = await db.fetch(_select_heads.variant(True, "task_name", "queue", "priority"))
+    return [(Lane(*lane), due) for *lane, due in heads]
+
+
+def given_lanes(sql: Dialect) -> FromClause:
+    """The parameter ``rows``, a list of lanes, as a table."""
+    return sql.rows(status=Text, task_name=Text, queue=Text)
+
+
+def last_in_lane(sql: Dialect, lanes: FromClause, pending: bool) -> Select[Any]:
+    """The ids in the enclosing query's lane, from its end. In a filed lane that is newest first."""
+    job = jobs.c
+    columns = ("task_name", "queue") if pending else ("status", "task_name", "queue")
+    order = (job.priority, job.scheduled_at.desc(), job.id.desc()) if pending else (job.id.desc(),)
+    in_lane = select(job.id).where(_is_indexed(jobs, pending), *_same(sql, jobs, lanes, columns))
+    return in_lane.order_by(job.queue.desc(), *order).correlate(lanes)
+
+
+def pinned(sql: Dialect, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
+    """``column = value``, in a query ordered by that column first.
+
+    Given an equality, PostgreSQL drops the column from the order, and may then walk the whole of some other index.
+    """
+    return column.between(value, value) if sql is POSTGRES else column == value
+
+
+def _same(sql: Dialect, table: FromClause, other: FromClause, names: Sequence[str]) -> list[ColumnElement[bool]]:
+    return [
+        pinned(sql, table.c[name], other.c[name]) if name == "queue" else table.c[name] == other.c[name]
+        for name in names
+    ]
+
+
+def _is_indexed(table: FromClause, pending: bool) -> ColumnElement[bool]:
+    if pending:
+        return has_status("pending", table)
+    return and_(in_namespace(table), table.c.status.concat(constant("")).op("NOT IN")(literal_column(UNFILED)))
+
+
+@statement
+def _select_heads(sql: Dialect, pending: bool, *names: str) -> Any:
+    """The first job of each run of equal ``names`` in the index."""
+    head, other = jobs.alias("head"), jobs.alias("other")
+    job = other.c
+    order = [job.task_name, job.queue, job.priority.desc(), job.scheduled_at] if pending else [job[n] for n in names]
+
+    def first(*conditions: ColumnElement[bool]) -> Any:
+        found = select(job.id).where(_is_indexed(other, pending), *conditions).correlate(head)
+        return found.order_by(*order).limit(1).scalar_subquery()
+
+    def is_past(name: str) -> ColumnElement[bool]:
+        return job[name] < head.c[name] if name == "priority" else job[name] > head.c[name]
+
+    hops = [first(*_same(sql, other, head, names[:place]), is_past(name)) for place, name in enumerate(names)]
+    heads = select(first().label("id")).cte("heads", recursive=True)
+    heads = heads.union_all(select(func.coalesce(*reversed(hops))).where(head.c.id == heads.c.id))
+    shown = select(jobs.c.status, jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at)
+    return shown.where(sql.among(jobs.c.id, select(heads.c.id)), as_filter(in_namespace(jobs)))
