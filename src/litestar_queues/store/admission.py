@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import msgspec
-from sqlalchemy import func, select, update
+from sqlalchemy import func, select
 
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.records import JobRow
@@ -13,7 +13,7 @@ from litestar_queues.store import limits
 from litestar_queues.store.database import Connection
 from litestar_queues.store.endings import Outcome, Verdict
 from litestar_queues.store.job_rows import has_status
-from litestar_queues.store.statements import Dialect, statement, types_of
+from litestar_queues.store.statements import Dialect, statement
 from litestar_queues.store.tables import jobs
 from litestar_queues.tasks.options import Limits
 
@@ -123,6 +123,4 @@ def _count_running(sql: Dialect) -> Any:
 
 @statement
 def _move(sql: Dialect) -> Any:
-    given = sql.rows(**types_of(jobs, _MOVED))
-    changes = {name: given.c[name] for name in _MOVED[2:]}
-    return update(jobs).where(jobs.c.id == given.c.id, jobs.c.fence == given.c.fence).values(changes)
+    return sql.update_rows(jobs, _MOVED[:2], _MOVED[2:])

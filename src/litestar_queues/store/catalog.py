@@ -14,7 +14,7 @@ from litestar_queues.reports import ScheduleInfo
 from litestar_queues.schedules.config import Grid
 from litestar_queues.store import inserts, job_rows, occurrences, processes
 from litestar_queues.store.database import Connection
-from litestar_queues.store.occurrences import COLUMNS, EXISTS, FIELDS, IS_ITS_OCCURRENCE, RETIRED, ScheduleRow
+from litestar_queues.store.occurrences import COLUMNS, EXISTS, FIELDS, RETIRED, ScheduleRow, is_its_occurrence
 from litestar_queues.store.statements import NAMESPACE, Dialect, in_namespace, param, statement, types_of
 from litestar_queues.store.tables import jobs, schedules
 from litestar_queues.tasks.definition import ScheduleDefinition
@@ -200,7 +200,7 @@ def _delete_undeclared(sql: Dialect) -> Any:
 def _select(sql: Dialect, by_name: bool) -> Any:
     name = schedules.c.name
     wanted = sql.among(name, sql.values("names", Text)) if by_name else name > param("after", Text)
-    due = select(jobs.c.scheduled_at).where(IS_ITS_OCCURRENCE).scalar_subquery()
+    due = select(jobs.c.scheduled_at).where(is_its_occurrence(jobs)).scalar_subquery()
     return select(*COLUMNS, due).where(EXISTS, wanted).order_by(name).limit(param("limit"))
 
 

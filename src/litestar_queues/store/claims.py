@@ -229,7 +229,7 @@ def _survey(sql: Dialect) -> Any:
     ).select_from(seen)
 
 
-def lane_heads() -> Select[Any]:
+def lane_heads(sql: Dialect) -> Select[Any]:
     """Hop through the index from the head of one lane to the next, whatever lies between."""
     head, other = jobs.alias("head"), jobs.alias("other")
 
@@ -240,13 +240,13 @@ def lane_heads() -> Select[Any]:
     heads = select(first().label("id")).cte("heads", recursive=True)
     next_queue = first(other.c.task_name == head.c.task_name, other.c.queue > head.c.queue)
     next_task = first(other.c.task_name > head.c.task_name)
-    heads = heads.union_all(select(func.coalesce(next_queue, next_task)).where(head.c.id == heads.c.id))
+    heads = heads.union_all(select(func.coalesce(next_queue, next_task)).where(sql.looked_up(head.c.id, heads.c.id)))
     return select(heads.c.id)
 
 
 @statement
 def _select_lanes(sql: Dialect) -> Any:
-    is_head = sql.among(jobs.c.id, lane_heads())
+    is_head = sql.among(jobs.c.id, lane_heads(sql))
     return select(jobs.c.task_name, jobs.c.queue).where(is_head, _is_served(sql, jobs)).order_by(*_in_order(jobs))
 
 

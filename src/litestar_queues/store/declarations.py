@@ -15,9 +15,9 @@ from sqlalchemy import Text, select, true
 from litestar_queues.records import JobRow
 from litestar_queues.store import catalog, job_rows, occurrences, processes
 from litestar_queues.store.database import Connection
-from litestar_queues.store.occurrences import IS_ITS_OCCURRENCE, RETIRED, ScheduleRow
+from litestar_queues.store.occurrences import RETIRED, ScheduleRow, with_occurrences
 from litestar_queues.store.statements import NAMESPACE, Dialect, in_namespace, statement
-from litestar_queues.store.tables import declarations, jobs, schedules
+from litestar_queues.store.tables import declarations, schedules
 from litestar_queues.tasks.definition import ScheduleDefinition
 
 logger = logging.getLogger(__name__)
@@ -117,8 +117,7 @@ async def reconcile(db: Connection, code: Code, standing: Standing) -> list[str]
 @statement
 def _select_declared(sql: Dialect) -> Any:
     state = (schedules.c[name] for name in ("name", "fingerprint", "paused", "deleted", "outvoted"))
-    with_occurrence = schedules.outerjoin(jobs, IS_ITS_OCCURRENCE)
-    query = select(*state, sql.now, *job_rows.COLUMNS).select_from(with_occurrence)
+    query = select(*state, sql.now, *job_rows.COLUMNS).select_from(with_occurrences(sql))
     return query.where(in_namespace(schedules), schedules.c.declared)
 
 

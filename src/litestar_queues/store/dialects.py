@@ -42,6 +42,10 @@ class PostgresDialect(Dialect):
     def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:
         return column == any_(func.array(choices.scalar_subquery()))
 
+    def looked_up(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
+        # A plain equality lets a plan that was made while the table was tiny walk all of it, once per row.
+        return column == any_(postgresql.array([value]))
+
     def returning_ids(self, insert: Any) -> Any:
         new = insert.returning(insert.table.c.id).cte("new")
         return select(func.array_agg(new.c.id), self.now, self.wake)
@@ -82,6 +86,9 @@ class SqliteDialect(Dialect):
 
     def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:
         return column.in_(choices)
+
+    def looked_up(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
+        return column == value
 
     def returning_ids(self, insert: Any) -> Any:
         return insert.returning(insert.table.c.id, self.now)

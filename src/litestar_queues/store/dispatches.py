@@ -11,7 +11,6 @@ from sqlalchemy import (
     BigInteger,
     ColumnElement,
     FromClause,
-    Integer,
     Text,
     and_,
     case,
@@ -169,9 +168,7 @@ def _reserve(sql: Dialect, afresh: bool) -> Any:
 
 @statement
 def _record(sql: Dialect) -> Any:
-    given = sql.rows(id=BigInteger, number=Integer, name=Text, check_at=BigInteger)
-    is_latest = and_(jobs.c.id == given.c.id, jobs.c.dispatch_number == given.c.number)
-    return update(jobs).where(is_latest).values(dispatch_name=given.c.name, dispatch_check_at=given.c.check_at)
+    return sql.update_rows(jobs, ("id", "dispatch_number"), ("dispatch_name", "dispatch_check_at"))
 
 
 @statement

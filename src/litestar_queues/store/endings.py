@@ -6,7 +6,6 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import BigInteger, Integer, Text, update
 
 from litestar_queues.records import Failure, JobRow
 from litestar_queues.store import job_rows, limits, occurrences
@@ -154,16 +153,6 @@ def _add_failure(job: JobRow, failure: Failure) -> None:
 
 @statement
 def _complete(sql: Dialect) -> Any:
-    given = sql.rows(id=BigInteger, fence=Integer, result=Text)
-    return (
-        update(jobs)
-        .where(jobs.c.id == given.c.id, jobs.c.fence == given.c.fence)
-        .values(
-            status=constant("completed"),
-            fence=jobs.c.fence + constant(1),
-            finished_at=sql.now,
-            result=given.c.result,
-            error=None,
-            worker_id=None,
-        )
+    return sql.update_rows(jobs, ("id", "fence"), ["result"]).values(
+        status=constant("completed"), fence=jobs.c.fence + constant(1), finished_at=sql.now, error=None, worker_id=None
     )

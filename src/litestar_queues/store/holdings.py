@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Integer, Text, select, update
+from sqlalchemy import Text, select
 
 from litestar_queues.records import JobRow
 from litestar_queues.store import job_rows
@@ -34,5 +34,4 @@ def _select_held(sql: Dialect) -> Any:
 
 @statement
 def _save_progress(sql: Dialect) -> Any:
-    given = sql.rows(id=BigInteger, fence=Integer, progress=Text)
-    return update(jobs).where(jobs.c.id == given.c.id, jobs.c.fence == given.c.fence).values(progress=given.c.progress)
+    return sql.update_rows(jobs, ("id", "fence"), ["progress"])

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, FromClause, Text, and_, select, true, update
+from sqlalchemy import BigInteger, ColumnElement, FromClause, Text, and_, select, true
 
 from litestar_queues.records import JobRow
 from litestar_queues.store.database import Connection, Rows
-from litestar_queues.store.statements import Dialect, constant, in_namespace, statement, types_of
+from litestar_queues.store.statements import Dialect, constant, in_namespace, statement
 from litestar_queues.store.tables import jobs
 
 COLUMNS = [jobs.c[name] for name in JobRow.__struct_fields__]
@@ -89,6 +89,4 @@ def _select_active(sql: Dialect, lock: bool) -> Any:
 
 @statement
 def _rewrite(sql: Dialect) -> Any:
-    given = sql.rows(**types_of(jobs, _CHANGING))
-    changes = {name: given.c[name] for name in _CHANGING if name != "id"}
-    return update(jobs).where(jobs.c.id == given.c.id).values(changes).returning(sql.wake)
+    return sql.update_rows(jobs, _CHANGING[:1], _CHANGING[1:]).returning(sql.wake)

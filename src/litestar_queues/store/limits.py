@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
-from sqlalchemy import Text, select, true, update
+from sqlalchemy import Text, select, true
 
 from litestar_queues.store.database import Connection
-from litestar_queues.store.statements import NAMESPACE, Dialect, constant, in_namespace, param, statement
+from litestar_queues.store.statements import NAMESPACE, Dialect, constant, param, statement
 from litestar_queues.store.tables import rate_windows
 from litestar_queues.tasks.options import Rate
 from litestar_queues.values import micros
@@ -53,8 +53,8 @@ async def lock_windows(db: Connection, kind: Kind, rates: Mapping[str, Rate]) ->
 
 
 async def save_windows(db: Connection, kind: Kind, windows: Mapping[str, Window]) -> None:
-    if rows := [(name, msgspec.json.encode(window.entries).decode()) for name, window in windows.items()]:
-        await db.fetch(_save, kind=kind, rows=rows)
+    if rows := [(name, kind, msgspec.json.encode(window.entries).decode()) for name, window in windows.items()]:
+        await db.fetch(_save, rows=rows)
 
 
 @statement
@@ -68,10 +68,4 @@ def _lock(sql: Dialect) -> Any:
 
 @statement
 def _save(sql: Dialect) -> Any:
-    given = sql.rows(task_name=Text, spent=Text)
-    window = rate_windows.c
-    return (
-        update(rate_windows)
-        .where(in_namespace(rate_windows), window.task_name == given.c.task_name, window.kind == param("kind", Text))
-        .values(spent=given.c.spent)
-    )
+    return sql.update_rows(rate_windows, ("task_name", "kind"), ["spent"])

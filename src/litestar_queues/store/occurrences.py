@@ -6,14 +6,14 @@ from functools import lru_cache
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, Text, and_, func, select, update
+from sqlalchemy import ColumnElement, FromClause, Text, and_, func, select
 
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.records import JobRow, NewJob
 from litestar_queues.schedules.config import Grid
 from litestar_queues.store import inserts, job_rows
 from litestar_queues.store.database import Connection
-from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement, types_of
+from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs, schedules
 from litestar_queues.tasks.options import OCCURRENCE_PREFIX, JobTemplate
 
@@ -64,11 +64,19 @@ COLUMNS = [schedules.c[name] for name in FIELDS]
 _ADVANCING = ("name", "slot", "spent_slot", "last_run", "last_status", "failure_streak")
 
 EXISTS = and_(in_namespace(schedules), ~schedules.c.deleted, schedules.c.fingerprint != constant(RETIRED))
-IS_ITS_OCCURRENCE: ColumnElement[bool] = and_(
-    in_namespace(jobs),
-    jobs.c.key == constant(OCCURRENCE_PREFIX).concat(schedules.c.name),
-    jobs.c.finished_at.is_(None),
-)
+
+
+def with_occurrences(sql: Dialect) -> FromClause:
+    """Schedules, each beside its active job if it has one."""
+    found = jobs.alias("found")
+    return schedules.outerjoin(
+        jobs, sql.among(jobs.c.id, select(found.c.id).where(is_its_occurrence(found)).correlate(schedules))
+    )
+
+
+def is_its_occurrence(job: FromClause) -> ColumnElement[bool]:
+    has_its_key = job.c.key == constant(OCCURRENCE_PREFIX).concat(schedules.c.name)
+    return and_(in_namespace(job), has_its_key, job.c.finished_at.is_(None))
 
 
 async def lock_schedules(db: Connection, names: Iterable[str]) -> list[ScheduleRow]:
@@ -164,15 +172,12 @@ def _lock(sql: Dialect) -> Any:
 
 @statement
 def _update(sql: Dialect, fields: tuple[str, ...]) -> Any:
-    given = sql.rows(**types_of(schedules, fields))
-    changes = {name: given.c[name] for name in fields if name != "name"}
-    return update(schedules).where(in_namespace(schedules), schedules.c.name == given.c.name).values(changes)
+    return sql.update_rows(schedules, fields[:1], fields[1:])
 
 
 @statement
 def _write_payloads(sql: Dialect) -> Any:
-    given = sql.rows(**types_of(jobs, ["id", "payload"]))
-    return update(jobs).where(jobs.c.id == given.c.id).values(payload=given.c.payload)
+    return sql.update_rows(jobs, ["id"], ["payload"])
 
 
 @statement

@@ -5,7 +5,19 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, cast
 
-from sqlalchemy import BigInteger, ColumnElement, FromClause, Select, Table, Text, bindparam, literal_column
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    FromClause,
+    Select,
+    Table,
+    Text,
+    Update,
+    bindparam,
+    case,
+    literal_column,
+    update,
+)
 from sqlalchemy.engine import Dialect as CoreDialect
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.types import TypeEngine
@@ -63,6 +75,23 @@ class Dialect(ABC):
     @abstractmethod
     def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:
         """``column IN choices``, with the choices worked out once and each looked up by index."""
+
+    @abstractmethod
+    def looked_up(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
+        """``column = value`` in a join, where the column's table must be probed by index and never scanned."""
+
+    def update_rows(self, table: Table, match: Sequence[str], changes: Sequence[str]) -> Update:
+        """An UPDATE from the parameter ``rows``, whose tuples hold the columns to match and then those to change."""
+        given = self.rows(**types_of(table, [*match, *changes]))
+        wanted: dict[str, ColumnElement[Any]] = {name: given.c[name] for name in match}
+        if "namespace" in table.primary_key.columns:
+            # Made to depend on the row, or the planner could start from the whole namespace.
+            wanted["namespace"] = case((given.c[match[0]].is_not(None), NAMESPACE))
+        conditions = (
+            self.looked_up(table.c[name], value) if table.c[name].primary_key else table.c[name] == value
+            for name, value in wanted.items()
+        )
+        return update(table).where(*conditions).values({name: given.c[name] for name in changes})
 
     @abstractmethod
     def returning_ids(self, insert: Any) -> Any:

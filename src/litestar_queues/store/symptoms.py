@@ -9,7 +9,7 @@ from litestar_queues.store.claims import lane_heads
 from litestar_queues.store.database import Connection
 from litestar_queues.store.job_rows import as_filter, has_status
 from litestar_queues.store.limits import Window
-from litestar_queues.store.occurrences import EXISTS, IS_ITS_OCCURRENCE
+from litestar_queues.store.occurrences import EXISTS, with_occurrences
 from litestar_queues.store.processes import is_lost
 from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs, rate_windows, schedules
@@ -85,7 +85,7 @@ def _select_lanes(sql: Dialect) -> Any:
         jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at, as_filter(is_dispatched).label("sent"), check_at
     )
     samples = [
-        shown.where(sql.among(jobs.c.id, lane_heads().limit(_SAMPLE))),
+        shown.where(sql.among(jobs.c.id, lane_heads(sql).limit(_SAMPLE))),
         # Only a worker makes a due job pending.
         shown.where(has_status("scheduled"), jobs.c.scheduled_at <= sql.now).order_by(jobs.c.scheduled_at),
         shown.where(is_lost(sql)),
@@ -152,4 +152,4 @@ def _select_overdue(sql: Dialect) -> Any:
         or_(jobs.c.id.is_(None), and_(is_late, is_waiting)),
     )
     due = func.coalesce(jobs.c.scheduled_at, schedules.c.slot)
-    return _first_enabled(has_stalled, due, jobs.c.queue).select_from(schedules.outerjoin(jobs, IS_ITS_OCCURRENCE))
+    return _first_enabled(has_stalled, due, jobs.c.queue).select_from(with_occurrences(sql))

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 _BUSY_SURVEY_INTERVAL = 0.1
 _PROGRESS_INTERVAL = 0.25
-_LARGE_BATCH, _MOST_UNSENT = 50, 1000
+_LARGE_BATCH = 700
 # Jobs that show but cannot be taken are being claimed by another worker.
 _CONTENDED_PAUSE = 0.02
 _LONGEST_ERROR_PAUSE = 1.0
@@ -135,11 +135,11 @@ class Pump:
                 await outcomes.send(self._trade)
             return
         self._claim_at = math.inf
-        if demand.by_lane or (outcomes.unsent.size < _LARGE_BATCH and not outcomes.is_sending):
+        if demand.by_lane or demand.most == demand.free_slots:
             await self._take(await outcomes.send(partial(self._trade, demand=demand)), demand)
             return
-        # Under a backlog, outcomes go on a connection of their own, so that the database does both halves at once.
-        if not outcomes.is_sending or outcomes.unsent.size >= _MOST_UNSENT:
+        # While quick jobs pour in, outcomes go in large batches beside the claims, and the database does both at once.
+        if outcomes.unsent.size >= _LARGE_BATCH:
             await outcomes.send_aside(self._trade)
         await self._take(await self._trade(Endings([], []), demand), demand)
 
@@ -160,7 +160,7 @@ class Pump:
         now = monotonic()
         self.slots.outcomes.unsent.others.extend(claim.refused)
         if demand.promote:
-            self._promote_at, self._survey_at = math.inf, 0.0
+            self._promote_at, self._surveyed_at = math.inf, now
         if claim.more:
             self._claim_at = 0.0
             self._survey_soon()
