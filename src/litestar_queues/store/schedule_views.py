@@ -10,7 +10,7 @@ from litestar_queues.records import JobStatus
 from litestar_queues.reports import Run, ScheduleView
 from litestar_queues.store import catalog, lanes
 from litestar_queues.store.database import Connection
-from litestar_queues.store.occurrences import EXISTS, IS_ITS_OCCURRENCE
+from litestar_queues.store.occurrences import EXISTS, is_its_occurrence
 from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs, schedules
 from litestar_queues.values import to_datetime, to_datetime_or_none
@@ -66,6 +66,6 @@ def _select_runs(sql: Dialect) -> Any:
 
 @statement
 def _select_active(sql: Dialect) -> Any:
-    occurrence = (select(column).where(IS_ITS_OCCURRENCE).scalar_subquery() for column in (jobs.c.id, jobs.c.status))
     is_named = sql.among(schedules.c.name, sql.values("names", Text))
-    return select(schedules.c.name, *occurrence).where(in_namespace(schedules), is_named)
+    active = select(schedules.c.name, jobs.c.id, jobs.c.status).select_from(with_occurrences(sql))
+    return active.where(in_namespace(schedules), is_named)
