@@ -49,7 +49,7 @@ class Pump:
         self._tasks: object = None
         self._poll_interval = values.seconds(service.config.worker.poll_interval, "poll_interval")
         self._is_claiming = True
-        self._by_lane = self._has_work = False
+        self._by_lane = self._has_work = self._has_backlog = False
         self._claim_at = self._survey_at = self._progress_at = 0.0
         self._surveyed_at = self._doubt_until = 0.0
         self._promote_at = math.inf
@@ -83,7 +83,7 @@ class Pump:
                 if not pause:
                     logger.error("The worker will keep trying. %s", error, exc_info=not isinstance(error, StoreError))
                 self._doubt_until = monotonic() + _DOUBT_SECONDS
-                self._claim_at = self._survey_at = 0.0
+                self._claim_at, self._survey_at, self._has_backlog = 0.0, 0.0, False
                 await asyncio.sleep(pause := min(2 * pause or 0.05, _LONGEST_ERROR_PAUSE))
                 continue
             if pause:
@@ -135,7 +135,7 @@ class Pump:
                 await outcomes.send(self._trade)
             return
         self._claim_at = math.inf
-        if demand.by_lane or demand.most == demand.free_slots:
+        if demand.by_lane or demand.most == demand.free_slots or not self._has_backlog:
             await self._take(await outcomes.send(partial(self._trade, demand=demand)), demand)
             return
         # While quick jobs pour in, outcomes go in large batches beside the claims, and the database does both at once.
@@ -159,6 +159,7 @@ class Pump:
     async def _take(self, claim: Claim, demand: Demand) -> None:
         now = monotonic()
         self.slots.outcomes.unsent.others.extend(claim.refused)
+        self._has_backlog = claim.more
         if demand.promote:
             self._promote_at, self._surveyed_at = math.inf, now
         if claim.more:
