@@ -1,8 +1,21 @@
 """The ``litestar queues`` commands."""
 
-import click
+import rich_click as click
+
+from litestar_queues.cli import jobs, schedules, upkeep, worker
 
 
 @click.group()
 def queues() -> None:
     """Run and manage background jobs and schedules."""
+
+
+queues.add_command(worker.worker)
+queues.add_command(jobs.enqueue)
+queues.add_command(jobs.jobs)
+queues.add_command(schedules.schedules)
+queues.add_command(upkeep.status)
+queues.add_command(upkeep.pause)
+queues.add_command(upkeep.resume)
+queues.add_command(upkeep.run_maintenance)
+queues.add_command(upkeep.migrate)

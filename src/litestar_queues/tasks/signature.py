@@ -77,6 +77,10 @@ class Signature:
             kwargs = {name: keyword[name].decode(raw) for name, raw in kwargs.items()}
         return list(map(Codec.decode, positional, args)), kwargs
 
+    def codecs(self, count: int, *keywords: str) -> tuple[list[Codec], dict[str, Codec]]:
+        """Return what carries each argument of a call with so many positional ones and these keywords."""
+        return self._shape(count, *keywords)
+
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return self._given.bind(*args, **kwargs).arguments
 

@@ -1,0 +1,92 @@
+"""Durations, times and a task's arguments, as people type them."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, time, timedelta
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import msgspec
+import pytimeparse2
+from dateutil import parser
+
+from litestar_queues import values
+from litestar_queues.errors import ConfigurationError, PayloadError
+from litestar_queues.tasks.definition import Task
+
+_DAYS_FROM_TODAY = {"yesterday": -1, "today": 0, "tomorrow": 1}
+_RELATIVE = re.compile(r"in (?P<ahead>.+)|(?P<ago>.+) ago")
+_KEYWORD = re.compile(r"([^\W\d]\w*)=(.*)", re.DOTALL)
+_LONGEST = 100
+
+
+def duration(text: str) -> float:
+    """Read ``90``, ``90s``, ``1h30m`` or ``2 days`` as seconds. As an option's ``type``, it names that in errors."""
+    # "1:30" could be hours and minutes, or minutes and seconds.
+    parsed = pytimeparse2.parse(text.strip()) if len(text) < _LONGEST and text.count(":") != 1 else None
+    if not isinstance(parsed, int | float):
+        raise ConfigurationError(f"{values.brief(text)} is not a duration. Write it like 90s, 15m, 1h30m or '2 days'.")
+    return values.seconds(parsed, "A duration")
+
+
+def moment(text: str | None, option: str, zone: str = "UTC", *, end_of_day: bool = False) -> datetime | None:
+    """Read a time, in ``zone`` unless it has an offset. A day without a time means its start, or else its end."""
+    if text is None:
+        return None
+    words, now = " ".join(text.split()).lower(), datetime.now(ZoneInfo(zone))
+    midnight = datetime.combine(now, time.min, now.tzinfo)
+    try:
+        if words == "now":
+            return now
+        if relative := _RELATIVE.fullmatch(words):
+            ahead = duration(relative["ahead"]) if relative["ahead"] else -duration(relative["ago"])
+            return now.astimezone(UTC) + timedelta(seconds=ahead)
+        day, _, rest = words.partition(" ")
+        if day in _DAYS_FROM_TODAY:
+            words = f"{now.date() + timedelta(days=_DAYS_FROM_TODAY[day])} {rest}"
+        parsed, has_time = _parse_date(words.upper(), midnight)
+    except (ValueError, OverflowError, parser.UnknownTimezoneWarning):
+        raise ConfigurationError(
+            f"{option} is not a time with one clear meaning: {values.brief(text)}. "
+            "Write it like 2030-01-31, '2030-01-31 09:00', 2030-01-31T09:00+01:00, yesterday, '2h ago' or 'in 10m'."
+        ) from None
+    return datetime.combine(parsed, time.max, parsed.tzinfo) if end_of_day and not has_time else parsed
+
+
+def call_of(task: Task[..., Any], words: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
+    """Read ``VALUE`` and ``NAME=VALUE`` words. A value is JSON where the parameter takes that, and otherwise text."""
+    keywords = [found.groups() for word in words if (found := _KEYWORD.fullmatch(word))]
+    args, kwargs = [word for word in words if not _KEYWORD.fullmatch(word)], dict(keywords)
+    if len(kwargs) < len(keywords):
+        raise PayloadError("An argument is given twice. Give each name once.")
+    positional, keyword = task.signature.codecs(len(args), *kwargs)
+
+    def read(codec: Any, text: str) -> Any:
+        with suppress(PayloadError, RecursionError, UnicodeError):
+            return codec.decode(text)
+        if text.lstrip().startswith(("{", "[")) and str not in codec.exact_types:
+            return codec.decode(text)
+        with suppress(PayloadError):
+            return codec.decode(msgspec.json.encode(text))
+        return codec.decode(text.strip().lower()) if text.strip().lower() in ("true", "false") else codec.check(text)
+
+    return list(map(read, positional, args)), {name: read(keyword[name], text) for name, text in kwargs.items()}
+
+
+def _parse_date(text: str, midnight: datetime) -> tuple[datetime, bool]:
+    """Return the time and whether an hour was given. Raise where the parser would have to guess."""
+    # The parser gives "UTC+2" the sign that POSIX does, which is the opposite of what people mean.
+    text = re.sub(r"(UTC|GMT)(?=[+-])", "", text)
+    if len(text) > _LONGEST:
+        raise ValueError(text)
+    with warnings.catch_warnings(action="error"):
+        parsed = parser.parse(text, midnight)
+        # Whatever was left out follows the default.
+        one, other = (parser.parse(text, datetime(2000, n, n, n, tzinfo=UTC)) for n in (1, 3))
+        has_month, has_day, has_time = one.month == other.month, one.day == other.day, one.hour == other.hour
+        is_ambiguous = not re.match(r"\d{4}", text) and parsed != parser.parse(text, midnight, dayfirst=True)
+    if is_ambiguous or has_month != has_day or not (has_day or has_time):
+        raise ValueError(text)
+    return parsed, has_time

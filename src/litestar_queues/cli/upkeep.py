@@ -1,0 +1,108 @@
+"""Commands on the queue as a whole: status, maintenance, migration, and pausing."""
+
+from collections.abc import Sequence
+
+import msgspec
+import rich_click as click
+
+from litestar_queues import values
+from litestar_queues.cli.output import Output, age, counted, details, state, table
+from litestar_queues.cli.parameters import duration
+from litestar_queues.cli.running import Failure, with_service
+from litestar_queues.maintenance import PHASES, QueueMaintenanceService
+from litestar_queues.records import JobStatus
+from litestar_queues.service import QueueService
+
+
+@click.command()
+@with_service()
+async def status(service: QueueService, output: Output) -> None:
+    """Count the jobs, and list the queues and the live workers."""
+    found = await service.get_statistics()
+    where = {"store": service.store.database.label, "namespace": service.config.namespace}
+    counts = ", ".join(f"{getattr(found, each):,} {each}" for each in JobStatus if getattr(found, each))
+    queues = table(
+        ("Queue", "State", "Pending", "Scheduled", "Running", "Longest wait"),
+        (
+            (
+                each.name,
+                state("paused" if each.paused else "active"),
+                *(f"{count:,}" for count in (each.pending, each.scheduled, each.running)),
+                age(each.oldest_due),
+            )
+            for each in found.queues
+        ),
+    )
+    workers = table(
+        ("Worker", "Queues", "Concurrency", "Up for"),
+        (
+            (f"{each.host}:{each.pid}", ", ".join(each.queues or ["all"]), each.concurrency, age(each.started_at))
+            for each in found.workers
+        ),
+    )
+    summary = {"Store": where["store"], "Namespace": where["namespace"], "Jobs": counts or "none"}
+    output.report(
+        where | msgspec.structs.asdict(found),
+        details(summary | {"Workers": len(found.workers) or "none"}),
+        *(part for each in (queues, workers) if each.row_count for part in (" ", each)),
+    )
+
+
+@click.command("run-maintenance")
+@click.option("--phase", "phases", multiple=True, help=f"One of {', '.join(PHASES)}. Repeat it, or use commas.")
+@click.option("--time-budget", type=duration, default="20s", show_default=True, help="Leave the rest after this long.")
+@with_service()
+async def run_maintenance(service: QueueService, output: Output, phases: Sequence[str], time_budget: float) -> None:
+    """Repair schedules, recover lost jobs and remove old records. Workers do this by themselves."""
+    named = [phase for given in phases for phase in given.split(",")]
+    summaries = await QueueMaintenanceService(service, time_budget=time_budget).run(named or None)
+    rows = (
+        (phase, state("failed" if each.errors else "done" if each.finished else "unfinished"), each.changed)
+        for phase, each in summaries.items()
+    )
+    output.report(summaries, table(("Phase", "Outcome", "Changed"), rows))
+    if errors := [f"{phase}: {error}" for phase, each in summaries.items() for error in each.errors]:
+        raise Failure("\n".join(errors))
+
+
+@click.command()
+@with_service(auto_migrate=True)
+async def migrate(service: QueueService, output: Output) -> None:
+    """Create the queue's tables, or bring them up to date."""
+    store, version = service.store.database.label, service.store.schema.version
+    output.report({"store": store, "version": version}, f"{store} is up to date, at schema version {version}.")
+
+
+@click.command()
+@click.argument("queue")
+@with_service()
+async def pause(service: QueueService, output: Output, queue: str) -> None:
+    """Keep workers from starting a queue's jobs. Running jobs finish."""
+    queue, hint = await _look_up(service, queue)
+    changed = await service.pause_queue(queue)
+    sentence = f"Paused the queue {queue!r}." if changed else f"The queue {queue!r} was already paused."
+    output.report({"queue": queue, "paused": True, "changed": changed}, sentence + hint)
+
+
+@click.command()
+@click.argument("queue")
+@with_service()
+async def resume(service: QueueService, output: Output, queue: str) -> None:
+    """Let workers start a paused queue's jobs again."""
+    queue, hint = await _look_up(service, queue)
+    changed = await service.resume_queue(queue)
+    if hint and not changed:
+        raise Failure(f"The queue {queue!r} is not paused.{hint}")
+    waiting = counted(await service.count_jobs(queue=queue, status="pending"), "job")
+    sentence = (
+        f"Resumed the queue {queue!r}, with {waiting} due." if changed else f"The queue {queue!r} was not paused."
+    )
+    output.report({"queue": queue, "paused": False, "changed": changed}, sentence)
+
+
+async def _look_up(service: QueueService, given: str) -> tuple[str, str]:
+    """Return a queue's name, and a warning if nothing uses it. Any name may come into use, so none is refused."""
+    name = values.name(given, "A queue's name")
+    known = {each.template.queue for each in service.tasks.by_name.values()}
+    known.update(each.name for each in (await service.get_statistics()).queues)
+    return name, "" if name in known else f" No task or active job uses it.{values.suggestion(name, known)}"
