@@ -40,7 +40,7 @@ class GoogleAccess:
     api_timeout: Duration = 5
 
     def __post_init__(self) -> None:
-        self.api_url = _secure_url(self.api_url, "api_url")
+        self.api_url = secure_url(self.api_url, "api_url")
         _duration_within(self.api_timeout, "api_timeout", 0.01, 60)
         if self.token_provider is not None and not callable(self.token_provider):
             raise ConfigurationError("token_provider must be a function that returns an access token, not a token.")
@@ -111,7 +111,7 @@ class CloudTasksConfig(GoogleAccess):
             queue: _resource(path, f"queue_paths[{queue!r}]", _QUEUE_PATH, "queues/QUEUE")
             for queue, path in self.queue_paths.items()
         }
-        self.service_url = _secure_url(self.service_url, "service_url")
+        self.service_url = secure_url(self.service_url, "service_url")
         address = urlsplit(self.service_url)
         if "_queues" in address.path.split("/"):
             raise ConfigurationError(f"service_url is the app's own address: end {self.service_url!r} before /_queues.")
@@ -172,7 +172,7 @@ class EndpointConfig:
         accounts = _words(self.service_accounts, "service_accounts")
         self.service_accounts = tuple(_account(account, "service_accounts") for account in accounts)
         self.audience = _words(self.audience, "audience")
-        self.jwks_url = _secure_url(self.jwks_url, "jwks_url")
+        self.jwks_url = secure_url(self.jwks_url, "jwks_url")
         if self.audience and not self.service_accounts:
             raise ConfigurationError(
                 "EndpointConfig has an audience but no service_accounts. Any Google account can get a token for "
@@ -199,7 +199,7 @@ class EndpointConfig:
 
 def signing_key(secret: str) -> bytes:
     """The HMAC key inside a Standard Webhooks secret. No error repeats the secret."""
-    remedy = "`litestar queues make-secret` prints a good one."
+    remedy = "Make one with litestar_queues.make_secret(), or with `litestar queues make-secret`."
     encoded = secret.strip().removeprefix(SECRET_PREFIX).rstrip("=")
     try:
         key = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
@@ -240,7 +240,7 @@ def _account(given: str, option: str) -> str:
     return account
 
 
-def _secure_url(given: str, option: str) -> str:
+def secure_url(given: str, option: str) -> str:
     """Tokens and keys travel to and from these addresses, so plain HTTP is for this machine only."""
     try:
         url = urlsplit(str(given).strip())

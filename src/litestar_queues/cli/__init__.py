@@ -2,7 +2,7 @@
 
 import rich_click as click
 
-from litestar_queues.cli import jobs, schedules, upkeep, worker
+from litestar_queues.cli import cloud, jobs, schedules, upkeep, worker
 
 
 @click.group()
@@ -19,3 +19,6 @@ queues.add_command(upkeep.pause)
 queues.add_command(upkeep.resume)
 queues.add_command(upkeep.run_maintenance)
 queues.add_command(upkeep.migrate)
+queues.add_command(cloud.run_job)
+queues.add_command(cloud.make_secret)
+queues.add_command(cloud.send_signed)

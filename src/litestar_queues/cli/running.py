@@ -16,6 +16,8 @@ from litestar_queues.plugin import QueuePlugin
 from litestar_queues.service import QueueService
 from litestar_queues.store.sqlite import SqliteDatabase
 
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
+
 
 class Failure(click.ClickException):
     """Ends a command with a message and exit code 1."""
@@ -74,7 +76,7 @@ def with_service(**settings: Any) -> Callable[[Callable[..., Awaitable[None]]], 
                     require_shared_store(service)
                     await command(service, output, **parameters)
 
-        @click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
+        @json_option
         @wraps(command)
         def callback(as_json: bool, **parameters: Any) -> None:
             with plain_errors():

@@ -9,7 +9,7 @@ from litestar_queues import values
 from litestar_queues.cli.output import Output, age, counted, details, state, table
 from litestar_queues.cli.parameters import duration
 from litestar_queues.cli.running import Failure, with_service
-from litestar_queues.maintenance import PHASES, QueueMaintenanceService
+from litestar_queues.maintenance import PHASES, PhaseSummary, QueueMaintenanceService
 from litestar_queues.records import JobStatus
 from litestar_queues.service import QueueService
 
@@ -55,7 +55,10 @@ async def status(service: QueueService, output: Output) -> None:
 async def run_maintenance(service: QueueService, output: Output, phases: Sequence[str], time_budget: float) -> None:
     """Repair schedules, recover lost jobs and remove old records. Workers do this by themselves."""
     named = [phase for given in phases for phase in given.split(",")]
-    summaries = await QueueMaintenanceService(service, time_budget=time_budget).run(named or None)
+    report_maintenance(output, await QueueMaintenanceService(service, time_budget=time_budget).run(named or None))
+
+
+def report_maintenance(output: Output, summaries: dict[str, PhaseSummary]) -> None:
     rows = (
         (phase, state("failed" if each.errors else "done" if each.finished else "unfinished"), each.changed)
         for phase, each in summaries.items()

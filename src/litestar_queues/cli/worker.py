@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
+from typing import Protocol
 
 import rich_click as click
 from litestar import Litestar
@@ -22,7 +23,14 @@ from litestar_queues.worker.worker import Worker
 logger = logging.getLogger(__name__)
 
 _TIME_TO_CLOSE = 1.0
-_MakeWorker = Callable[..., Worker]
+
+
+class Stoppable(Protocol):
+    async def run(self) -> None: ...
+    def stop(self) -> None: ...
+
+
+_MakeWorker = Callable[..., Stoppable]
 
 
 @click.command()
@@ -37,12 +45,12 @@ def worker(queues: Sequence[str], concurrency: int | None, processes: int | None
     with plain_errors():
         config = make_worker(plugin_of(app).service).config
         if processes is None:
-            _work(app, make_worker, lambda: None)
+            work(app, make_worker, lambda: None)
             return
         asyncio.run(_check_store(plugin_of(app).service))
     found = click.get_current_context().obj
-    work = partial(_work_in_child, found.app_path, found.is_app_factory, make_worker)
-    sys.exit(Supervisor(work, processes, restart=not burst, grace=config.shutdown_grace).run())
+    in_child = partial(_work_in_child, found.app_path, found.is_app_factory, make_worker)
+    sys.exit(Supervisor(in_child, processes, restart=not burst, grace=config.shutdown_grace).run())
 
 
 async def _check_store(service: QueueService) -> None:
@@ -54,13 +62,13 @@ def _work_in_child(app_path: str, is_factory: bool, make_worker: _MakeWorker, on
     found = pkgutil.resolve_name(app_path)
     try:
         with plain_errors():
-            _work(found() if is_factory else found, make_worker, on_ready)
+            work(found() if is_factory else found, make_worker, on_ready)
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
 
 
-def _work(app: Litestar, make_worker: _MakeWorker, on_ready: Callable[[], None]) -> None:
+def work(app: Litestar, make_worker: _MakeWorker, on_ready: Callable[[], None]) -> None:
     runner = asyncio.Runner(loop_factory=pkgutil.resolve_name("uvloop:new_event_loop") if find_spec("uvloop") else None)
     exit_code = 1
     try:

@@ -68,7 +68,8 @@ class GoogleApi:
     def __init__(self, access: GoogleAccess) -> None:
         self._access = access
         self._timeout = seconds(access.api_timeout, "api_timeout")
-        self._client: httpx.AsyncClient | None = None
+        # A client for each call under way: one pool of many connections costs several times the CPU.
+        self._idle: list[httpx.AsyncClient] = []
         self._slots = asyncio.Semaphore(CONCURRENT_CALLS)
         self._token_lock = asyncio.Lock()
         self._token = ""
@@ -78,11 +79,15 @@ class GoogleApi:
         """Make one call, within `api_timeout` all told. Every failure is a `GoogleError`."""
         import httpx  # Here, so that only those who call Google pay for the import.
 
-        self._client = self._client or http_client(base_url=f"{self._access.api_url}/v2/", timeout=None)
         try:
             async with asyncio.timeout(self._timeout), self._slots:
                 headers = {"authorization": f"Bearer {await self._access_token()}"}
-                response = await self._client.request(method, path, json=body, headers=headers)
+                client = self._idle.pop() if self._idle else http_client(timeout=None)
+                try:
+                    url = f"{self._access.api_url}/v2/{path}"
+                    response = await client.request(method, url, json=body, headers=headers)
+                finally:
+                    self._idle.append(client)
             if response.is_success:
                 return msgspec.json.decode(response.content, type=dict[str, Any])
             if response.status_code == httpx.codes.UNAUTHORIZED:
@@ -94,9 +99,8 @@ class GoogleApi:
         raise GoogleError(failure.status, failure.message)
 
     async def close(self) -> None:
-        if self._client is not None:
-            await self._client.aclose()
-            self._client = None
+        while self._idle:
+            await self._idle.pop().aclose()
 
     async def _access_token(self) -> str:
         provider = self._access.token_provider

@@ -4,7 +4,7 @@ from litestar_queues.dispatch.dispatcher import BATCH, Dispatcher, Sent, for_eac
 from litestar_queues.store import dispatches
 from litestar_queues.store.dispatches import Dispatch, Made
 
-_LOOK_AHEAD = 5
+_LOOK_AHEAD = 3
 
 
 class Repair:
