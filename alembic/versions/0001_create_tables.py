@@ -27,7 +27,7 @@ def index_jobs(name, *columns, where, unique=False):
     op.create_index(
         f"litestar_queues_jobs_{name}",
         "litestar_queues_jobs",
-        ["namespace", *map(sa.text, columns)],
+        [*columns, "namespace"] if unique else ["namespace", *map(sa.text, columns)],
         unique=unique,
         postgresql_where=sa.text(where),
         sqlite_where=sa.text(where),
@@ -69,7 +69,7 @@ def upgrade():
 
     op.create_table(
         "litestar_queues_schedules",
-        *key("namespace", "name"),
+        *key("name", "namespace"),
         required("task_name", Name),
         *(required(name, sa.Text) for name in ("timing", "template", "payload")),
         required("fingerprint", Name),
@@ -89,7 +89,7 @@ def upgrade():
     )
     op.create_table(
         "litestar_queues_declarations",
-        *key("namespace", "task_name", "fingerprint"),
+        *key("task_name", "namespace", "fingerprint"),
         required("first_stored", sa.BigInteger),
     )
     op.create_table(
@@ -101,7 +101,7 @@ def upgrade():
         *optional(sa.Text, "worker", "declares"),
     )
     op.create_table("litestar_queues_paused_queues", *key("namespace", "queue"))
-    op.create_table("litestar_queues_rate_windows", *key("namespace", "task_name", "kind"), required("spent", sa.Text))
+    op.create_table("litestar_queues_rate_windows", *key("task_name", "namespace", "kind"), required("spent", sa.Text))
     op.create_table(
         "litestar_queues_tallies",
         *key("namespace"),

@@ -14,7 +14,6 @@ from sqlalchemy import (
     Text,
     Update,
     bindparam,
-    case,
     literal_column,
     update,
 )
@@ -83,14 +82,13 @@ class Dialect(ABC):
     def update_rows(self, table: Table, match: Sequence[str], changes: Sequence[str]) -> Update:
         """An UPDATE from the parameter ``rows``, whose tuples hold the columns to match and then those to change."""
         given = self.rows(**types_of(table, [*match, *changes]))
-        wanted: dict[str, ColumnElement[Any]] = {name: given.c[name] for name in match}
+        first, *rest = match
+        conditions = [
+            self.looked_up(table.c[first], given.c[first]),
+            *(table.c[name] == given.c[name] for name in rest),
+        ]
         if "namespace" in table.primary_key.columns:
-            # Made to depend on the row, or the planner could start from the whole namespace.
-            wanted["namespace"] = case((given.c[match[0]].is_not(None), NAMESPACE))
-        conditions = (
-            self.looked_up(table.c[name], value) if table.c[name].primary_key else table.c[name] == value
-            for name, value in wanted.items()
-        )
+            conditions.append(as_filter(in_namespace(table)))
         return update(table).where(*conditions).values({name: given.c[name] for name in changes})
 
     @abstractmethod

@@ -66,7 +66,9 @@ UNFILED = "('pending', 'running')"
 
 def _index(name: str, *columns: Any, where: str, unique: bool = False) -> None:
     only = text(where)
-    Index(f"{jobs.name}_{name}", jobs.c.namespace, *columns, unique=unique, postgresql_where=only, sqlite_where=only)
+    # PostgreSQL looks a list of keys up only in an index's first column. The same goes for the primary keys below.
+    ordered = (*columns, jobs.c.namespace) if unique else (jobs.c.namespace, *columns)
+    Index(f"{jobs.name}_{name}", *ordered, unique=unique, postgresql_where=only, sqlite_where=only)
 
 
 # Every index is partial, so a job pays only for those of its state and of the options it uses.
@@ -90,8 +92,8 @@ _index("own_ttl", _job.finished_at + _job.result_ttl, where="result_ttl IS NOT N
 schedules = Table(
     f"{PREFIX}schedules",
     metadata,
-    Column("namespace", Name, primary_key=True),
     Column("name", Name, primary_key=True),
+    Column("namespace", Name, primary_key=True),
     Column("task_name", Name, nullable=False),
     Column("timing", Text, nullable=False),
     Column("template", Text, nullable=False),
@@ -122,8 +124,8 @@ Index(
 declarations = Table(
     f"{PREFIX}declarations",
     metadata,
-    Column("namespace", Name, primary_key=True),
     Column("task_name", Name, primary_key=True),
+    Column("namespace", Name, primary_key=True),
     Column("fingerprint", Name, primary_key=True),
     Column("first_stored", BigInteger, nullable=False),
 )
@@ -151,8 +153,8 @@ paused_queues = Table(
 rate_windows = Table(
     f"{PREFIX}rate_windows",
     metadata,
-    Column("namespace", Name, primary_key=True),
     Column("task_name", Name, primary_key=True),
+    Column("namespace", Name, primary_key=True),
     Column("kind", Name, primary_key=True),
     Column("spent", Text, nullable=False),
 )
