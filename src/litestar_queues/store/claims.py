@@ -16,8 +16,8 @@ from litestar_queues.records import JobRow
 from litestar_queues.store.admission import Gate, admit
 from litestar_queues.store.database import Connection
 from litestar_queues.store.endings import Outcome
-from litestar_queues.store.job_rows import COLUMNS, as_filter, has_status, to_jobs
-from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement
+from litestar_queues.store.job_rows import COLUMNS, has_status, to_jobs
+from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs, paused_queues
 from litestar_queues.tasks.options import Limits
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, FromClause, Text, and_, select, true
+from sqlalchemy import BigInteger, ColumnElement, FromClause, Text, and_, select
 
 from litestar_queues.records import JobRow
 from litestar_queues.store.database import Connection, Rows
-from litestar_queues.store.statements import Dialect, constant, in_namespace, statement
+from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.tables import jobs
 
 COLUMNS = [jobs.c[name] for name in JobRow.__struct_fields__]
@@ -24,11 +24,6 @@ def has_status(status: str, table: FromClause = jobs) -> ColumnElement[bool]:
 def has_id(sql: Dialect) -> ColumnElement[bool]:
     """Matches the parameter ``ids``, by the primary key alone."""
     return and_(sql.among(jobs.c.id, sql.values("ids", BigInteger)), as_filter(in_namespace(jobs)))
-
-
-def as_filter(condition: ColumnElement[bool]) -> ColumnElement[bool]:
-    """Keep a condition from swaying the planner's choice of index."""
-    return condition.self_group().is_(true())
 
 
 def to_jobs(rows: Rows) -> list[JobRow]:

@@ -12,8 +12,8 @@ from sqlalchemy.sql.expression import literal_column
 
 from litestar_queues.store.database import Connection
 from litestar_queues.store.dialects import POSTGRES
-from litestar_queues.store.job_rows import as_filter, has_status
-from litestar_queues.store.statements import Dialect, constant, in_namespace, statement
+from litestar_queues.store.job_rows import has_status
+from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.tables import UNFILED, jobs
 
 

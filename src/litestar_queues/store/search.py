@@ -11,9 +11,9 @@ from sqlalchemy import ColumnElement, Text, and_, cast, func, or_, select, true,
 from litestar_queues.records import ENDINGS, JobStatus
 from litestar_queues.store import lanes
 from litestar_queues.store.database import Connection
-from litestar_queues.store.job_rows import as_filter, has_status
+from litestar_queues.store.job_rows import has_status
 from litestar_queues.store.lanes import Lane
-from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement
+from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs
 
 _NEAR = 2000

@@ -15,6 +15,7 @@ from sqlalchemy import (
     Update,
     bindparam,
     literal_column,
+    true,
     update,
 )
 from sqlalchemy.engine import Dialect as CoreDialect
@@ -38,6 +39,11 @@ def constant(value: str | int) -> ColumnElement[Any]:
 
 def in_namespace(table: FromClause) -> ColumnElement[bool]:
     return table.c.namespace == NAMESPACE
+
+
+def as_filter(condition: ColumnElement[bool]) -> ColumnElement[bool]:
+    """Keep a condition from swaying the planner's choice of index."""
+    return condition.self_group().is_(true())
 
 
 def types_of(table: Table, names: Iterable[str]) -> dict[str, ColumnType]:

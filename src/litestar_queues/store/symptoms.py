@@ -7,11 +7,11 @@ from sqlalchemy import ColumnElement, Text, and_, func, or_, select, union_all
 
 from litestar_queues.store.claims import lane_heads
 from litestar_queues.store.database import Connection
-from litestar_queues.store.job_rows import as_filter, has_status
+from litestar_queues.store.job_rows import has_status
 from litestar_queues.store.limits import Window
 from litestar_queues.store.occurrences import EXISTS, with_occurrences
 from litestar_queues.store.processes import is_lost
-from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement
+from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs, rate_windows, schedules
 from litestar_queues.tasks.options import Limits
 

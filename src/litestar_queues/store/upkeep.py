@@ -9,9 +9,9 @@ from litestar_queues.records import JobRow
 from litestar_queues.store.admission import EXPIRY_REASON
 from litestar_queues.store.database import Connection
 from litestar_queues.store.endings import Outcome, Verdict
-from litestar_queues.store.job_rows import COLUMNS, as_filter, to_jobs
+from litestar_queues.store.job_rows import COLUMNS, to_jobs
 from litestar_queues.store.processes import is_lost
-from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement
+from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs
 
 LOSSES_ALLOWED = 3
