@@ -1,7 +1,7 @@
 """``litestar queues enqueue`` and ``litestar queues jobs``."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import rich_click as click
@@ -23,6 +23,7 @@ _FILTERS = (
     click.option("--queue", help="Only jobs in this queue."),
     click.option("--key", help="Only jobs with this key."),
     click.option("--schedule", "schedule_name", help="Only jobs of this schedule."),
+    click.option("--error", help="Only jobs whose error contains this text."),
     click.option("--since", metavar="TIME", help="Only jobs created from then on: a date, a UTC time or '2h ago'."),
     click.option("--until", metavar="TIME", help="Only jobs created up to then."),
 )
@@ -150,8 +151,7 @@ async def _change(
 def _match(given: dict[str, Any]) -> JobFilter:
     given["since"] = parameters.moment(given["since"], "--since")
     given["until"] = parameters.moment(given["until"], "--until", end_of_day=True)
-    match: Any = {name: value for name, value in given.items() if value is not None}
-    return JobFilter(**match)
+    return cast("JobFilter", {name: value for name, value in given.items() if value is not None})
 
 
 def _no_match(service: QueueService, match: JobFilter) -> str:

@@ -50,8 +50,8 @@ class Output:
 @contextmanager
 def own_output(*, as_json: bool) -> Iterator[Output]:
     """Keep standard output for the command's report. What the app prints or logs there goes to standard error."""
-    stream = sys.stdout
-    if stream is sys.__stdout__:
+    stream: TextIO = sys.stdout
+    if sys.__stdout__ and stream is sys.__stdout__:
         # Log handlers hold the stream itself, and may write from a thread after the command has ended.
         stream.flush()
         stream = os.fdopen(os.dup(stream.fileno()), "w", encoding=stream.encoding, errors="backslashreplace")
@@ -95,11 +95,11 @@ def state(word: str) -> Text:
 
 
 def moment(time: datetime | None, zone: str = "UTC") -> str | None:
-    return time and f"{time.astimezone(ZoneInfo(zone)):%Y-%m-%d %H:%M:%S %Z}"
+    return f"{time.astimezone(ZoneInfo(zone)):%Y-%m-%d %H:%M:%S %Z}" if time else None
 
 
 def age(time: datetime | None) -> str | None:
-    return time and values.in_words(max(0, int((datetime.now(UTC) - time).total_seconds())))
+    return values.in_words(max(0, int((datetime.now(UTC) - time).total_seconds()))) if time else None
 
 
 def counted(count: int, noun: str) -> str:

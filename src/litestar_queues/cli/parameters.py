@@ -8,13 +8,13 @@ from datetime import UTC, datetime, time, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
 
-import msgspec
 import pytimeparse2
 from dateutil import parser
 
 from litestar_queues import values
 from litestar_queues.errors import ConfigurationError, PayloadError
 from litestar_queues.tasks.definition import Task
+from litestar_queues.tasks.encoding import Codec
 
 _DAYS_FROM_TODAY = {"yesterday": -1, "today": 0, "tomorrow": 1}
 _RELATIVE = re.compile(r"in (?P<ahead>.+)|(?P<ago>.+) ago")
@@ -57,19 +57,19 @@ def moment(text: str | None, option: str, zone: str = "UTC", *, end_of_day: bool
 
 def call_of(task: Task[..., Any], words: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
     """Read ``VALUE`` and ``NAME=VALUE`` words. A value is JSON where the parameter takes that, and otherwise text."""
-    keywords = [found.groups() for word in words if (found := _KEYWORD.fullmatch(word))]
+    keywords = [(found[1], found[2]) for word in words if (found := _KEYWORD.fullmatch(word))]
     args, kwargs = [word for word in words if not _KEYWORD.fullmatch(word)], dict(keywords)
     if len(kwargs) < len(keywords):
         raise PayloadError("An argument is given twice. Give each name once.")
     positional, keyword = task.signature.codecs(len(args), *kwargs)
 
-    def read(codec: Any, text: str) -> Any:
+    def read(codec: Codec, text: str) -> Any:
         with suppress(PayloadError, RecursionError, UnicodeError):
             return codec.decode(text)
         if text.lstrip().startswith(("{", "[")) and str not in codec.exact_types:
             return codec.decode(text)
         with suppress(PayloadError):
-            return codec.decode(msgspec.json.encode(text))
+            return codec.decode(Codec(str, "An argument").encode(text))
         return codec.decode(text.strip().lower()) if text.strip().lower() in ("true", "false") else codec.check(text)
 
     return list(map(read, positional, args)), {name: read(keyword[name], text) for name, text in kwargs.items()}
@@ -82,11 +82,11 @@ def _parse_date(text: str, midnight: datetime) -> tuple[datetime, bool]:
     if len(text) > _LONGEST:
         raise ValueError(text)
     with warnings.catch_warnings(action="error"):
-        parsed = parser.parse(text, midnight)
+        parsed = parser.parse(text, default=midnight)
         # Whatever was left out follows the default.
-        one, other = (parser.parse(text, datetime(2000, n, n, n, tzinfo=UTC)) for n in (1, 3))
+        one, other = (parser.parse(text, default=datetime(2000, n, n, n, tzinfo=UTC)) for n in (1, 3))
         has_month, has_day, has_time = one.month == other.month, one.day == other.day, one.hour == other.hour
-        is_ambiguous = not re.match(r"\d{4}", text) and parsed != parser.parse(text, midnight, dayfirst=True)
+        is_ambiguous = not re.match(r"\d{4}", text) and parsed != parser.parse(text, default=midnight, dayfirst=True)
     if is_ambiguous or has_month != has_day or not (has_day or has_time):
         raise ValueError(text)
     return parsed, has_time

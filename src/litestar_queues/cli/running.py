@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any
 
 import rich_click as click
+from click import get_current_context
 from litestar import Litestar
 
 from litestar_queues.cli.output import lines, own_output
@@ -32,8 +33,13 @@ class WrongUse(Failure):
     exit_code = 2
 
 
+def environment() -> Any:
+    """Return what Litestar's own command found: the ``app``, its ``app_path``, and ``is_app_factory``."""
+    return get_current_context().obj
+
+
 def current_app() -> Litestar:
-    app: Litestar = click.get_current_context().obj.app
+    app: Litestar = environment().app
     return app
 
 

@@ -219,7 +219,7 @@ def _next_run(schedule: ScheduleInfo) -> str | None:
 
 
 def _last_run(schedule: ScheduleInfo) -> str | None:
-    return schedule.last_run and f"{moment(schedule.last_run, _zone(schedule))}, {schedule.last_status}"
+    return f"{moment(schedule.last_run, _zone(schedule))}, {schedule.last_status}" if schedule.last_run else None
 
 
 def _plain(schedule: ScheduleInfo) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from typing import Protocol
 import rich_click as click
 from litestar import Litestar
 
-from litestar_queues.cli.running import current_app, plain_errors, plugin_of, require_shared_store
+from litestar_queues.cli.running import current_app, environment, plain_errors, plugin_of, require_shared_store
 from litestar_queues.cli.supervisor import Supervisor
 from litestar_queues.service import QueueService
 from litestar_queues.worker.worker import Worker
@@ -48,7 +48,7 @@ def worker(queues: Sequence[str], concurrency: int | None, processes: int | None
             work(app, make_worker, lambda: None)
             return
         asyncio.run(_check_store(plugin_of(app).service))
-    found = click.get_current_context().obj
+    found = environment()
     in_child = partial(_work_in_child, found.app_path, found.is_app_factory, make_worker)
     sys.exit(Supervisor(in_child, processes, restart=not burst, grace=config.shutdown_grace).run())
 
@@ -69,6 +69,7 @@ def _work_in_child(app_path: str, is_factory: bool, make_worker: _MakeWorker, on
 
 
 def work(app: Litestar, make_worker: _MakeWorker, on_ready: Callable[[], None]) -> None:
+    """Run ``make_worker(service, app=app)`` inside the app's lifespan, and stop it on SIGTERM or Ctrl-C."""
     runner = asyncio.Runner(loop_factory=pkgutil.resolve_name("uvloop:new_event_loop") if find_spec("uvloop") else None)
     exit_code = 1
     try:

@@ -1,6 +1,9 @@
 """Checking the schema's version, and migrating it."""
 
+import logging
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +14,8 @@ from litestar_queues.errors import SchemaError
 from litestar_queues.store.database import Connection, Database
 from litestar_queues.store.statements import Dialect, statement
 from litestar_queues.store.tables import meta
+
+logger = logging.getLogger(__name__)
 
 VERSION = 1
 
@@ -58,13 +63,26 @@ def _upgrade(connection: CoreConnection) -> None:
     # Another process may have got here first, even with newer code whose revisions we lack.
     if inspect(connection).has_table(meta.name) and (connection.scalar(select(meta.c.version)) or 0) >= VERSION:
         return
-    with _alembic_lock:
+    logger.info("Bringing the queue's tables to schema version %d.", VERSION)
+    with _alembic_lock, _quiet_alembic():
         from alembic import command
         from alembic.config import Config
 
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(_scripts()).replace("%", "%%"))
         command.upgrade(config, "head")
+
+
+@contextmanager
+def _quiet_alembic() -> Iterator[None]:
+    """Keep Alembic's ten lines about itself out of an app's first start."""
+    chatty = logging.getLogger("alembic")
+    level = chatty.level
+    chatty.setLevel(level or logging.WARNING)
+    try:
+        yield
+    finally:
+        chatty.setLevel(level)
 
 
 def _scripts() -> Path:

@@ -1,0 +1,80 @@
+"""A small app on the SQLite default. `make demo` serves it; watch the log, or open the address that it prints."""
+
+import asyncio
+import logging
+from typing import Any
+
+import msgspec
+from litestar import Litestar, get, post
+from litestar.di import NamedDependency
+from litestar.exceptions import NotFoundException
+from litestar.params import FromPath
+
+from litestar_queues import QueueConfig, QueuedTaskRecord, QueuePlugin, QueueService, TaskResult, current_job, task
+
+logger = logging.getLogger("demo")
+
+
+class User(msgspec.Struct):
+    name: str
+    email: str
+
+
+@task("mail.welcome", queue="mail")
+async def send_welcome(user: User) -> str:
+    await asyncio.sleep(0.2)
+    logger.info("Welcomed %r.", user.name)
+    return f"Welcomed {user.name}"
+
+
+@task("crm.add_contact", retries=3, retry_backoff=2)
+async def add_contact(user: User) -> str:
+    """Fail on the first attempt, to show a retry."""
+    if current_job().attempt == 1:
+        raise ConnectionError("The CRM did not answer. (The demo fails here on purpose.)")
+    logger.info("Added %r to the CRM on attempt %d.", user.name, current_job().attempt)
+    return f"Added {user.name}"
+
+
+@task("heartbeat", interval=5)
+async def heartbeat() -> None:
+    logger.info("The five-second schedule fired for %s.", f"{current_job().scheduled_for:%H:%M:%S} UTC")
+
+
+@task("reports.minutely", cron="* * * * *", timezone="Europe/Berlin", queue="reports")
+async def count_completed(queue_service: NamedDependency[QueueService]) -> int:
+    completed = await queue_service.count_jobs(status="completed")
+    logger.info("The cron schedule fired: %d jobs have completed.", completed)
+    return completed
+
+
+@post("/users")
+async def sign_up(data: User) -> list[TaskResult[str]]:
+    return [await send_welcome.enqueue(data), await add_contact.enqueue(data)]
+
+
+@get("/jobs/{job_id:int}")
+async def show_job(job_id: FromPath[int], queue_service: NamedDependency[QueueService]) -> QueuedTaskRecord:
+    if job := await queue_service.get_job(job_id):
+        return job
+    raise NotFoundException(f"There is no job {job_id}.")
+
+
+@get("/")
+async def overview(queue_service: NamedDependency[QueueService]) -> dict[str, Any]:
+    return {
+        "try": 'POST {"name": "Ada", "email": "ada@example.com"} to /users, then GET /jobs/<id>',
+        "schedules": {each.name: each.next_run for each in await queue_service.list_schedules()},
+        "latest_jobs": [f"{job.id} {job.task_name}: {job.status}" for job in await queue_service.list_jobs(limit=20)],
+    }
+
+
+async def sign_up_a_first_user() -> None:
+    await sign_up.fn(User("Ada", "ada@example.com"))
+
+
+app = Litestar(
+    [overview, sign_up, show_job],
+    on_startup=[sign_up_a_first_user],
+    plugins=[QueuePlugin(QueueConfig())],
+)
