@@ -16,7 +16,7 @@ from benchmarks.environments import Unavailable, describe_versions, interpreter
 from benchmarks.processes import MeasurementFailed, run_for_figures
 from benchmarks.tables import describe_machine, number, publish
 from benchmarks.targets import WORKLOADS, has_target
-from benchmarks.workloads import Trial
+from benchmarks.workloads import LeadTooShort, Trial
 
 TIMEOUT = 120
 
@@ -77,19 +77,22 @@ class Comparison:
             click.echo(f"Leaving out {contender.name}: {reason}", err=True)
         return contender.name in self.versions
 
-    def measure(self, measurement, databases):
+    def measure(self, measurement, databases, lead_factor=1):
         contender, letter = measurement.contender, measurement.letter
         settings = contender.settings_for(measurement.store, letter)
         settings |= {name: value for name, value in self.overrides.items() if name in settings}
         jobs = math.ceil(contender.jobs.get(letter, WORKLOADS[letter].jobs) * self.scale)
-        with databases.fresh() as url:
-            trial = Trial(contender.adapter, url, settings, jobs, contender.lead, contender.whole_minutes)
-            arguments = trial.arguments(WORKLOADS[letter].function)
-            try:
+        try:
+            with databases.fresh() as url:
+                lead = contender.lead * lead_factor
+                trial = Trial(contender.adapter, url, settings, jobs, lead, contender.whole_minutes)
+                arguments = trial.arguments(WORKLOADS[letter].function)
                 figures = run_for_figures(self.pythons[contender.name], arguments, TIMEOUT * max(self.scale, 1))
-            except MeasurementFailed as failure:
-                self.failures.append(f"{measurement}: {str(failure).splitlines()[-1]}")
-                return f"failed\n{failure}"
+        except MeasurementFailed as failure:
+            if LeadTooShort.__name__ in str(failure) and lead_factor == 1:
+                return self.measure(measurement, databases, lead_factor=3)
+            self.failures.append(f"{measurement}: {str(failure).splitlines()[-1]}")
+            return f"failed\n{failure}"
         where = {"store": measurement.store, "workload": letter, "contender": contender.name}
         self.measurements.append(where | {"jobs": jobs, "settings": settings, "figures": figures})
         return ", ".join(f"{number(value)} {report.UNITS[name]}" for name, value in figures.items())

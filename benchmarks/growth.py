@@ -19,6 +19,7 @@ MILLION = 1_000_000
 BLOCKED = 100_000
 DRAINED = 20_000
 REPEATS = 3
+WARM_UP = 1_000
 
 
 async def drain_beside_ballast(bench, service, runs, noop, on_stop=None):
@@ -28,6 +29,9 @@ async def drain_beside_ballast(bench, service, runs, noop, on_stop=None):
         loaded, empty = [], []
         for _ in range(REPEATS):
             async with (await bench.another()).service(noop) as control:
+                # Warm its connections, as the loaded service's are: a cold control would flatter the ratio.
+                await fill(control, noop, WARM_UP)
+                await drain_rate(control, runs, WARM_UP)
                 await fill(control, noop, count)
                 empty.append(await drain_rate(control, runs, count))
             if state == "stale":
@@ -121,7 +125,7 @@ async def schedules(bench):
 
     async def measure(function, count, analyze):
         url = (await bench.another()).url
-        trial = workloads.Trial("ours", url, SETTINGS["tuned"], count, lead=3 + count / 2_000, analyze=analyze)
+        trial = workloads.Trial("ours", url, SETTINGS["tuned"], count, lead=7 + count / 1_000, analyze=analyze)
         [milliseconds] = (await workloads.figures_of(await trial.spawn(function))).values()
         return milliseconds
 
@@ -178,7 +182,7 @@ async def idle(bench):
         await bench.sql("CREATE EXTENSION pg_stat_statements")
     shares = {}
     async with serve(bench, "plain") as plain, serve(bench, "queued") as queued:
-        await asyncio.sleep(window / 4)
+        await asyncio.sleep(10)  # Past the work of starting up.
         statements = await count_statements()
         before = {name: sum(server.process.cpu_times()[:2]) for name, server in (("plain", plain), ("queued", queued))}
         await asyncio.sleep(window)

@@ -35,5 +35,5 @@ def run_for_figures(python, arguments, timeout):
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
     if process.returncode:
-        raise MeasurementFailed(errors[-3000:].strip() or f"Exit status {process.returncode}")
+        raise MeasurementFailed(errors[-6000:].strip() or f"Exit status {process.returncode}")
     return json.loads(output.splitlines()[-1])

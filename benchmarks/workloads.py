@@ -28,6 +28,10 @@ WARM_UP = 20
 LATENCY_SECONDS = 2
 
 
+class LeadTooShort(Exception):
+    pass
+
+
 @dataclass
 class Trial:
     adapter: str
@@ -157,7 +161,8 @@ async def schedule_lateness(trial):
             if trial.analyze:
                 await queue.analyze()
             async with queue.working():
-                check("ready before the schedules were due", time.time() < due - 0.3, True)
+                if time.time() > due - 0.5:
+                    raise LeadTooShort(f"{trial.lead:g} s was too short to store the schedules and start a worker")
                 await starts.until_ended(queue.count_completed)
     starts.check_each_ran_once()
     lateness = [started / 1e6 - due * 1e3 for _, started in starts.times]

@@ -97,4 +97,5 @@ class Queue(Adapter):
         return (await self.service.get_statistics()).completed
 
     async def count_schedules(self):
-        return (await self.service.get_statistics()).scheduled
+        counts = await self.service.get_statistics()
+        return counts.scheduled + counts.pending
