@@ -54,6 +54,9 @@ def upgrade():
         required("payload", sa.Text),
         sqlite_autoincrement=True,
     )
+    if op.get_bind().dialect.name == "postgresql":
+        # Each job leaves two dead rows that claims step over. By default they would pile up to a fifth of the history.
+        op.execute("ALTER TABLE litestar_queues_jobs SET (autovacuum_vacuum_scale_factor = 0.02)")
     index_jobs("ready", "priority DESC", "scheduled_at", "id", where="status = 'pending'")
     index_jobs("lanes", "task_name", "queue", "priority DESC", "scheduled_at", "id", where="status = 'pending'")
     index_jobs("later", "scheduled_at", where="status = 'scheduled'")

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -15,6 +16,8 @@ _SECRET_NAME = re.compile(
     r"passw|passphrase|pwd|secret|token|credential|authorization|cookie|(api|access|private|signing)[-_ ]?key|dsn",
     re.IGNORECASE,
 )
+_DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
+_ALL_BUT_MARKS = bytes(set(range(256)) - set(b'[{]}"'))
 _ALWAYS_EXACT = frozenset({str, int, bool, type(None)})
 
 
@@ -151,13 +154,10 @@ def _check_size(encoded: bytes, label: str) -> None:
 def _check_nesting(encoded: bytes, label: str) -> None:
     if len(encoded) <= 2 * MAX_NESTING or encoded.count(b"[") + encoded.count(b"{") <= MAX_NESTING:
         return
-    level = [msgspec.json.decode(encoded)]
-    for _ in range(MAX_NESTING + 1):
-        containers = [each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)]
-        if not containers:
-            return
-        level = [child for container in containers for child in container]
-    raise _too_deep(label)
+    marks = encoded.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _ALL_BUT_MARKS)
+    outside_strings = b"".join(marks.split(b'"')[::2])
+    if max(accumulate(map(_DEPTH_CHANGE.__getitem__, outside_strings)), default=0) > MAX_NESTING:
+        raise _too_deep(label)
 
 
 _METADATA = Codec(dict[str, Any], "metadata")

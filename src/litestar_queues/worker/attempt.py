@@ -5,6 +5,7 @@ import math
 import traceback
 from collections.abc import Callable
 from datetime import datetime
+from types import TracebackType
 from typing import Any
 
 import msgspec
@@ -72,7 +73,7 @@ class Attempt:
         """Decide what a failed attempt means: another try if one is left, and otherwise the end."""
         is_final = isinstance(error, Hopeless | Fail)
         error = error.__cause__ if isinstance(error, Hopeless) and error.__cause__ else error
-        report = traceback.TracebackException.from_exception(error)
+        report = traceback.TracebackException(type(error), error, _from_the_task(error.__traceback__))
         outcome = Outcome(
             self.job,
             Verdict.FAILED,
@@ -88,3 +89,10 @@ class Attempt:
         elif isinstance(error, Retry):
             outcome.error = f"{outcome.error} (no retry is left; the job has retries={options.retries})"
         return outcome
+
+
+def _from_the_task(frames: TracebackType | None) -> TracebackType | None:
+    """Leave out the worker's own frames, which are the same for every failure and slow to format."""
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next
+    return frames

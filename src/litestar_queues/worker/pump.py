@@ -135,7 +135,7 @@ class Pump:
                 await outcomes.send(self._trade)
             return
         self._claim_at = math.inf
-        if demand.by_lane or demand.most == demand.free_slots or not self._has_backlog:
+        if demand.most == demand.free_slots or not self._has_backlog:
             await self._take(await outcomes.send(partial(self._trade, demand=demand)), demand)
             return
         # While quick jobs pour in, outcomes go in large batches beside the claims, and the database does both at once.
