@@ -5,7 +5,8 @@ import pytest
 from litestar.di import NamedDependency
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
-from litestar_queues import ConfigurationError, QueueService, Worker, current_job, task
+from litestar_queues import ConfigurationError, QueueService, Worker, WorkerConfig, current_job, task
+from tests.cloud.round_trips import counting_relay
 from tests.cloud.stand_in import INVOKER, QUEUE, SLOW_QUEUE
 from tests.support.queue import async_url, run_sql, until
 
@@ -323,3 +324,17 @@ async def test_an_unset_timeout_ends_the_attempt_before_googles_deadline(cloud, 
     job = await (await cloud.service()).enqueue(hang)
     await cloud.run_for(seconds=0)
     assert "timeout of 13.5 seconds" in (await job.refresh()).error
+
+
+async def test_a_callback_costs_two_round_trips(cloud, google):
+    @task("note")
+    async def note() -> None: ...
+
+    jobs = await (await cloud.service()).enqueue_many(note, [(), ()])
+    cloud.settings["worker"] = WorkerConfig(lease=600)
+    async with counting_relay(cloud.database_url) as (cloud.database_url, counter), cloud.warm():
+        for delivery in google.waiting():  # The first one also prepares the statements.
+            counter.clear()
+            await cloud.deliver(delivery)
+        assert counter["trips"] == 2
+    assert [(await job.refresh()).status for job in jobs] == ["completed"] * 2
