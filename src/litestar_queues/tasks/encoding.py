@@ -4,6 +4,8 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
+from datetime import datetime
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -18,6 +20,7 @@ _SECRET_NAME = re.compile(
 )
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b'[{]}"'))
+_QUOTED_VALUE = re.compile(r"""(?<=value) (['"].*['"]|-?[0-9]+)""")
 _ALWAYS_EXACT = frozenset({str, int, bool, type(None)})
 
 
@@ -47,6 +50,7 @@ def _decode_model(kind: Any, value: Any) -> Any:
 
 _encoder = msgspec.json.Encoder(enc_hook=_encode_model)
 encode = _encoder.encode
+_to_plain = partial(msgspec.to_builtins, builtin_types=(bytes, bytearray), str_keys=True, enc_hook=_encode_model)
 
 
 class Codec:
@@ -72,9 +76,7 @@ class Codec:
             _check_size(encoded, self._label)
             _check_nesting(encoded, self._label)
             arrived = self._decoder.decode(encoded)
-            if _same(arrived, value) or _same(
-                arrived, msgspec.convert(value, self._annotation, dec_hook=_decode_model)
-            ):
+            if _same(arrived, value) or self._spells(value, arrived):
                 return arrived
         except PayloadError:
             raise
@@ -83,9 +85,14 @@ class Codec:
         except (msgspec.MsgspecError, TypeError, ValueError, OverflowError) as error:
             raise _unfit(self._label, error) from None
         raise PayloadError(
-            f"{self._label} would not arrive unchanged as a {type(value).__name__}. Annotate it with its exact type, "
-            "or use plain JSON values; NaN and infinity cannot be stored."
+            f"{self._label} would not arrive as the {type(value).__name__} that it is. Make the annotation and the "
+            "value match exactly, or use plain JSON values. NaN, infinity and pydantic's secrets cannot be stored."
         )
+
+    def _spells(self, given: Any, arrived: Any) -> bool:
+        """Whether a value is a plain spelling of what arrives, as a dict is of a Struct, with nothing left over."""
+        converted = msgspec.convert(given, self._annotation, dec_hook=_decode_model)
+        return _same(arrived, converted) and not _loses(_to_plain(given), _to_plain(arrived))
 
     def encode(self, value: Any) -> str:
         return to_text(self.check(value), self._label)
@@ -130,13 +137,37 @@ def masked(value: Any) -> Any:
 def _same(arrived: Any, given: Any) -> bool:
     if arrived == given:
         return True
-    compares_by_identity = not any("__eq__" in vars(kind) for kind in type(given).__mro__[:-1])
-    return compares_by_identity and type(arrived) is type(given) and vars(arrived) == vars(given)
+    if type(arrived) is not type(given):
+        return False
+    # `==` is not enough: some classes compare by identity, and a time in a repeated hour equals none in another zone.
+    if isinstance(given, datetime):
+        return bool(arrived.isoformat() == given.isoformat())
+    if isinstance(given, list | tuple):
+        return len(arrived) == len(given) and all(map(_same, arrived, given))
+    if isinstance(given, dict):
+        return arrived.keys() == given.keys() and all(_same(arrived[key], each) for key, each in given.items())
+    state = _state_of(given)
+    return state is not None and _same(_state_of(arrived), state)
+
+
+def _state_of(value: Any) -> Any:
+    return msgspec.structs.astuple(value) if isinstance(value, msgspec.Struct) else value.__getstate__()
+
+
+def _loses(given: Any, arrived: Any) -> bool:
+    """Whether conversion dropped a key or an item, rounded an integer, or read text as base64."""
+    if isinstance(given, dict) and isinstance(arrived, dict):
+        return any(key not in arrived or _loses(each, arrived[key]) for key, each in given.items())
+    if isinstance(given, list | tuple) and isinstance(arrived, list | tuple):
+        return len(arrived) < len(given) or any(map(_loses, given, arrived))
+    if isinstance(given, int) and isinstance(arrived, float):
+        return float(given) != given
+    return isinstance(given, str) and isinstance(arrived, bytes | bytearray)
 
 
 def _unfit(label: str, error: Exception) -> PayloadError:
     cause = "it holds a lone surrogate, which is not valid text" if isinstance(error, UnicodeError) else error
-    return PayloadError(f"{label} does not fit: {cause}.")
+    return PayloadError(f"{label} does not fit: {_QUOTED_VALUE.sub('', str(cause))}.")
 
 
 def _too_deep(label: str) -> PayloadError:
