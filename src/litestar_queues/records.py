@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import msgspec
 
@@ -17,6 +17,8 @@ from litestar_queues.values import to_datetime, to_datetime_or_none
 
 if TYPE_CHECKING:
     from litestar_queues.tasks.definition import Task
+
+T = TypeVar("T")
 
 
 class JobStatus(StrEnum):
@@ -142,11 +144,11 @@ class QueuedTaskRecord:
         if self._task:
             with suppress(PayloadError, ConfigurationError):
                 return self._task.signature.result.decode(self._row.result)
-        return msgspec.json.decode(self._row.result)
+        return _read(self._row.result, Any, None)
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
-        return msgspec.json.decode(self._row.metadata or "{}", type=dict[str, Any])
+        return _read(self._row.metadata, dict[str, Any], {})
 
     @property
     def max_retries(self) -> int:
@@ -155,11 +157,11 @@ class QueuedTaskRecord:
     @property
     def failures(self) -> list[Failure]:
         """The failed attempts with their tracebacks, oldest first. The latest 50 are kept."""
-        return msgspec.json.decode(self._row.failures or "[]", type=list[Failure])
+        return _read(self._row.failures, list[Failure], [])
 
     @property
     def progress(self) -> Progress | None:
-        return msgspec.json.decode(self._row.progress, type=Progress) if self._row.progress else None
+        return _read(self._row.progress, Progress, None)
 
     @property
     def created_at(self) -> datetime:
@@ -203,10 +205,7 @@ class QueuedTaskRecord:
         return self._plain_call()
 
     def _plain_call(self) -> tuple[list[Any], dict[str, Any]]:
-        try:
-            return msgspec.json.decode(self._row.payload, type=tuple[list[Any], dict[str, Any]])
-        except msgspec.DecodeError:
-            return [], {}
+        return _read(self._row.payload, tuple[list[Any], dict[str, Any]], ([], {}))
 
     def _arguments_by_name(self) -> dict[str, Any]:
         args, kwargs = self._plain_call()
@@ -215,6 +214,14 @@ class QueuedTaskRecord:
                 return self._task.signature.by_name(args, kwargs)
         # Without a signature there are no names, so any text could be a secret.
         return {f"#{place}": "***" if isinstance(each, str) else each for place, each in enumerate(args, 1)} | kwargs
+
+
+def _read(stored: str | None, kind: Any, otherwise: T) -> T:
+    """Decode a column. One that was spoilt by hand must not break the listing that holds it."""
+    try:
+        return cast("T", msgspec.json.decode(stored, type=kind)) if stored else otherwise
+    except msgspec.DecodeError:
+        return otherwise
 
 
 _SHOWN = (

@@ -115,7 +115,11 @@ def _parse(text: str) -> Cron:
     if text.startswith("@") and text not in _NICKNAMES:
         raise _Mistake(f"the nicknames are {', '.join(_NICKNAMES)}; for a fixed period use interval=")
     text = _NICKNAMES.get(text, text)
+    if text.startswith(("tz=", "cron_tz=")):
+        raise _Mistake("give the zone as timezone=")
     fields = text.split()
+    if len(fields) > len(_FIELDS) and re.search(r"[-,/] | [-,/]", text):
+        raise _Mistake("a list, a range or a step holds no spaces, as in 9,17 or MON-FRI")
     if len(fields) in (6, 7):
         five = " ".join(fields[1:6]).replace("?", "*")
         raise _Mistake(

@@ -93,9 +93,12 @@ class RunOptions(msgspec.Struct, frozen=True):
     @staticmethod
     @lru_cache(maxsize=4096)
     def stored(*layers: str | None) -> "RunOptions":
-        """Read stored options; a later layer overrides an earlier one."""
-        merged = {name: value for layer in layers if layer for name, value in msgspec.json.decode(layer).items()}
-        return msgspec.convert(merged, RunOptions)
+        """Read stored options. A later layer overrides an earlier one, unless an edit by hand has spoilt it."""
+        try:
+            merged = {name: value for layer in layers if layer for name, value in msgspec.json.decode(layer).items()}
+            return msgspec.convert(merged, RunOptions)
+        except (msgspec.MsgspecError, AttributeError):
+            return RunOptions.stored(*layers[:-1])
 
     def backoff(self, retry_count: int) -> float:
         """Return the wait before the next try: doubled each time, plus up to a quarter at random."""
@@ -138,13 +141,21 @@ def check_options(given: Mapping[str, Any], allowed: frozenset[str]) -> dict[str
     checked = {}
     for option, value in given.items():
         if option not in allowed:
-            hint = values.suggestion(option, allowed) or f" The options are {', '.join(sorted(allowed))}."
+            hint = where_it_belongs(option) or values.suggestion(option, allowed)
+            hint = hint or f" The options are {', '.join(sorted(allowed))}."
             raise ConfigurationError(f"Unknown option {values.brief(option)}.{hint}")
         check = _CHECKS.get(option)
         checked[option] = value if check is None or (value is None and option in _OPTIONAL) else check(value, option)
     if checked.get("delay") is not None and checked.get("run_at") is not None:
         raise ConfigurationError("Give delay= or run_at=, not both.")
     return checked
+
+
+def where_it_belongs(option: str) -> str:
+    """Return a sentence that says where an option is given, or nothing for a name that is no option."""
+    if option in CallOptions.__optional_keys__:
+        return f" It goes in my_task.using({option}=...)."
+    return f" It goes in @task({option}=...)." if option in LimitOptions.__optional_keys__ else ""
 
 
 def _rate(value: object, option: str) -> Rate:

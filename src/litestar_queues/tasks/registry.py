@@ -24,10 +24,7 @@ class TaskRegistry:
         self._imported: dict[str, Task[..., Any]] = {}
         self._tasks: dict[str, Task[..., Any]] = {}
         for found in list(imported_tasks.values()) if sources is None else _load(sources):
-            first = self._tasks.setdefault(found.name, found)
-            if origin(first) != origin(found):
-                places = " and ".join(f"{name} in {path}" for path, name in (origin(first), origin(found)))
-                raise ConfigurationError(f"Two tasks are named {found.name!r}: {places}. Rename one of them.")
+            _refuse_namesakes(self._tasks.setdefault(found.name, found), found)
             found.check()
 
     @property
@@ -51,6 +48,9 @@ class TaskRegistry:
     def resolve(self, task: "Task[..., Any] | str") -> Task[..., Any]:
         """Return the task to enqueue. A process without tasks cannot check a name, so it takes any."""
         if isinstance(task, Task):
+            # Workers go by the name, so a namesake that was imported later would run the wrong function.
+            if (known := self._tasks.get(task.name, task)).function is not task.function:
+                _refuse_namesakes(known, task)
             return task
         if not isinstance(task, str):
             raise UnknownTaskError(f"Expected a task or its name, not {values.brief(task)}. Decorate it with @task.")
@@ -61,6 +61,12 @@ class TaskRegistry:
             hint = values.suggestion(name, self.by_name) or " Import its module, or list it in QueueConfig(tasks=)."
             raise UnknownTaskError(f"No task is named {name!r}.{hint}")
         return _stand_in(name)
+
+
+def _refuse_namesakes(one: Task[..., Any], other: Task[..., Any]) -> None:
+    if origin(one) != origin(other):
+        places = " and ".join(f"{name} in {path}" for path, name in (origin(one), origin(other)))
+        raise ConfigurationError(f"Two tasks are named {one.name!r}: {places}. Rename one of them.")
 
 
 @lru_cache(maxsize=1024)

@@ -13,6 +13,7 @@ from litestar.di import NamedDependency
 
 from litestar_queues.errors import ConfigurationError, PayloadError
 from litestar_queues.tasks.encoding import Codec, to_text, to_texts
+from litestar_queues.tasks.options import where_it_belongs
 
 _DEPENDENCY_MARKER = type(get_args(NamedDependency)[1])
 _split_payload = msgspec.json.Decoder(tuple[list[msgspec.Raw], dict[str, msgspec.Raw]]).decode
@@ -104,7 +105,10 @@ class Signature:
             bound = self._given.bind(*range(count), **{name: name for name in keywords})
         except TypeError as error:
             expected = ", ".join(self._given.parameters)
-            raise PayloadError(f"{self._label} do not fit {self._task_name}({expected}): {error}.") from None
+            hint = "".join(where_it_belongs(name) for name in keywords if name not in self._given.parameters)
+            if self._given.parameters.keys() & {"db_session", "queue_service"}:
+                hint += " Annotate a parameter that the app should fill with NamedDependency[...]."
+            raise PayloadError(f"{self._label} do not fit {self._task_name}({expected}): {error}.{hint}") from None
         codecs = {
             place: self._codecs[name]
             for name, places in bound.arguments.items()

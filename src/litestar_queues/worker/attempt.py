@@ -55,10 +55,7 @@ class Attempt:
 
     @property
     def options(self) -> RunOptions:
-        try:
-            return RunOptions.stored(self.task.template.options, self.job.options)
-        except (msgspec.MsgspecError, AttributeError):  # Edited by hand.
-            return RunOptions.stored(self.task.template.options)
+        return RunOptions.stored(self.task.template.options, self.job.options)
 
     def report_progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         if not all(isinstance(each, int | float) and math.isfinite(each) for each in (done, total or 0)):
