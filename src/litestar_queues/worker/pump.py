@@ -52,7 +52,7 @@ class Pump:
         self._by_lane = self._has_work = self._has_backlog = False
         self._claim_at = self._survey_at = self._progress_at = 0.0
         self._surveyed_at = self._doubt_until = 0.0
-        self._promote_at = math.inf
+        self._promote_at = 0.0
 
     async def announce(self) -> None:
         """Tell the store who this worker is and which tasks it knows, which grow if more are imported."""
