@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from litestar_queues.config import WorkerConfig
 from litestar_queues.records import QueuedTaskRecord
 from litestar_queues.service import QueueService
+from litestar_queues.values import suggestion
 
 logger = logging.getLogger(__name__)
 
@@ -13,6 +14,9 @@ _MOST_NAMED = 20
 
 
 def log_banner(service: QueueService, config: WorkerConfig, occurrences: Sequence[QueuedTaskRecord]) -> None:
+    used = {each.template.queue for each in service.tasks.by_name.values()}
+    for queue in set(config.queues or ()) - used:
+        logger.warning("This worker serves the queue %r, which no task names.%s", queue, suggestion(queue, used))
     if not logger.isEnabledFor(logging.INFO):
         return
     next_runs = [
