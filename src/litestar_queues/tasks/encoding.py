@@ -3,9 +3,9 @@
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from itertools import accumulate
 from datetime import datetime
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import msgspec
