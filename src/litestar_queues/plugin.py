@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from litestar import Litestar
@@ -13,6 +14,7 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 
 from litestar_queues.cloud_config import CloudTasksConfig
 from litestar_queues.config import QueueConfig
+from litestar_queues.errors import ConfigurationError
 from litestar_queues.records import QueuedTaskRecord
 from litestar_queues.results import TaskResult
 from litestar_queues.service import QueueService
@@ -90,6 +92,13 @@ class QueuePlugin(InitPlugin, CLIPlugin):
 
             self._endpoints = Endpoints(self.service, self.config.endpoints)
             self._endpoints.mount(app_config)
+        if self.config.dashboard:
+            if not find_spec("jinja2"):
+                raise ConfigurationError("dashboard= needs Jinja: install litestar-queues with [dashboard].")
+            from litestar_queues.web.dashboard.routes import dashboard_router
+
+            router = dashboard_router(self.service, self.config.dashboard)
+            app_config.route_handlers = [*app_config.route_handlers, router]
         app_config.on_startup.append(self._start)
         app_config.lifespan.append(self._stop_worker)
         app_config.on_shutdown.append(self._close_service)

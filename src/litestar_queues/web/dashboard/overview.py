@@ -1,0 +1,45 @@
+"""The overview: what needs attention, charts, queues and workers."""
+
+from typing import Any
+
+from litestar import Response
+
+from litestar_queues import values
+from litestar_queues.web.dashboard import charts
+from litestar_queues.web.dashboard.visit import Visit
+
+_FAILED_SCHEDULES_SHOWN = 5
+_QUEUES_SHOWN = 100
+
+
+async def show(visit: Visit) -> Response[Any]:
+    span_name = values.choice(visit.field("span") or "hour", "span", charts.SPANS)
+    span, insights = charts.SPANS[span_name], visit.service.insights
+    health = await visit.service.health()
+    failing = await insights.schedules(text="", state="failing", after="", limit=_FAILED_SCHEDULES_SHOWN + 1, runs=3)
+    periods, counted_until = await insights.activity(span.step, span.periods)
+    queues = await insights.queues()
+    busiest = sorted(queues, key=lambda queue: (not queue.paused, -queue.pending.number))[:_QUEUES_SHOWN]
+    return visit.render(
+        "overview",
+        health=health,
+        failing=failing[:_FAILED_SCHEDULES_SHOWN],
+        more_failing=len(failing) > _FAILED_SCHEDULES_SHOWN,
+        spans=charts.SPANS,
+        span_name=span_name,
+        completed=charts.count_chart(periods, span, "completed"),
+        failed=charts.count_chart(periods, span, "failed"),
+        waits=charts.wait_chart(periods, span),
+        counted_until=counted_until,
+        queues=sorted(busiest, key=lambda queue: queue.name),
+        queue_count=len(queues),
+        workers=await insights.workers(),
+        now=await insights.now(),
+    )
+
+
+async def change_queue(visit: Visit) -> Response[Any]:
+    changes = {"pause": visit.service.pause_queue, "resume": visit.service.resume_queue}
+    action, back = visit.action(changes), visit.back()
+    await changes[action](visit.field("name"))
+    return visit.redirect(back, f"queue-{action}")
