@@ -23,7 +23,7 @@ _FILTERS = (
     click.option("--queue", help="Only jobs in this queue."),
     click.option("--key", help="Only jobs with this key."),
     click.option("--schedule", "schedule_name", help="Only jobs of this schedule."),
-    click.option("--error", help="Only jobs whose error contains this text."),
+    click.option("--error", help="Only failed jobs whose error starts with this."),
     click.option("--since", metavar="TIME", help="Only jobs created from then on: a date, a UTC time or '2h ago'."),
     click.option("--until", metavar="TIME", help="Only jobs created up to then."),
 )

@@ -14,11 +14,12 @@ from dateutil import parser
 from litestar_queues import values
 from litestar_queues.errors import ConfigurationError, PayloadError
 from litestar_queues.tasks.definition import Task
-from litestar_queues.tasks.encoding import Codec
+from litestar_queues.tasks.encoding import MAX_NESTING, Codec
 
 _DAYS_FROM_TODAY = {"yesterday": -1, "today": 0, "tomorrow": 1}
 _RELATIVE = re.compile(r"in (?P<ahead>.+)|(?P<ago>.+) ago")
 _KEYWORD = re.compile(r"([^\W\d]\w*)=(.*)", re.DOTALL)
+_TEXT = Codec(str, "An argument")
 _LONGEST = 100
 
 
@@ -62,17 +63,21 @@ def call_of(task: Task[..., Any], words: Sequence[str]) -> tuple[list[Any], dict
     if len(kwargs) < len(keywords):
         raise PayloadError("An argument is given twice. Give each name once.")
     positional, keyword = task.signature.codecs(len(args), *kwargs)
+    return list(map(_value, positional, args)), {name: _value(keyword[name], text) for name, text in kwargs.items()}
 
-    def read(codec: Codec, text: str) -> Any:
-        with suppress(PayloadError, RecursionError, UnicodeError):
-            return codec.decode(text)
-        if text.lstrip().startswith(("{", "[")) and str not in codec.exact_types:
+
+def _value(codec: Codec, text: str) -> Any:
+    if codec.exact_types == {str}:
+        return text
+    quoted, word = _TEXT.encode(text), text.strip().lower()
+    try:
+        if word.startswith(("{", "[")):
             return codec.decode(text)
         with suppress(PayloadError):
-            return codec.decode(Codec(str, "An argument").encode(text))
-        return codec.decode(text.strip().lower()) if text.strip().lower() in ("true", "false") else codec.check(text)
-
-    return list(map(read, positional, args)), {name: read(keyword[name], text) for name, text in kwargs.items()}
+            return codec.decode(word if word in ("true", "false") else text)
+        return codec.decode(quoted)
+    except RecursionError:
+        raise PayloadError(f"An argument is nested more than {MAX_NESTING} levels deep. Flatten it.") from None
 
 
 def _parse_date(text: str, midnight: datetime) -> tuple[datetime, bool]:
@@ -89,4 +94,5 @@ def _parse_date(text: str, midnight: datetime) -> tuple[datetime, bool]:
         is_ambiguous = not re.match(r"\d{4}", text) and parsed != parser.parse(text, default=midnight, dayfirst=True)
     if is_ambiguous or has_month != has_day or not (has_day or has_time):
         raise ValueError(text)
+    parsed.utcoffset()  # Raises for an offset that no place has.
     return parsed, has_time

@@ -35,7 +35,10 @@ class WrongUse(Failure):
 
 def environment() -> Any:
     """Return what Litestar's own command found: the ``app``, its ``app_path``, and ``is_app_factory``."""
-    return get_current_context().obj
+    context = get_current_context()
+    if callable(context.obj):  # After the first command in a process, Litestar loads the app only on demand.
+        context.obj = context.obj()
+    return context.obj
 
 
 def current_app() -> Litestar:

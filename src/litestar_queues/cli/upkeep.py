@@ -6,7 +6,7 @@ import msgspec
 import rich_click as click
 
 from litestar_queues import values
-from litestar_queues.cli.output import Output, age, counted, details, state, table
+from litestar_queues.cli.output import Output, age, details, state, table
 from litestar_queues.cli.parameters import duration
 from litestar_queues.cli.running import Failure, with_service
 from litestar_queues.maintenance import PHASES, PhaseSummary, QueueMaintenanceService
@@ -78,13 +78,16 @@ async def migrate(service: QueueService, output: Output) -> None:
 
 @click.command()
 @click.argument("queue")
+@click.option("--force", is_flag=True, help="Pause it even if the name looks like a typo.")
 @with_service()
-async def pause(service: QueueService, output: Output, queue: str) -> None:
+async def pause(service: QueueService, output: Output, queue: str, force: bool) -> None:
     """Keep workers from starting a queue's jobs. Running jobs finish."""
-    queue, hint = await _look_up(service, queue)
+    queue = values.name(queue, "A queue's name")
+    if not force and (hint := await _typo_hint(service, queue)):
+        raise Failure(f"No task or active job uses the queue {queue!r}.{hint} To pause it anyway, add --force.")
     changed = await service.pause_queue(queue)
     sentence = f"Paused the queue {queue!r}." if changed else f"The queue {queue!r} was already paused."
-    output.report({"queue": queue, "paused": True, "changed": changed}, sentence + hint)
+    output.report({"queue": queue, "paused": True, "changed": changed}, sentence)
 
 
 @click.command()
@@ -92,20 +95,16 @@ async def pause(service: QueueService, output: Output, queue: str) -> None:
 @with_service()
 async def resume(service: QueueService, output: Output, queue: str) -> None:
     """Let workers start a paused queue's jobs again."""
-    queue, hint = await _look_up(service, queue)
+    queue = values.name(queue, "A queue's name")
+    if hint := await _typo_hint(service, queue):
+        raise Failure(f"No queue named {queue!r} is paused.{hint}")
     changed = await service.resume_queue(queue)
-    if hint and not changed:
-        raise Failure(f"The queue {queue!r} is not paused.{hint}")
-    waiting = counted(await service.count_jobs(queue=queue, status="pending"), "job")
-    sentence = (
-        f"Resumed the queue {queue!r}, with {waiting} due." if changed else f"The queue {queue!r} was not paused."
-    )
+    sentence = f"Resumed the queue {queue!r}." if changed else f"The queue {queue!r} was not paused."
     output.report({"queue": queue, "paused": False, "changed": changed}, sentence)
 
 
-async def _look_up(service: QueueService, given: str) -> tuple[str, str]:
-    """Return a queue's name, and a warning if nothing uses it. Any name may come into use, so none is refused."""
-    name = values.name(given, "A queue's name")
+async def _typo_hint(service: QueueService, queue: str) -> str:
+    """Queues need no declaring, so an unused name is taken for a typo only when a used one is near it."""
     known = {each.template.queue for each in service.tasks.by_name.values()}
     known.update(each.name for each in (await service.get_statistics()).queues)
-    return name, "" if name in known else f" No task or active job uses it.{values.suggestion(name, known)}"
+    return "" if queue in known else values.suggestion(queue, known)
