@@ -124,7 +124,7 @@ def _select_declared(sql: Dialect) -> Any:
 @statement
 def _record(sql: Dialect, as_newest: bool) -> Any:
     given = select(NAMESPACE, *sql.rows(task_name=Text, fingerprint=Text).c, sql.now).where(true())
-    insert = sql.insert(declarations).from_select(list(declarations.c), given)
+    insert = sql.insert(declarations).from_select(["namespace", "task_name", "fingerprint", "first_stored"], given)
     if as_newest:
         return insert.on_conflict_do_update(index_elements=declarations.primary_key, set_={"first_stored": sql.now})
     return insert.on_conflict_do_nothing()

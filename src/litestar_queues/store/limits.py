@@ -61,7 +61,7 @@ async def save_windows(db: Connection, kind: Kind, windows: Mapping[str, Window]
 def _lock(sql: Dialect) -> Any:
     names = sql.values("names", Text).subquery()
     empty = select(NAMESPACE, names.c.value, param("kind", Text), constant("[]")).where(true())
-    insert = sql.insert(rate_windows).from_select(list(rate_windows.c), empty)
+    insert = sql.insert(rate_windows).from_select(["namespace", "task_name", "kind", "spent"], empty)
     touch = insert.on_conflict_do_update(index_elements=rate_windows.primary_key, set_={"spent": rate_windows.c.spent})
     return touch.returning(rate_windows.c.task_name, rate_windows.c.spent, sql.now)
 
