@@ -14,6 +14,7 @@ from litestar_queues.errors import ConfigurationError
 from litestar_queues.store.database import Connection, Database, Rows, Scope, Work, run_to_end
 from litestar_queues.store.dialects import POSTGRES, SQLITE
 from litestar_queues.store.schema import read_schema
+from litestar_queues.store.sqlite import SqliteDatabase
 from litestar_queues.store.statements import PARAMETER_PREFIX, Compiled, Dialect, statement
 
 T = TypeVar("T")
@@ -66,9 +67,11 @@ class Sessions:
         if connection is None or (
             core.engine not in self._checked and run_to_end(_identify(connection)) != self._identity
         ):
+            is_private = isinstance(self._database, SqliteDatabase) and self._database.path is None
+            remedy = "a SQLite file or PostgreSQL that both use" if is_private else "the session's engine or config"
             raise ConfigurationError(
                 f"This session is on another database than the queue, which is in {self._database.label}. "
-                "Give QueueConfig(queue_backend=) the session's engine or config, or leave session= out."
+                f"Give QueueConfig(queue_backend=) {remedy}, or leave session= out."
             )
         self._checked.add(core.engine)
         return run_to_end(self._database.in_session(session, work)(connection))
