@@ -14,7 +14,9 @@ from litestar_queues.errors import (
     UnknownTaskError,
 )
 from litestar_queues.maintenance import PhaseSummary, QueueMaintenanceService
+from litestar_queues.monitoring_config import AttemptHook, MetricsConfig, TracingConfig
 from litestar_queues.observability.health import HealthReport, Problem, ProblemKind
+from litestar_queues.observability.logs import JobLogFilter, job_log_fields, log_attempts
 from litestar_queues.plugin import QueuePlugin
 from litestar_queues.records import JobPage, JobStatus, QueuedTaskRecord
 from litestar_queues.reports import ScheduleInfo, Statistics
@@ -29,6 +31,7 @@ from litestar_queues.web.signatures import make_secret, signed_headers
 from litestar_queues.worker.worker import Worker
 
 __all__ = [
+    "AttemptHook",
     "CloudRunJobsConfig",
     "CloudTasksConfig",
     "ConfigurationError",
@@ -37,8 +40,10 @@ __all__ = [
     "Fail",
     "HealthReport",
     "JobContext",
+    "JobLogFilter",
     "JobPage",
     "JobStatus",
+    "MetricsConfig",
     "PayloadError",
     "PhaseSummary",
     "Problem",
@@ -59,12 +64,15 @@ __all__ = [
     "StoreError",
     "Task",
     "TaskResult",
+    "TracingConfig",
     "UnknownScheduleError",
     "UnknownTaskError",
     "Worker",
     "WorkerConfig",
     "current_job",
     "include_name",
+    "job_log_fields",
+    "log_attempts",
     "make_secret",
     "signed_headers",
     "task",

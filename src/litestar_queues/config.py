@@ -11,6 +11,7 @@ from litestar_queues import values
 from litestar_queues.cloud_config import CloudRunJobsConfig, CloudTasksConfig, EndpointConfig
 from litestar_queues.dashboard_config import DashboardConfig
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.monitoring_config import AttemptHook, MetricsConfig, TracingConfig, check_hooks
 from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.registry import TaskSource
 from litestar_queues.values import Duration
@@ -99,6 +100,9 @@ class QueueConfig:
         retention: How long finished jobs are kept.
         endpoints: Mounts the routes that run maintenance and jobs on request.
         dashboard: Mounts the dashboard.
+        hooks: Functions that take a job and return a context manager to hold around each attempt.
+        metrics: Turns on Prometheus metrics.
+        tracing: Turns on OpenTelemetry traces.
     """
 
     queue_backend: QueueBackend = field(default=None, repr=False)
@@ -111,6 +115,9 @@ class QueueConfig:
     retention: RetentionConfig = field(default_factory=RetentionConfig)
     endpoints: EndpointConfig | None = None
     dashboard: DashboardConfig | None = None
+    hooks: Sequence[AttemptHook] = ()
+    metrics: MetricsConfig | None = None
+    tracing: TracingConfig | None = None
 
     def __post_init__(self) -> None:
         self.namespace = values.name(self.namespace, "namespace")
@@ -123,6 +130,10 @@ class QueueConfig:
             raise ConfigurationError(f"endpoints must be an EndpointConfig, not a {type(self.endpoints).__name__}.")
         if not isinstance(self.dashboard, DashboardConfig | None):
             raise ConfigurationError(f"dashboard must be a DashboardConfig, not a {type(self.dashboard).__name__}.")
+        for option, feature in {"metrics": MetricsConfig, "tracing": TracingConfig}.items():
+            if (given := getattr(self, option)) is not None and not isinstance(given, feature):
+                raise ConfigurationError(f"{option} must be a {feature.__name__}, not a {type(given).__name__}.")
+        self.hooks = check_hooks(self.hooks)
         if self.endpoints and isinstance(self.cloud, CloudTasksConfig):
             self.cloud.check_endpoints(self.endpoints)
         if isinstance(self.tasks, str | ModuleType | Task):

@@ -9,6 +9,7 @@ import msgspec
 from litestar_queues import values
 from litestar_queues.dispatch.repair import Repair
 from litestar_queues.errors import StoreError
+from litestar_queues.observability.logs import fields_of
 from litestar_queues.records import JobRow
 from litestar_queues.service import QueueService
 from litestar_queues.store import endings, processes, tallies, upkeep
@@ -100,7 +101,7 @@ class QueueMaintenanceService:
         if lost and store.presence.is_steady:
             for job in await self._settle(lost, summary):
                 fate = job.error if job.finished_at else "It will run again."
-                logger.warning("Job %d of %r lost its worker. %s", job.id, job.task_name, fate)
+                logger.warning("Job %d of %r lost its worker. %s", job.id, job.task_name, fate, extra=fields_of(job))
         await store.database.write_each(processes.forget_departed)
         return False
 

@@ -13,6 +13,7 @@ from litestar_queues.dispatch.dispatcher import Dispatcher
 from litestar_queues.dispatch.platform import Platform
 from litestar_queues.dispatch.repair import Repair
 from litestar_queues.errors import ConfigurationError, QueueError
+from litestar_queues.monitoring_config import AttemptHook
 from litestar_queues.observability.health import OVERDUE_AFTER, HealthReport, check_health
 from litestar_queues.observability.insights import Insights
 from litestar_queues.records import JobPage, JobRow, NewJob, QueuedTaskRecord
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession
     from sqlalchemy.orm import Session
 
+    from litestar_queues.observability.metrics import Metrics
+
 R = TypeVar("R")
 
 _NEWEST = 2**63 - 1
@@ -50,6 +53,16 @@ class QueueService:
         self.dispatcher: Dispatcher | None = None
         self._platform = self.config.cloud and Platform(self.config.cloud)
         self._store: Store | None = None
+        self._metrics: Metrics | None = None
+        self.hooks: list[AttemptHook] = [*self.config.hooks]
+        if self.config.tracing:
+            from litestar_queues.observability.tracing import Tracing
+
+            tracing = Tracing(self.config.tracing)
+            self.hooks.insert(0, tracing.around_attempt)
+            # Wrapped here, so that an untraced enqueue has not even a check to make.
+            for name in ("enqueue", "enqueue_many"):
+                setattr(self, name, tracing.traced(getattr(self, name), lambda task: self.tasks.resolve(task)))
 
     async def __aenter__(self) -> Self:
         if self._store:
@@ -60,10 +73,19 @@ class QueueService:
         self._store = await Store.open(self.config, self.tasks)
         if self._platform:
             self.dispatcher = Dispatcher(self._store, self._platform, self.tasks)
+        if self.config.metrics:
+            from litestar_queues.observability.metrics import Metrics
+
+            self._metrics = Metrics(self.config.metrics, self._store.database, self.tasks.by_name, self.health)
+            self.hooks.append(self._metrics.around_attempt)
         open_services.append(self)
         return self
 
     async def __aexit__(self, *error: object) -> None:
+        metrics, self._metrics = self._metrics, None
+        if metrics:
+            self.hooks.remove(metrics.around_attempt)
+            metrics.close()
         store, self._store = self._store, None
         if store:
             open_services.remove(self)

@@ -2,7 +2,7 @@
 
 import rich_click as click
 
-from litestar_queues.cli import cloud, jobs, schedules, upkeep, worker
+from litestar_queues.cli import cloud, health, jobs, schedules, upkeep, worker
 
 
 @click.group()
@@ -15,6 +15,7 @@ queues.add_command(jobs.enqueue)
 queues.add_command(jobs.jobs)
 queues.add_command(schedules.schedules)
 queues.add_command(upkeep.status)
+queues.add_command(health.health)
 queues.add_command(upkeep.pause)
 queues.add_command(upkeep.resume)
 queues.add_command(upkeep.run_maintenance)

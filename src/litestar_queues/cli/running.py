@@ -81,7 +81,7 @@ def with_service(**settings: Any) -> Callable[[Callable[..., Awaitable[None]]], 
     def decorate(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
         async def run(as_json: bool, parameters: dict[str, Any]) -> None:
             with own_output(as_json=as_json) as output:
-                async with QueueService(replace(plugin_of(current_app()).config, **settings)) as service:
+                async with QueueService(replace(plugin_of(current_app()).config, metrics=None, **settings)) as service:
                     require_shared_store(service)
                     await command(service, output, **parameters)
 

@@ -38,8 +38,11 @@ class _Place:
 
 
 class Supervisor:
-    def __init__(self, work: Work, count: int, *, restart: bool, grace: Duration) -> None:
+    def __init__(
+        self, work: Work, count: int, *, restart: bool, grace: Duration, on_exit: Callable[[int], None]
+    ) -> None:
         self._work = work
+        self._on_exit = on_exit
         self._places = [_Place() for _ in range(count)]
         self._restart = restart
         self._patience = values.seconds(grace, "shutdown_grace") + _TIME_TO_EXIT
@@ -71,6 +74,7 @@ class Supervisor:
                 place.child, place.starts_at = child, now
                 logger.info("Started worker process %d.", child.pid)
         elif (code := place.child.exitcode) is not None and not self._stopping:
+            self._on_exit(place.child.pid or 0)
             how = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
             if not self._restart:
                 self._places.remove(place)

@@ -15,6 +15,7 @@ from typing import Protocol
 import rich_click as click
 from litestar import Litestar
 
+from litestar_queues.cli.metrics import serve_metrics, turn_on_metrics
 from litestar_queues.cli.running import current_app, environment, plain_errors, plugin_of, require_shared_store
 from litestar_queues.cli.supervisor import Supervisor
 from litestar_queues.service import QueueService
@@ -38,19 +39,34 @@ _MakeWorker = Callable[..., Stoppable]
 @click.option("--concurrency", "-c", type=click.IntRange(1, 100_000), help="Jobs at a time in each process.")
 @click.option("--processes", "-p", type=click.IntRange(1, 1000), help="Run this many, and restart any that dies.")
 @click.option("--burst", is_flag=True, help="Exit once nothing is due.")
-def worker(queues: Sequence[str], concurrency: int | None, processes: int | None, burst: bool) -> None:
+@click.option("--metrics-port", type=click.IntRange(1, 65_535), help="Serve Prometheus metrics on this port.")
+@click.option("--metrics-host", default="127.0.0.1", show_default=True, help="The address of the metrics port.")
+def worker(
+    queues: Sequence[str],
+    concurrency: int | None,
+    processes: int | None,
+    burst: bool,
+    metrics_port: int | None,
+    metrics_host: str,
+) -> None:
     """Run jobs and schedules until SIGTERM or Ctrl-C."""
     names = [name for given in queues for name in given.split(",")]
     make_worker, app = partial(Worker, queues=names, concurrency=concurrency, burst=burst), current_app()
+    service = plugin_of(app).service
     with plain_errors():
-        config = make_worker(plugin_of(app).service).config
-        if processes is None:
-            work(app, make_worker, lambda: None)
-            return
-        asyncio.run(_check_store(plugin_of(app).service))
-    found = environment()
-    in_child = partial(_work_in_child, found.app_path, found.is_app_factory, make_worker)
-    sys.exit(Supervisor(in_child, processes, restart=not burst, grace=config.shutdown_grace).run())
+        config = make_worker(service).config
+        if processes:
+            asyncio.run(_check_store(service))
+        with serve_metrics(service.config, metrics_host, metrics_port, of_children=bool(processes)) as on_exit:
+            if processes is None:
+                work(app, make_worker, lambda: None)
+                return
+            found = environment()
+            in_child = partial(_work_in_child, found.app_path, found.is_app_factory, bool(metrics_port), make_worker)
+            supervisor = Supervisor(
+                in_child, processes, restart=not burst, grace=config.shutdown_grace, on_exit=on_exit
+            )
+            sys.exit(supervisor.run())
 
 
 async def _check_store(service: QueueService) -> None:
@@ -58,11 +74,16 @@ async def _check_store(service: QueueService) -> None:
         require_shared_store(service)
 
 
-def _work_in_child(app_path: str, is_factory: bool, make_worker: _MakeWorker, on_ready: Callable[[], None]) -> None:
+def _work_in_child(
+    app_path: str, is_factory: bool, with_metrics: bool, make_worker: _MakeWorker, on_ready: Callable[[], None]
+) -> None:
     found = pkgutil.resolve_name(app_path)
     try:
         with plain_errors():
-            work(found() if is_factory else found, make_worker, on_ready)
+            app = found() if is_factory else found
+            if with_metrics:
+                turn_on_metrics(plugin_of(app).config)
+            work(app, make_worker, on_ready)
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

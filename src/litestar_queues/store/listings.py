@@ -71,16 +71,21 @@ async def count_jobs(db: Connection, match: dict[str, Any]) -> int:
 
 async def statistics(db: Connection) -> Statistics:
     counts = dict.fromkeys(map(str, JobStatus), 0) | dict(map(tuple, await db.fetch(_count_endings)))
+    queues = await queue_statistics(db)
+    counts |= {status: sum(getattr(each, status) for each in queues) for status in ("pending", "scheduled", "running")}
+    workers = [worker for worker, _ in await processes.live_workers(db)]
+    return Statistics(**counts, queues=queues, workers=workers)
+
+
+async def queue_statistics(db: Connection) -> list[QueueStatistics]:
     queues = {name: QueueStatistics(name=name, paused=True) for name in await controls.get_paused(db)}
     for status, name, count, earliest in await db.fetch(_count_active):
         queue = queues.setdefault(name, QueueStatistics(name=name))
         setattr(queue, status, getattr(queue, status) + count)
-        counts[status] += count
         if status == JobStatus.PENDING:
             due = values.to_datetime(earliest)
             queue.oldest_due = min(due, queue.oldest_due or due)
-    workers = [worker for worker, _ in await processes.live_workers(db)]
-    return Statistics(**counts, queues=[queues[name] for name in sorted(queues)], workers=workers)
+    return [queues[name] for name in sorted(queues)]
 
 
 @statement

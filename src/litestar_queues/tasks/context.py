@@ -2,13 +2,15 @@
 
 from contextvars import ContextVar
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from litestar_queues.errors import QueueError
 
 if TYPE_CHECKING:
     from litestar_queues.records import QueuedTaskRecord
     from litestar_queues.results import TaskResult
+
+AttemptOutcome: TypeAlias = Literal["completed", "retry", "failed", "cancelled", "interrupted"]
 
 
 class Enqueuer(Protocol):
@@ -29,6 +31,10 @@ class JobContext(Protocol):
     @property
     def scheduled_for(self) -> datetime:
         """An occurrence's time before jitter. For any other job, the time at which this attempt was due."""
+
+    @property
+    def outcome(self) -> AttemptOutcome | None:
+        """How the attempt ended, for hooks as they are left. ``None`` until then."""
 
     def report_progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         """Note how far the job has come. It returns at once, in async and sync tasks alike."""

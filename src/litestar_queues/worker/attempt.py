@@ -4,9 +4,10 @@ import asyncio
 import math
 import traceback
 from collections.abc import Callable
+from contextvars import Context
 from datetime import datetime
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -14,9 +15,13 @@ from litestar_queues import values
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.records import JobRow, Progress, QueuedTaskRecord
 from litestar_queues.store.endings import Outcome, Verdict
+from litestar_queues.tasks.context import AttemptOutcome
 from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.options import RunOptions
 from litestar_queues.tasks.signals import Fail, Retry
+
+if TYPE_CHECKING:
+    from litestar_queues.worker.hooks import OpenHooks
 
 _ERROR_LENGTH = 2000
 _TRACEBACK_LENGTH = 20_000
@@ -32,7 +37,11 @@ class Attempt:
     progress: str | None = None
     saved_progress: str | None = None
     running: asyncio.Task[Any]
+    context: Context
+    hooks: "OpenHooks | None" = None
     has_begun = False
+    error: BaseException | None = None
+    outcome: AttemptOutcome | None = None
     timer: asyncio.TimerHandle | None = None
     stop_reason: Verdict | TimeoutError | None = None
 
@@ -69,7 +78,7 @@ class Attempt:
     def judge(self, error: BaseException) -> Outcome:
         """Decide what a failed attempt means: another try if one is left, and otherwise the end."""
         is_final = isinstance(error, Hopeless | Fail)
-        error = error.__cause__ if isinstance(error, Hopeless) and error.__cause__ else error
+        self.error = error = error.__cause__ if isinstance(error, Hopeless) and error.__cause__ else error
         report = traceback.TracebackException(type(error), error, _from_the_task(error.__traceback__))
         outcome = Outcome(
             self.job,

@@ -12,6 +12,7 @@ import msgspec
 
 from litestar_queues import values
 from litestar_queues.errors import PayloadError
+from litestar_queues.observability.logs import fields_of, traceback_for_log
 from litestar_queues.records import JobRow
 from litestar_queues.service import QueueService
 from litestar_queues.store.controls import CANCEL_REASON
@@ -20,6 +21,7 @@ from litestar_queues.tasks.context import active_job, active_service
 from litestar_queues.tasks.options import DEFAULT_TIMEOUT
 from litestar_queues.worker.attempt import Attempt, Hopeless
 from litestar_queues.worker.dependencies import Injector
+from litestar_queues.worker.hooks import OpenHooks
 from litestar_queues.worker.threads import TaskThreads
 
 if TYPE_CHECKING:
@@ -58,8 +60,10 @@ class Runner:
         tasks = self._service.tasks.by_name
         started = [Attempt(job, tasks[job.task_name], self._on_progress) for job in jobs]
         self.attempts.update(started)
+        run = self._run_in_hooks if self._service.hooks else self._run
         for attempt in started:
-            attempt.running = self._loop.create_task(self._run(attempt), context=self._context.copy())
+            attempt.context = context = self._context.copy()
+            attempt.running = self._loop.create_task(run(attempt), context=context)
         # This runs after their first steps, so attempts that end at once never need a timer.
         self._loop.call_soon(self._set_timers, started)
 
@@ -76,12 +80,19 @@ class Runner:
 
     def abandon(self, attempt: Attempt) -> None:
         """Give up on an attempt that was told to stop and has not."""
-        job = attempt.job
+        job, hooks = attempt.job, attempt.hooks
+        if hooks and hooks.outcome:  # The task has ended, and only a hook is slow.
+            self._finish(attempt, hooks.outcome)
+            return
         kind = "coroutine" if attempt.task.is_async else "thread"
-        logger.error("Job %d of %r did not stop. Its %s is abandoned and may still run.", job.id, job.task_name, kind)
+        message = "Job %d of %r did not stop. Its %s is abandoned and may still run."
+        logger.error(message, job.id, job.task_name, kind, extra=fields_of(job))
         if isinstance(attempt.stop_reason, TimeoutError):
             attempt.stop_reason = TimeoutError(f"{attempt.stop_reason}, and its {kind} was abandoned")
-        self._finish(attempt, self._outcome_of(attempt, asyncio.CancelledError()))
+        outcome = self._outcome_of(attempt, asyncio.CancelledError())
+        if hooks:
+            hooks.leave_abandoned(outcome)
+        self._finish(attempt, outcome)
 
     async def _run(self, attempt: Attempt) -> None:
         active_job.set(attempt)
@@ -92,6 +103,21 @@ class Runner:
             if attempt not in self.attempts:
                 return
             outcome = self._outcome_of(attempt, error)
+        self._finish(attempt, outcome)
+
+    async def _run_in_hooks(self, attempt: Attempt) -> None:
+        """``_run`` with hooks, kept apart so that a service with none pays nothing."""
+        active_job.set(attempt)
+        attempt.has_begun = True
+        hooks = attempt.hooks = OpenHooks(attempt)
+        try:
+            await hooks.enter(self._service.hooks)
+            outcome = Outcome(attempt.job, Verdict.COMPLETED, await self._perform(attempt))
+        except BaseException as error:
+            if attempt not in self.attempts:
+                return
+            outcome = self._outcome_of(attempt, error)
+        await hooks.leave(outcome)
         self._finish(attempt, outcome)
 
     async def _perform(self, attempt: Attempt) -> str | None:
@@ -156,8 +182,6 @@ class Runner:
 
 def _log_failure(attempt: Attempt, outcome: Outcome) -> None:
     is_final = outcome.verdict is Verdict.FAILED
-    # Indented, so that text in an exception cannot pass for a log line of its own.
-    report = "\n".join(f"    {values.printable(line)}" for line in (outcome.traceback or "").splitlines())
     logger.log(
         logging.ERROR if is_final else logging.WARNING,
         "Job %d of %r failed on attempt %d, %s.\n%s",
@@ -165,6 +189,6 @@ def _log_failure(attempt: Attempt, outcome: Outcome) -> None:
         attempt.job.task_name,
         attempt.attempt,
         "for good" if is_final else f"and is due again in {values.in_words(outcome.delay / values.SECOND)}",
-        report,
-        extra={"job_id": attempt.job.id, "task": attempt.job.task_name, "attempt": attempt.attempt},
+        traceback_for_log(outcome.traceback or ""),
+        extra=fields_of(attempt.job),
     )

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 
+from litestar_queues.observability.logs import fields_of
 from litestar_queues.store import holdings
 from litestar_queues.store.database import Database
 from litestar_queues.store.endings import Verdict
@@ -19,7 +20,8 @@ def stop_unwanted(runner: Runner, attempts: Iterable[Attempt], stored: Mapping[t
         if stored.get((job.id, job.fence)):
             runner.stop(attempt, Verdict.CANCELLED)
         elif (job.id, job.fence) not in stored and not attempt.stop_reason:
-            logger.warning("Job %d of %r was taken from this worker, which stops it.", job.id, job.task_name)
+            message = "Job %d of %r was taken from this worker, which stops it."
+            logger.warning(message, job.id, job.task_name, extra=fields_of(job))
             runner.stop(attempt, Verdict.LOST)
 
 

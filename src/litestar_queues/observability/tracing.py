@@ -1,0 +1,87 @@
+"""OpenTelemetry spans for enqueues and attempts. The job's metadata carries the trace from one to the other."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import msgspec
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from litestar_queues.monitoring_config import TracingConfig
+from litestar_queues.results import TaskResult
+from litestar_queues.tasks.context import JobContext
+from litestar_queues.tasks.definition import Task
+
+Enqueue = TypeVar("Enqueue", bound=Callable[..., Awaitable[Any]])
+
+_METADATA_KEY = "otel"
+# Not the global propagator: that would also store baggage, which is whatever a request's sender put in a header.
+_propagator = TraceContextTextMapPropagator()
+
+
+class Tracing:
+    def __init__(self, config: TracingConfig) -> None:
+        self._tracer = trace.get_tracer("litestar_queues", tracer_provider=config.tracer_provider)
+
+    def traced(self, enqueue: Enqueue, resolve: Callable[[Any], Task[..., Any]]) -> Enqueue:
+        """Wrap ``enqueue`` or ``enqueue_many`` in a span that becomes the parent of the jobs' attempts."""
+
+        @wraps(enqueue)
+        async def in_span(*args: Any, **kwargs: Any) -> Any:
+            task = resolve(args[0] if args else kwargs.pop("task", None))
+            attributes = _attributes("send", task.name, task.template.queue)
+            with self._tracer.start_as_current_span(
+                f"send {task.name}", kind=trace.SpanKind.PRODUCER, attributes=attributes
+            ) as span:
+                stored = await enqueue(_carrying_the_trace(task), *args[1:], **kwargs)
+                if isinstance(stored, TaskResult):
+                    span.set_attribute("messaging.message.id", str(stored.id))
+                else:
+                    span.set_attribute("messaging.batch.message_count", len(stored))
+                return stored
+
+        return cast("Enqueue", in_span)
+
+    @contextmanager
+    def around_attempt(self, job: JobContext) -> Iterator[None]:
+        record = job.record
+        attributes = _attributes("process", record.task_name, record.queue)
+        attributes |= {"messaging.message.id": str(record.id), "litestar_queues.attempt": job.attempt}
+        if record.schedule_name:
+            attributes["litestar_queues.schedule"] = record.schedule_name
+        stored = record.metadata.get(_METADATA_KEY)
+        carrier = {name: str(value) for name, value in stored.items()} if isinstance(stored, dict) else {}
+        # From an empty context, so that a job with no trace starts one and never joins its worker's.
+        parent = _propagator.extract(carrier, Context())
+        with self._tracer.start_as_current_span(
+            f"process {record.task_name}", parent, trace.SpanKind.CONSUMER, attributes
+        ) as span:
+            try:
+                yield
+            finally:
+                span.set_attribute("litestar_queues.outcome", str(job.outcome))
+
+
+def _attributes(operation: str, task_name: str, queue: str) -> dict[str, str | int]:
+    return {
+        "messaging.system": "litestar_queues",
+        "messaging.operation.name": operation,
+        "messaging.operation.type": operation,
+        "messaging.destination.name": queue,
+        "litestar_queues.task": task_name,
+    }
+
+
+def _carrying_the_trace(task: Task[..., Any]) -> Task[..., Any]:
+    carrier: dict[str, str] = {}
+    _propagator.inject(carrier)
+    if not carrier:
+        return task
+    # The caller's values stay as they were encoded, and win over ours.
+    given = msgspec.json.decode(task.template.metadata or "{}", type=dict[str, msgspec.Raw])
+    variant = task.using()
+    variant.template = task.template._replace(metadata=msgspec.json.encode({_METADATA_KEY: carrier, **given}).decode())
+    return variant

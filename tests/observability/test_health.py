@@ -1,0 +1,197 @@
+import asyncio
+
+import pytest
+
+from litestar_queues import ConfigurationError, QueueConfig, QueueService, Worker, WorkerConfig, task
+from tests.support.queue import drain, run_sql, until
+
+MINUTE = 60_000_000
+# A lease that outlasts the jumps of the clock, and no repair behind the test's back.
+STEADY = WorkerConfig(lease=86_400, poll_interval=0.1, maintenance_interval=3600, shutdown_grace=0.2, concurrency=2)
+
+
+def advance(service, minutes):
+    service.store.database.scope.clock_offset += minutes * MINUTE
+
+
+async def found(service, **options):
+    report = await service.health(**options)
+    assert report.healthy == (not report.problems)
+    return [(each.kind, each.subject) for each in report.problems]
+
+
+async def test_an_empty_queue_and_future_jobs_need_no_worker(open_service):
+    @task
+    async def send(): ...
+
+    service = await open_service()
+    await service.enqueue(send.using(delay=3600))
+    assert await found(service) == []
+
+
+@pytest.mark.parametrize("delay", [0, 30])
+async def test_due_jobs_need_a_worker_unless_their_queue_is_paused(open_service, delay):
+    @task(queue="bulk mail")
+    async def send(): ...
+
+    service = await open_service()
+    await service.enqueue(send.using(delay=delay))
+    advance(service, 1)
+    [problem] = (await service.health()).problems
+    assert (problem.kind, problem.subject) == ("no_worker", "bulk mail")
+    assert "litestar queues worker --queue 'bulk mail'" in problem.message
+
+    assert await found(await open_service(namespace="other")) == []
+    await service.pause_queue("bulk mail")
+    assert await found(service) == []
+
+
+async def test_a_worker_counts_only_for_its_own_queues_and_tasks(open_service):
+    @task
+    async def known(): ...
+
+    @task
+    async def unknown(): ...
+
+    service = await open_service()
+    async with Worker(await open_service(tasks=[known]), queues=["default"]):
+        await service.enqueue(known.using(queue="mail"))
+        await service.enqueue(unknown)
+        messages = {each.subject: each.message for each in (await service.health()).problems}
+    assert messages.keys() == {"mail", "default"}
+    assert "no live worker" in messages["mail"]
+    assert "'unknown', which none of its workers knows" in messages["default"]
+
+
+async def test_the_jobs_of_a_lost_worker_count_as_work(open_service, url):
+    @task
+    async def send(): ...
+
+    service = await open_service()
+    await service.enqueue(send)
+    run_sql(url, "UPDATE litestar_queues_jobs SET status = 'running', worker_id = 'gone', lease_until = 1")
+    assert await until(lambda: found(service)) == [("no_worker", "default")]
+
+
+async def test_a_schedule_is_orphaned_until_a_worker_knows_its_task_or_it_is_paused(open_service):
+    @task(cron="0 2 1 1 *")
+    async def report(): ...
+
+    service = await open_service()
+    await service.initialize_schedules()
+    assert await found(service) == [("schedule_orphaned", "report")]
+    async with Worker(service):
+        assert await found(service) == []
+    await service.pause_schedule("report")
+    assert await found(service) == []
+
+
+@pytest.mark.parametrize(
+    ("limit", "is_overdue"), [({}, True), ({"max_concurrent": 2}, False), ({"rate_limit": "2/d"}, False)]
+)
+async def test_a_schedule_behind_busy_workers_is_overdue_unless_a_limit_holds_it(open_service, limit, is_overdue):
+    started = []
+
+    @task(interval=600, **limit)
+    async def report():
+        started.append(True)
+        await asyncio.Event().wait()
+
+    service, stranger = await open_service(worker=STEADY), await open_service(worker=STEADY, tasks=[])
+    async with Worker(service):
+        await service.enqueue_many(report, [(), ()])
+        await until(lambda: len(started) == 2)
+        advance(service, 14)
+        assert await found(service) == []
+        assert bool(await found(service, overdue_after=60)) == is_overdue
+        advance(service, 2)
+        assert await found(service) == [("schedule_overdue", "report")] * is_overdue
+        advance(stranger, 16)
+        assert await found(stranger) == []
+        await service.pause_queue("default")
+        assert await found(service) == []
+
+
+async def test_a_long_run_is_not_overdue(open_service):
+    started = asyncio.Event()
+
+    @task(interval=60)
+    async def report():
+        started.set()
+        await asyncio.Event().wait()
+
+    service = await open_service(worker=STEADY)
+    async with Worker(service):
+        advance(service, 1)
+        await started.wait()
+        advance(service, 30)
+        assert await found(service) == []
+
+
+async def test_a_schedule_that_lost_its_job_or_cannot_be_read(open_service, url):
+    @task
+    async def report(): ...
+
+    service = await open_service(worker=STEADY)
+    async with Worker(service):
+        await (await service.enqueue(report)).wait()
+        await service.register_schedule("lost", report, interval=60)
+        await service.register_schedule("martian", report, interval=60, timezone="Europe/Berlin")
+        run_sql(url, "UPDATE litestar_queues_schedules SET timing = replace(timing, 'Europe/Berlin', 'Mars/Gale')")
+        assert await found(service) == [("schedule_unreadable", "martian")]
+
+        run_sql(url, "DELETE FROM litestar_queues_jobs")
+        advance(service, 10)
+        unreadable, overdue = (await service.health()).problems
+    assert "Mars/Gale" in unreadable.message
+    assert (overdue.kind, overdue.subject) == ("schedule_overdue", "lost")
+    assert "--phase schedules" in overdue.message
+
+
+async def test_three_failures_in_a_row_count_until_one_success_even_if_no_job_is_kept(open_service):
+    results = [0, 0, 1, 0, 0, 0, 1]
+
+    @task(interval=60, result_ttl=0)
+    async def report():
+        return 1 / results.pop(0)
+
+    service = await open_service(worker=STEADY)
+    await service.initialize_schedules()
+    failing = []
+    while results:
+        advance(service, 1)
+        await drain(service)
+        failing.append(("schedule_failing", "report") in await found(service))
+    assert failing == [False] * 5 + [True, False]
+
+
+async def test_the_list_is_bounded_for_each_kind(open_service):
+    @task
+    async def report(): ...
+
+    service = await open_service()
+    await service.register_schedules(report, {f"tenant-{number:02}": {"interval": 60} for number in range(20)})
+    assert not (await service.health()).truncated
+    await service.register_schedule("tenant-20", report, interval=60)
+    for number in range(30):
+        await service.enqueue(report.using(queue=f"queue-{number}"))
+    health = await service.health()
+    assert [each.kind for each in health.problems] == ["no_worker"] * 20 + ["schedule_orphaned"] * 20
+    assert health.truncated
+
+
+async def test_an_unreachable_store_is_reported_without_its_password(own_postgres):
+    url = own_postgres.url().replace("@", ":hunter2@")
+    async with QueueService(QueueConfig(queue_backend=url)) as service:
+        own_postgres.stop()
+        [problem] = (await service.health()).problems
+        assert (problem.kind, problem.subject) == ("store_unreachable", None)
+        assert "hunter2" not in problem.message
+        own_postgres.start()
+        assert (await service.health()).healthy
+
+
+async def test_a_wrong_patience_is_refused():
+    async with QueueService(QueueConfig(queue_backend="memory")) as service:
+        with pytest.raises(ConfigurationError, match="overdue_after must be"):
+            await service.health(overdue_after="5m")
