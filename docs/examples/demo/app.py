@@ -1,16 +1,26 @@
-"""A small app on the SQLite default. `make demo` serves it; watch the log, or open the address that it prints."""
+"""A small app on the SQLite default. `make demo` serves it; open the address that it prints for the dashboard."""
 
 import asyncio
 import logging
-from typing import Any
 
 import msgspec
 from litestar import Litestar, get, post
 from litestar.di import NamedDependency
 from litestar.exceptions import NotFoundException
 from litestar.params import FromPath
+from litestar.response import Redirect
+from shop import open_shop
 
-from litestar_queues import QueueConfig, QueuedTaskRecord, QueuePlugin, QueueService, TaskResult, current_job, task
+from litestar_queues import (
+    DashboardConfig,
+    QueueConfig,
+    QueuedTaskRecord,
+    QueuePlugin,
+    QueueService,
+    TaskResult,
+    current_job,
+    task,
+)
 
 logger = logging.getLogger("demo")
 
@@ -61,20 +71,20 @@ async def show_job(job_id: FromPath[int], queue_service: NamedDependency[QueueSe
 
 
 @get("/")
-async def overview(queue_service: NamedDependency[QueueService]) -> dict[str, Any]:
-    return {
-        "try": 'POST {"name": "Ada", "email": "ada@example.com"} to /users, then GET /jobs/<id>',
-        "schedules": {each.name: each.next_run for each in await queue_service.list_schedules()},
-        "latest_jobs": [f"{job.id} {job.task_name}: {job.status}" for job in await queue_service.list_jobs(limit=20)],
-    }
+async def home() -> Redirect:
+    return Redirect("/queues")
 
 
-async def sign_up_a_first_user() -> None:
+async def make_first_jobs() -> None:
     await sign_up.fn(User("Ada", "ada@example.com"))
+    await plugin.service.initialize_schedules()
+    await open_shop(plugin.service)
 
 
+# The demo listens on loopback only. A real app gives the dashboard guards=[...].
+plugin = QueuePlugin(QueueConfig(dashboard=DashboardConfig(public=True)))
 app = Litestar(
-    [overview, sign_up, show_job],
-    on_startup=[sign_up_a_first_user],
-    plugins=[QueuePlugin(QueueConfig())],
+    [home, sign_up, show_job],
+    on_startup=[make_first_jobs],
+    plugins=[plugin],
 )
