@@ -1,6 +1,7 @@
 """Whether a due job may start: its task's limits, its expiry, and its schedule's rule for missed slots."""
 
 from collections.abc import Mapping
+from copy import copy
 from typing import Any, Self
 
 import msgspec
@@ -36,6 +37,10 @@ class Gate:
         running = dict(map(tuple, await db.fetch(_count_running))) if is_capped else {}
         rates = {name: each.rate_limit for name, each in tasks.items() if each.rate_limit}
         return cls(tasks, running, await limits.lock_windows(db, "starts", rates))
+
+    def rehearsal(self) -> Self:
+        """Return a copy to choose jobs with. A chosen job may yet slip away, and must then have spent nothing."""
+        return type(self)(self._tasks, dict(self._running), {name: copy(each) for name, each in self._windows.items()})
 
     def is_open(self, task_name: str) -> bool:
         """Whether a job of this task would be taken, if only to be dropped."""

@@ -81,7 +81,7 @@ async def claim(db: Connection, claimant: Claimant, demand: Demand) -> Claim:
     else:
         rows = to_jobs(await db.fetch(_take_in_order, count=demand.most, **claimant.params))
         taken = Claim(rows, more=len(rows) == demand.most)
-    taken.jobs.sort(key=lambda job: (-job.priority, job.scheduled_at, job.id))
+    taken.jobs.sort(key=_rank)
     taken.jobs, refused = await admit(db, taken.jobs)
     taken.refused += refused
     return taken
@@ -133,21 +133,27 @@ async def _claim_by_lane(db: Connection, claimant: Claimant, demand: Demand) -> 
 
     chosen: list[int] = []
     seen: Counter[tuple[str, str]] = Counter()
-    more = False
+    more, trial = False, gate.rehearsal()
     for job_id, task_name, queue in candidates:
         if task_name in claimant.limited and len(chosen) >= demand.free_slots:
             more = True
             break
-        if gate.lets_through(job_id, task_name):
+        if trial.lets_through(job_id, task_name):
             chosen.append(job_id)
         seen[task_name, queue] += 1
         # Past the last candidate of a lane, the order is no longer known.
-        if more := len(chosen) == demand.most or (seen[task_name, queue] == depth and gate.is_open(task_name)):
+        if more := len(chosen) == demand.most or (seen[task_name, queue] == depth and trial.is_open(task_name)):
             break
     taken = to_jobs(await db.fetch(_take_by_id, ids=chosen, **claimant.params)) if chosen else []
+    for job in sorted(taken, key=_rank):
+        gate.lets_through(job.id, job.task_name)
     await gate.save(db)
     running, dropped = gate.split(taken)
     return Claim(running, dropped, more or len(open_lanes) > len(lanes), gate.rate_frees_in)
+
+
+def _rank(job: JobRow) -> tuple[int, int, int]:
+    return -job.priority, job.scheduled_at, job.id
 
 
 def _in_order(table: FromClause) -> tuple[ColumnElement[Any], ...]:

@@ -40,7 +40,8 @@ class Window:
         self.room -= 1
         step = self._period // _ENTRIES_PER_PERIOD
         merges = self.entries and self.entries[-1][0] // step == self._now // step
-        self.entries.append((self._now, 1 + (self.entries.pop()[1] if merges else 0)))
+        *earlier, (_, count) = self.entries if merges else [*self.entries, (0, 0)]
+        self.entries = [*earlier, (self._now, count + 1)]  # A new list, so that a copy of the window is left alone.
         return True
 
 
