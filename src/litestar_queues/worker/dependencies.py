@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -43,13 +43,8 @@ class Injector:
         """Do work with dependencies, then clean them up. Sessions commit if it succeeds, and otherwise roll back."""
         made = dict(self._given)
         async with AsyncExitStack() as cleanup:
-            dependencies = {name: await self._make(name, made, cleanup) for name in names}
-            try:
-                return await work(dependencies)
-            except BaseException as error:
-                failure = error
-                raise
-        raise failure  # A provider swallowed it, but the work has failed all the same.
+            result = await work({name: await self._make(name, made, cleanup) for name in names})
+        return result
 
     def _check(self, name: str, path: list[str]) -> None:
         if name in self._given:
@@ -99,9 +94,9 @@ class Injector:
         needs, defaults = self._needs(name)
         value = await provider(**defaults, **{need: await self._make(need, made, cleanup) for need in needs})
         if provider.has_async_generator_dependency:
-            made[name] = await cleanup.enter_async_context(asynccontextmanager(lambda: value)())
+            made[name] = await cleanup.enter_async_context(_never_swallowing(asynccontextmanager(lambda: value)()))
         elif provider.has_sync_generator_dependency:
-            made[name] = cleanup.enter_context(contextmanager(lambda: value)())
+            made[name] = await cleanup.enter_async_context(_never_swallowing(contextmanager(lambda: value)()))
         else:
             made[name] = value
         return made[name]
@@ -111,6 +106,21 @@ def _session_config(provider: Callable[..., Any]) -> Any:
     """Return the advanced-alchemy config whose session a provider gives. Its own provider is tied to a request."""
     config = getattr(provider, "__self__", None)
     return config if config is not None and provider == getattr(config, "provide_session", None) else None
+
+
+@asynccontextmanager
+async def _never_swallowing(provided: Any) -> AsyncIterator[Any]:
+    """Let a provider see a failure but not hide it, or the session that it wraps would commit."""
+    async with AsyncExitStack() as own:
+        is_async = isinstance(provided, AbstractAsyncContextManager)
+        value = await own.enter_async_context(provided) if is_async else own.enter_context(provided)
+        try:
+            yield value
+            return
+        except BaseException as error:
+            failure = error
+            raise
+    raise failure
 
 
 @asynccontextmanager
