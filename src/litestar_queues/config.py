@@ -1,6 +1,6 @@
 """The settings of a queue and its workers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -138,6 +138,8 @@ class QueueConfig:
             self.cloud.check_endpoints(self.endpoints)
         if isinstance(self.tasks, str | ModuleType | Task):
             self.tasks = [self.tasks]
+        if not isinstance(self.tasks, Collection | None):
+            raise ConfigurationError(f"tasks must list tasks, modules or their names, not {values.brief(self.tasks)}.")
         kinds = {
             "worker": WorkerConfig,
             "retention": RetentionConfig,

@@ -1,5 +1,6 @@
 """Database URLs as people paste them. No error here repeats a URL, since it may hold a password."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ _NOT_NEEDED = {
     *("connect_timeout", "connection_limit", "pool_timeout"),
 }
 _RENAMED = {"ssl": "sslmode", "unix_sock": "host", "schema": "search_path"}
+_CREDENTIALS = re.compile(r"://[^:/]*(:[^@]*)?@")
+_FREE_TEXT = re.compile(r"[?&](user|password|sslpassword|application_name|options|host)=[^&]*", re.IGNORECASE)
 _SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
 
 
@@ -50,6 +53,9 @@ def parse_url(text: str) -> PostgresUrl | Path | None:
         raise ConfigurationError(f"queue_backend: {given} is not a database URL. {_EXPECTED}") from None
     kind = url.get_backend_name().lower()
     if kind in ("postgres", "postgresql"):
+        # What follows a password's own '@' would be read, and shown, as the host.
+        if "@" in _FREE_TEXT.sub("", _CREDENTIALS.sub("", text, count=1)):
+            raise ConfigurationError("queue_backend: the URL holds a second '@'. In a password, write it as %40.")
         return _postgres(url)
     if kind not in ("sqlite", "sqlite3"):
         raise ConfigurationError(f"queue_backend: {kind!r} databases are not supported. {_EXPECTED}")
@@ -65,12 +71,8 @@ def describe(url: URL) -> str:
 
 
 def _postgres(url: URL) -> PostgresUrl:
-    if "@" in f"{url.host}{url.database}{list(url.query)}":
-        raise ConfigurationError("queue_backend: the URL holds a second '@'. In a password, write it as %40.")
-    if url.port is not None:
-        values.integer(url.port, "queue_backend: the port", 1, 65_535)
     parts = {"host": url.host and unquote(url.host), "port": url.port, "user": url.username, "password": url.password}
-    settings = {name: str(value) for name, value in parts.items() if value}
+    settings = {name: str(value) for name, value in parts.items() if value not in (None, "")}
     for given, (*_, value) in url.normalized_query.items():
         name = _RENAMED.get(given.lower(), given.lower())
         if name == "channel_binding" and value.lower() == "require":
@@ -86,6 +88,9 @@ def _postgres(url: URL) -> PostgresUrl:
         elif name not in _NOT_NEEDED and name != "channel_binding":
             hint = values.suggestion(name, _PASSED_ON) or " Remove it."
             raise ConfigurationError(f"queue_backend: the URL's parameter {values.brief(given)} is unknown.{hint}")
+    for port in settings["port"].split(",") if "port" in settings else ():
+        if not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65_536):
+            raise ConfigurationError("queue_backend: the port must be a number from 1 to 65535.")
     if ":" in settings.get("host", "") and settings["host"][0] not in "/[" and url.host:
         settings["host"] = f"[{settings['host']}]"
     return PostgresUrl(describe(url), f"postgresql:///{quote(url.database or '', safe='')}?{urlencode(settings)}")
