@@ -1,0 +1,148 @@
+"""The quick searches, counts and tallies agree with a plain look at every job."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from litestar_queues import ConfigurationError, DashboardConfig, QueueMaintenanceService, task
+from tests.support.queue import drain, run_sql
+
+SECOND = 1_000_000
+ENDINGS = ("completed", "failed", "cancelled", "expired")
+
+
+def store(url, jobs):
+    def literal(value):
+        return "NULL" if value is None else repr(value)
+
+    rows = ",".join(f"({','.join(map(literal, job.values()))},'[[],{{}}]')" for job in jobs)
+    run_sql(url, f"INSERT INTO litestar_queues_jobs ({','.join(jobs[0])},payload) VALUES {rows}")
+
+
+def job(status, at, **columns):
+    has_ended = status in ENDINGS
+    return {
+        **{"namespace": "default", "task_name": "common", "queue": "main", "status": status, "priority": 0},
+        **{"created_at": at, "scheduled_at": at, "started_at": at if has_ended else None},
+        **{"finished_at": at if has_ended else None, "key": None, "schedule_name": None, "error": None},
+    } | columns
+
+
+def shown_status(each, now):
+    return "pending" if each["status"] == "scheduled" and each["scheduled_at"] <= now else each["status"]
+
+
+def is_match(each, match, now):
+    created = datetime.fromtimestamp(each["created_at"] / SECOND, UTC)
+    tests = {
+        "status": lambda status: shown_status(each, now) == status,
+        "error": lambda start: each["status"] == "failed" and each["error"].startswith(start),
+        "since": lambda since: created >= since,
+        "until": lambda until: created <= until,
+    }
+    return each["namespace"] == "default" and all(
+        tests[name](value) if name in tests else each[name] == value for name, value in match.items()
+    )
+
+
+@pytest.mark.parametrize("newest", ["completed", "scheduled"])
+async def test_searches_and_counts_find_old_jobs_behind_thousands_of_others(open_service, url, newest):
+    service, now, dice = await open_service(), int(time.time()) * SECOND, random.Random(1)
+    jobs = [
+        job(
+            status := dice.choice(["pending", "pending", "scheduled", "running", *ENDINGS]),
+            now - dice.randrange(60, 9000) * SECOND,
+            namespace=dice.choice(["default"] * 5 + ["other"]),
+            task_name=dice.choice(["a", "b", "common"]),
+            queue=dice.choice(["main", "side"]),
+            priority=dice.randrange(3),
+            scheduled_at=now + dice.randrange(600, 9000) * SECOND * (dice.choice([1, -1]) if status == "scheduled" else -1),
+            key=dice.choice([None, "k"]) if status in ENDINGS else None,
+            schedule_name=dice.choice([None, "often", "seldom"]),
+            error=dice.choice(["KeyError: 1", "OSError: 2"]),
+        )
+        for _ in range(900)
+    ]
+    jobs += [job(newest, now - 10 * SECOND, schedule_name="often")] * 2500
+    store(url, jobs)
+    middle = datetime.fromtimestamp(now / SECOND - 4000, UTC)
+    choices = {"task_name": ["a", "common", "none"], "queue": ["main", "side"], "key": ["k"]}
+    choices |= {"schedule_name": ["often", "seldom"], "since": [middle], "until": [middle]}
+    statuses = [{}, {"error": "OS"}, *({"status": each} for each in ("pending", "scheduled", "running", "failed"))]
+
+    for status in statuses:
+        for names in [[], *([name] for name in choices), dice.sample(list(choices), 2)]:
+            match = status | {name: dice.choice(choices[name]) for name in names}
+            expected = [number for number, each in enumerate(jobs, 1) if is_match(each, match, now)][::-1]
+            assert await service.count_jobs(**match) == len(expected), match
+            for before in (len(jobs) + 1, 3200, 500):
+                page = await service.list_jobs(limit=20, before=before, **match)
+                assert [each.id for each in page] == [each for each in expected if each < before][:20], match
+
+    own = [each for each in jobs if each["namespace"] == "default"]
+    counts = await service.insights.count_by_status(task_name="common", queue=None)
+    assert {status: str(count) for status, count in counts.items()} == {
+        status: f"{number:,}"
+        for status, number in Counter(shown_status(each, now) for each in own if each["task_name"] == "common").items()
+    }
+    exact = (await service.get_statistics()).queues
+    assert [
+        (each.name, each.pending.number, each.scheduled.number, each.running.number, each.oldest_due)
+        for each in await service.insights.queues()
+    ] == [(each.name, each.pending, each.scheduled, each.running, each.oldest_due) for each in exact]
+
+
+async def test_an_error_filter_is_refused_beside_another_status(open_service):
+    with pytest.raises(ConfigurationError, match="only failed jobs"):
+        await (await open_service()).list_jobs(error="OSError", status="pending")
+
+
+async def test_a_long_queue_is_counted_up_to_a_cap_and_says_so(open_service, url):
+    service, now = await open_service(), int(time.time()) * SECOND
+    store(url, [job("pending", now)] * 10_001 + [job("pending", now, queue="short")] * 3)
+    assert [str(each.pending) for each in await service.insights.queues()] == ["10,000+", "3"]
+    assert str(await service.insights.count({"queue": "main"})) == "10,000+"
+
+
+async def test_charts_count_each_job_once_and_say_when_they_are_behind(open_service, url):
+    dashboard = DashboardConfig(public=True)
+    service, other = await open_service(dashboard=dashboard), await open_service(dashboard=dashboard)
+    minute = int(time.time()) // 60 * 60 * SECOND - 600 * SECOND
+    jobs = [job("completed", minute + number * 5000) for number in range(24_000)]
+    jobs += [job("failed", minute, scheduled_at=minute - 3 * SECOND), job("failed", minute + 540 * SECOND)]
+    store(url, [*jobs, job("completed", minute, namespace="other"), job("cancelled", minute)])
+
+    behind = await service.insights.activity(timedelta(minutes=1), 60)
+    assert behind.counted_until == datetime.fromtimestamp(minute / SECOND + 50, UTC)
+    assert sum(each.completed for each in behind.periods) == 10_001
+
+    await asyncio.gather(*(QueueMaintenanceService(each).run(["retention"]) for each in (service, other)))
+    periods, counted_until = await service.insights.activity(timedelta(minutes=1), 60)
+    assert counted_until is None
+    assert [
+        (each.start.timestamp() - minute / SECOND, each.completed, each.failed, each.total_wait, each.longest_wait)
+        for each in periods
+        if each.completed or each.failed
+    ] == [(0, 12_000, 1, 3000, 3000), (60, 12_000, 0, 0, 0), (540, 0, 1, 0, 0)]
+    week = await service.insights.activity(timedelta(hours=3), 56)
+    assert sum(each.completed + each.failed for each in week.periods) == len(jobs)
+
+
+async def test_a_job_stays_in_the_charts_after_its_record_is_removed(open_service):
+    @task(result_ttl=0.001)
+    async def fleeting():
+        pass
+
+    service = await open_service(dashboard=DashboardConfig(public=True))
+    await service.enqueue(fleeting)
+    await drain(service)
+    for _ in range(2):
+        service.store.database.scope.clock_offset += 20 * SECOND
+        await QueueMaintenanceService(service).run(["retention"])
+
+    assert await service.count_jobs() == 0
+    assert sum(each.completed for each in (await service.insights.activity(timedelta(minutes=1), 60)).periods) == 1
