@@ -22,6 +22,8 @@ from litestar_queues.worker.delivery import Deliveries
 from tests.cloud.stand_in import INVOKER, QUEUE, RUN_JOB
 from tests.support.queue import run_sql, until
 
+LEASE = 3
+
 
 class _Server(uvicorn.Server):
     """Starts and stops without the polling and the signal handlers of `serve()`."""
@@ -61,7 +63,7 @@ class Deployment:
         self.google, self.database_url = google, database_url
         self.client = self.url = self.warm_app = None
         self.backend = {"maintenance_interval": None}
-        self.settings = {"worker": WorkerConfig(lease=1, shutdown_grace=1)}
+        self.settings = {"worker": WorkerConfig(lease=LEASE, shutdown_grace=1)}
         self.instances_started = 0
         self._scopes = []
         self._opened = AsyncExitStack()
@@ -161,7 +163,9 @@ class Deployment:
 
     async def orphan(self, job_id, lost_count=0):
         """Leave a job as an instance does that is killed in mid-attempt."""
-        await until(lambda: run_sql(self.database_url, "SELECT WHERE now() - pg_postmaster_start_time() > '1s'"))
+        # A server that has just started declares no job lost.
+        is_settled = f"SELECT WHERE now() - pg_postmaster_start_time() > '{LEASE}s'"
+        await until(lambda: run_sql(self.database_url, is_settled))
         lease_until = int((self.google.now().timestamp() + 1) * 1_000_000)
         run_sql(
             self.database_url,

@@ -3,7 +3,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from litestar.di import NamedDependency
+from sqlalchemy import NullPool, create_engine
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.orm import Session
 
 from litestar_queues import ConfigurationError, QueueService, Worker, WorkerConfig, current_job, task
 from tests.cloud.round_trips import counting_relay
@@ -99,6 +101,20 @@ async def test_a_job_in_a_callers_transaction_is_dispatched_by_its_commit(cloud,
     google.broken.clear()
     await cloud.maintain()
     assert during_outage.id in job_ids(google.due())
+
+
+async def test_a_blocking_session_dispatches_from_a_thread_and_from_the_loop(cloud, google):
+    @task("note")
+    async def note() -> None: ...
+
+    service = await cloud.service()
+    with Session(create_engine(cloud.database_url.replace("://", "+psycopg://"), poolclass=NullPool)) as session:
+        await service.enqueue(note.using(session=session))
+        await asyncio.to_thread(session.commit)
+        assert len(google.waiting()) == 1
+        await service.enqueue(note.using(session=session))
+        session.commit()
+        await until(lambda: len(google.waiting()) == 2)
 
 
 async def test_every_way_of_making_a_job_wait_dispatches_it_once(cloud, google):
@@ -242,6 +258,7 @@ async def test_a_long_callback_keeps_its_lease_reports_progress_and_can_be_cance
         current_job().report_progress(1, 2)
         await asyncio.Event().wait()
 
+    cloud.settings["worker"] = WorkerConfig(lease=1)  # Progress is first saved after this much.
     service = await cloud.service()
     job = await service.enqueue(long)
     running = asyncio.create_task(cloud.deliver(*google.waiting()))

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -30,7 +31,9 @@ def note():
     ],
 )
 async def test_an_outage_never_fails_or_loses_an_enqueue(cloud, google, note, caplog, call, fault):
-    service = await cloud.service(execution_backend=_impatient(cloud) if fault == SILENCE else cloud.config().cloud)
+    service = await cloud.service(
+        execution_backend=replace(cloud.config().cloud, api_timeout=0.2 if fault == SILENCE else 5)
+    )
     google.broken[call] = fault
     jobs = [await service.enqueue(note), *await service.enqueue_many(note, [()] * 60)]
     assert google.waiting() == []
@@ -43,20 +46,15 @@ async def test_an_outage_never_fails_or_loses_an_enqueue(cloud, google, note, ca
     assert sorted(each.body["job_id"] for each in google.waiting()) == [job.id for job in jobs]
 
 
-def _impatient(cloud):
-    backend = cloud.config().cloud
-    backend.api_timeout = 0.1
-    return backend
-
-
 async def test_a_lost_reply_makes_one_task_and_an_expired_token_is_renewed(cloud, google, note, caplog):
     service = await cloud.service()
+    caplog.set_level(logging.INFO)
     google.fail("CreateTask", REPLY_LOST)
     await service.enqueue(note)
     google.access_token = "the-next-token"
     await service.enqueue(note)
     assert len(google.waiting()) == 2
-    assert [each for each in caplog.records if each.levelno >= logging.WARNING] == []
+    assert caplog.records == []
 
 
 async def test_a_token_provider_may_block_or_be_async(cloud, google, note):

@@ -4,17 +4,15 @@ import asyncio
 import inspect
 import math
 import time
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from litestar_queues.cloud_config import GoogleAccess
+from litestar_queues.dispatch.http import http_client, unlogged
 from litestar_queues.values import seconds
 
 if TYPE_CHECKING:
-    from ssl import SSLContext
-
     import httpx
 
 CONCURRENT_CALLS = 20
@@ -48,20 +46,6 @@ class _TokenReply(msgspec.Struct):
     expires_in: float
 
 
-def http_client(**options: Any) -> "httpx.AsyncClient":
-    import httpx
-
-    return httpx.AsyncClient(verify=_trusted_certificates(), **options)
-
-
-@cache
-def _trusted_certificates() -> "SSLContext":
-    """Loading them is most of what a client costs, and a cold start makes three clients."""
-    import httpx
-
-    return httpx.create_ssl_context()
-
-
 class GoogleApi:
     """One API's connection pool and access token. Nothing is opened before the first call."""
 
@@ -85,7 +69,7 @@ class GoogleApi:
                 client = self._idle.pop() if self._idle else http_client(timeout=None)
                 try:
                     url = f"{self._access.api_url}/v2/{path}"
-                    response = await client.request(method, url, json=body, headers=headers)
+                    response = await unlogged(client.request(method, url, json=body, headers=headers))
                 finally:
                     self._idle.append(client)
             if response.is_success:
@@ -120,7 +104,7 @@ class GoogleApi:
             # Wall time, because a monotonic clock may stand still while an instance is suspended.
             if time.time() >= self._renew_token_at:
                 async with http_client(trust_env=False) as client:  # A proxy must not see the token.
-                    response = await client.get(self._access.token_url, headers={"metadata-flavor": "Google"})
+                    response = await unlogged(client.get(self._access.token_url, headers={"metadata-flavor": "Google"}))
                 reply = msgspec.json.decode(response.raise_for_status().content, type=_TokenReply)
                 self._token = reply.access_token
                 self._renew_token_at = time.time() + reply.expires_in - TOKEN_RENEWAL_MARGIN

@@ -11,7 +11,7 @@ import httpx
 import jwt
 
 from litestar_queues.cloud_config import EndpointConfig
-from litestar_queues.dispatch.google import http_client
+from litestar_queues.dispatch.http import http_client, unlogged
 from litestar_queues.web.signatures import CallerRefused
 
 ISSUERS = ("https://accounts.google.com", "accounts.google.com")
@@ -54,7 +54,7 @@ class GoogleKeys:
             raise ConnectionError(f"{self._url} failed a moment ago")
         try:
             async with http_client(timeout=5) as client:
-                response = (await client.get(self._url)).raise_for_status()
+                response = (await unlogged(client.get(self._url))).raise_for_status()
             self._keys = {key.key_id: key for key in jwt.PyJWKSet.from_dict(response.json()).keys}
         except (httpx.HTTPError, jwt.PyJWTError, ValueError) as error:
             self._failed_at = time.monotonic()
