@@ -54,7 +54,8 @@ def parse_url(text: str) -> PostgresUrl | Path | None:
     kind = url.get_backend_name().lower()
     if kind in ("postgres", "postgresql"):
         # What follows a password's own '@' would be read, and shown, as the host.
-        if "@" in _FREE_TEXT.sub("", _CREDENTIALS.sub("", text, count=1)):
+        is_split_wrongly = re.match(r"[0-9]+/[^/]*\?\w+=", url.password or "")
+        if is_split_wrongly or "@" in _FREE_TEXT.sub("", _CREDENTIALS.sub("", text, count=1)):
             raise ConfigurationError("queue_backend: the URL holds a second '@'. In a password, write it as %40.")
         return _postgres(url)
     if kind not in ("sqlite", "sqlite3"):

@@ -43,8 +43,7 @@ class Injector:
         """Do work with dependencies, then clean them up. Sessions commit if it succeeds, and otherwise roll back."""
         made = dict(self._given)
         async with AsyncExitStack() as cleanup:
-            result = await work({name: await self._make(name, made, cleanup) for name in names})
-        return result
+            return await work({name: await self._make(name, made, cleanup) for name in names})
 
     def _check(self, name: str, path: list[str]) -> None:
         if name in self._given:
