@@ -150,9 +150,13 @@ class Run(NamedTuple):
 
 
 class ScheduleView(NamedTuple):
-    """A schedule with its latest runs, newest first, and its active occurrence."""
+    """A schedule with the runs for its latest slots, newest first, and its active occurrence."""
 
     info: ScheduleInfo
     runs: list[Run]
     occurrence_id: int | None
     is_running: bool
+
+    @property
+    def last_finished(self) -> Run | None:
+        return next((run for run in self.runs if run.finished_at), None)

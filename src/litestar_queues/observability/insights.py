@@ -7,7 +7,7 @@ from typing import Any
 from litestar_queues import values
 from litestar_queues.records import JobStatus
 from litestar_queues.reports import Activity, Count, FailureGroup, Period, QueueDepth, ScheduleView, WorkerInfo
-from litestar_queues.store import catalog, census, listings, processes, schedule_views, search, tallies
+from litestar_queues.store import catalog, census, controls, lanes, listings, processes, schedule_views, search, tallies
 from litestar_queues.store.database import Connection, Database
 
 
@@ -21,6 +21,14 @@ class Insights:
 
     async def queues(self) -> list[QueueDepth]:
         return await self._database.report(census.queue_depths)
+
+    async def is_paused(self, queue: str) -> bool:
+        return queue in await self._database.report(controls.get_paused)
+
+    async def names(self) -> dict[str, list[str]]:
+        """Return the values of ``task_name`` and of ``queue`` among waiting and finished jobs."""
+        found = await self._database.report(lanes.find_all)
+        return {name: sorted({getattr(lane, name) for lane in found}) for name in ("task_name", "queue")}
 
     async def workers(self) -> list[WorkerInfo]:
         live = await self._database.report(processes.live_workers)

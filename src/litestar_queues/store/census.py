@@ -40,7 +40,7 @@ async def queue_depths(db: Connection) -> list[QueueDepth]:
 
 async def status_counts(db: Connection, match: dict[str, Any]) -> dict[JobStatus, Count]:
     """Count the jobs of each status. Of a filter, this heeds ``task_name`` and ``queue``."""
-    found = await lanes.find_pending(db) + await lanes.find_filed(db)
+    found = await lanes.find_all(db)
     totals = dict.fromkeys(JobStatus, Count())
     for lane, count in (await _count(db, found, match))[0]:
         totals[JobStatus(lane.status)] += count

@@ -34,6 +34,10 @@ async def find_filed(db: Connection) -> list[Lane]:
     return [Lane(*row[:3]) for row in await db.fetch(_select_heads.variant(False, "status", "task_name", "queue"))]
 
 
+async def find_all(db: Connection) -> list[Lane]:
+    return await find_pending(db) + await find_filed(db)
+
+
 async def find_oldest_pending(db: Connection) -> list[tuple[Lane, int]]:
     """Return each pending lane, once for each priority in it, with the earliest due time there."""
     heads = await db.fetch(_select_heads.variant(True, "task_name", "queue", "priority"))

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from heapq import nlargest
 from typing import Any
 
 from sqlalchemy import Text, func, or_, select, true
@@ -10,9 +11,11 @@ from litestar_queues.records import JobStatus
 from litestar_queues.reports import Run, ScheduleView
 from litestar_queues.store import catalog, lanes
 from litestar_queues.store.database import Connection
+from litestar_queues.store.job_rows import as_filter
 from litestar_queues.store.occurrences import EXISTS, with_occurrences
 from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs, schedules
+from litestar_queues.tasks.options import OCCURRENCE_PREFIX
 from litestar_queues.values import to_datetime, to_datetime_or_none
 
 STATES = {"all": true(), "failing": schedules.c.failure_streak > constant(0), "paused": schedules.c.paused}
@@ -30,18 +33,21 @@ async def find_names(db: Connection, text: str, state: str, after: str, limit: i
 async def view(db: Connection, names: list[str], runs: int) -> list[ScheduleView]:
     if not names:
         return []
-    latest = defaultdict(list)
-    rows = await db.fetch(_select_runs, rows=[(name,) for name in names], limit=runs + 1)
-    for name, job_id, status, slot, started_at, finished_at, error in rows:
-        times = (to_datetime(slot), to_datetime_or_none(started_at), to_datetime_or_none(finished_at))
-        latest[name].append(Run(job_id, JobStatus(status), *times, error))
+    now = await db.now()
+    latest: defaultdict[str, dict[int, Run]] = defaultdict(dict)
+    # Occurrences are read apart, or one large backfill would hide them.
+    for occurrences in (True, False):
+        rows = await db.fetch(_select_runs.variant(occurrences), rows=[(name,) for name in names], limit=runs + 1)
+        for name, job_id, status, slot, started_at, finished_at, error in rows:
+            if slot <= now:
+                times = (to_datetime(slot), to_datetime_or_none(started_at), to_datetime_or_none(finished_at))
+                latest[name][job_id] = Run(job_id, JobStatus(status), *times, error)
     active = {name: (job_id, status) for name, job_id, status in await db.fetch(_select_active, names=names)}
     views = []
     for info in await catalog.describe(db, names=names):
         job_id, status = active.get(info.name, (None, None))
-        # The waiting occurrence is the next run, not a past one, unless it is waiting for a retry.
-        past = [run for run in latest[info.name] if run.id != job_id or run.started_at]
-        views.append(ScheduleView(info, past[:runs], job_id, is_running=status == "running"))
+        newest = nlargest(runs, latest[info.name].values(), key=lambda run: (run.slot, run.id))
+        views.append(ScheduleView(info, newest, job_id, is_running=status == "running"))
     return views
 
 
@@ -54,14 +60,16 @@ def _select_names(sql: Dialect, state: str) -> Any:
 
 
 @statement
-def _select_runs(sql: Dialect) -> Any:
+def _select_runs(sql: Dialect, occurrences: bool) -> Any:
     given, other = sql.rows(name=Text), jobs.alias("other")
     its_own = select(other.c.id).where(in_namespace(other), lanes.pinned(sql, other.c.schedule_name, given.c.name))
+    if occurrences:
+        its_own = its_own.where(as_filter(other.c.key == constant(OCCURRENCE_PREFIX).concat(given.c.name)))
     newest = its_own.order_by(other.c.schedule_name.desc(), other.c.id.desc()).limit(param("limit")).correlate(given)
     job = jobs.c
     slot, error = func.coalesce(job.scheduled_for, job.created_at), func.substr(job.error, 1, _LONGEST_ERROR)
     runs = select(job.schedule_name, job.id, job.status, slot, job.started_at, job.finished_at, error)
-    return runs.select_from(given.join(jobs, sql.among(job.id, newest))).order_by((job.id + constant(0)).desc())
+    return runs.select_from(given.join(jobs, sql.among(job.id, newest)))
 
 
 @statement

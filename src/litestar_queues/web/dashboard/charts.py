@@ -16,6 +16,7 @@ _DAY = 86_400_000
 
 class Span(NamedTuple):
     label: str
+    step_label: str
     step: timedelta
     periods: int
     tick: timedelta
@@ -23,9 +24,9 @@ class Span(NamedTuple):
 
 
 SPANS = {
-    "hour": Span("1 hour", timedelta(minutes=1), 60, timedelta(minutes=15), "%H:%M"),
-    "day": Span("24 hours", timedelta(minutes=30), 48, timedelta(hours=6), "%H:%M"),
-    "week": Span("7 days", timedelta(hours=3), 56, timedelta(days=1), "%a"),
+    "hour": Span("1 hour", "minute", timedelta(minutes=1), 60, timedelta(minutes=15), "%H:%M"),
+    "day": Span("24 hours", "half hour", timedelta(minutes=30), 48, timedelta(hours=6), "%H:%M"),
+    "week": Span("7 days", "three hours", timedelta(hours=3), 56, timedelta(days=1), "%a"),
 }
 
 
@@ -51,7 +52,7 @@ def count_chart(periods: Sequence[Period], span: Span, ending: str) -> Chart:
     top = next(each for power in count() for digit in (2, 4, 6, 8, 10) if (each := digit * 10**power) >= max(counts))
     bars = [([number], f"{number:,} {ending}") for number in counts]
     ended = sum(period.completed + period.failed for period in periods)
-    caption = f"{sum(counts) / ended:.1%} of runs" if ending == "failed" and sum(counts) else "jobs"
+    caption = f"{sum(counts) / ended:.1%} of finished jobs" if ending == "failed" and sum(counts) else "jobs"
     return _chart(f"{sum(counts):,}", caption, periods, span, bars, top, _short_number)
 
 

@@ -6,6 +6,7 @@ from litestar import Response
 
 from litestar_queues import values
 from litestar_queues.records import JobStatus, QueuedTaskRecord
+from litestar_queues.web.dashboard import delays
 from litestar_queues.web.dashboard.visit import Refusal, Visit
 
 _PAGE = 50
@@ -28,6 +29,7 @@ async def show_list(visit: Visit) -> Response[Any]:
         query=query,
         statuses=list(JobStatus),
         counts=counts,
+        names=await insights.names(),
         groups=groups,
         more_failures=more_failures,
         action=_ACTION_FOR.get(query.get("status", "")),
@@ -37,8 +39,14 @@ async def show_list(visit: Visit) -> Response[Any]:
 
 async def show(visit: Visit) -> Response[Any]:
     job = await _job(visit)
-    now = await visit.service.insights.now()
-    return visit.render("job", job=job, shown=job.to_dict(), action=_ACTION_FOR.get(job.status), now=now)
+    return visit.render(
+        "job",
+        job=job,
+        shown=job.to_dict(),
+        delays=await delays.explain(visit.service, job.queue, job.schedule_name) if job.status == "pending" else [],
+        action=_ACTION_FOR.get(job.status),
+        now=await visit.service.insights.now(),
+    )
 
 
 async def confirm(visit: Visit) -> Response[Any]:

@@ -5,6 +5,7 @@ from typing import Any
 from litestar import Response
 
 from litestar_queues import values
+from litestar_queues.reports import ScheduleView
 from litestar_queues.web.dashboard import charts
 from litestar_queues.web.dashboard.visit import Visit
 
@@ -23,7 +24,7 @@ async def show(visit: Visit) -> Response[Any]:
     return visit.render(
         "overview",
         health=health,
-        failing=failing[:_FAILED_SCHEDULES_SHOWN],
+        failing=list(filter(_is_unmended, failing[:_FAILED_SCHEDULES_SHOWN])),
         more_failing=len(failing) > _FAILED_SCHEDULES_SHOWN,
         spans=charts.SPANS,
         span_name=span_name,
@@ -43,3 +44,9 @@ async def change_queue(visit: Visit) -> Response[Any]:
     action, back = visit.action(changes), visit.back()
     await changes[action](visit.field("name"))
     return visit.redirect(back, f"queue-{action}")
+
+
+def _is_unmended(schedule: ScheduleView) -> bool:
+    """Whether nobody has yet paused a schedule that failed, or run it again with success."""
+    last = schedule.last_finished
+    return schedule.info.enabled and not (last and last.status == "completed")

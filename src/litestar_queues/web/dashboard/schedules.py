@@ -8,6 +8,7 @@ from litestar import Response
 
 from litestar_queues.observability.health import OVERDUE_AFTER
 from litestar_queues.reports import ScheduleView
+from litestar_queues.web.dashboard import delays
 from litestar_queues.web.dashboard.timeline import Timeline
 from litestar_queues.web.dashboard.visit import Visit
 
@@ -22,9 +23,12 @@ async def show_list(visit: Visit) -> Response[Any]:
     found = await visit.service.insights.schedules(
         text=text, state=state or "all", after=after, limit=_PAGE + 1, runs=_RUNS_IN_STRIP
     )
-    return await _render(
-        visit,
+    now = await visit.service.insights.now()
+    return visit.render(
         "schedules",
+        now=now,
+        timeline=Timeline(now),
+        marks={each.info.name: _marks(each, now) for each in found},
         schedules=found[:_PAGE],
         search=text,
         state="" if state == "all" else state,
@@ -35,7 +39,17 @@ async def show_list(visit: Visit) -> Response[Any]:
 
 async def show(visit: Visit) -> Response[Any]:
     schedule = await visit.service.insights.schedule(visit.field("name"), runs=_RUNS_LISTED)
-    return await _render(visit, "schedule", schedule=schedule, zone=_zone_of(schedule))
+    info, now = schedule.info, await visit.service.insights.now()
+    marks = _marks(schedule, now)
+    return visit.render(
+        "schedule",
+        now=now,
+        timeline=Timeline(now),
+        marks=marks,
+        delays=await delays.explain(visit.service, info.queue, info.name) if marks and info.enabled else [],
+        schedule=schedule,
+        zone=_zone_of(schedule),
+    )
 
 
 async def change(visit: Visit) -> Response[Any]:
@@ -50,11 +64,6 @@ async def change(visit: Visit) -> Response[Any]:
     else:
         await (service.pause_schedule if action == "pause" else service.resume_schedule)(name)
     return visit.redirect(back, f"schedule-{action}", count)
-
-
-async def _render(visit: Visit, template: str, **context: Any) -> Response[Any]:
-    now = await visit.service.insights.now()
-    return visit.render(template, now=now, timeline=Timeline(now), marks=lambda each: _marks(each, now), **context)
 
 
 def _zone_of(schedule: ScheduleView) -> str:

@@ -18,6 +18,7 @@ class Stretch(NamedTuple):
     left: float
     width: float
     title: str
+    is_steady: bool
 
 
 class Timeline:
@@ -45,7 +46,7 @@ class Timeline:
     def _stretch(self, first_run: int, start: int, end: int) -> Stretch:
         until = f" to {to_datetime(end):%a %H:%M}" if end - start > _CELL else ""
         width = round((end - start) / _DAY * 100, 2)
-        return Stretch(self._place(start), width, f"{to_datetime(first_run):%a %H:%M}{until} UTC")
+        return Stretch(self._place(start), width, f"{to_datetime(first_run):%a %H:%M}{until} UTC", bool(until))
 
     def _place(self, time: int) -> float:
         return round((time - self._start) / _DAY * 100, 2)
