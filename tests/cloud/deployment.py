@@ -166,7 +166,7 @@ class Deployment:
         # A server that has just started declares no job lost.
         is_settled = f"SELECT WHERE now() - pg_postmaster_start_time() > '{LEASE}s'"
         await until(lambda: run_sql(self.database_url, is_settled))
-        lease_until = int((self.google.now().timestamp() + 1) * 1_000_000)
+        lease_until = int((self.google.now().timestamp() + 9) * 1_000_000)
         run_sql(
             self.database_url,
             "UPDATE litestar_queues_jobs SET status = 'running', fence = fence + 1, worker_id = 'killed', "
