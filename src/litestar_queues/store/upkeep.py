@@ -9,7 +9,7 @@ from litestar_queues.records import JobRow
 from litestar_queues.store.admission import EXPIRY_REASON
 from litestar_queues.store.database import Connection
 from litestar_queues.store.endings import Outcome, Verdict
-from litestar_queues.store.job_rows import COLUMNS, to_jobs
+from litestar_queues.store.job_rows import COLUMNS, has_status, to_jobs
 from litestar_queues.store.processes import is_lost
 from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs
@@ -46,7 +46,10 @@ async def remove_old(db: Connection, retention: dict[str, int], limit: int, ende
 
 @statement
 def _select_lost(sql: Dialect) -> Any:
-    return select(*COLUMNS).where(is_lost(sql))
+    """A worker's jobs are lost together, when the last lease ends. One found by itself would take all the blame."""
+    held = jobs.alias("held")
+    still_leased = select(held.c.worker_id).where(has_status("running", held), held.c.lease_until >= sql.now)
+    return select(*COLUMNS).where(is_lost(sql), jobs.c.worker_id.not_in(still_leased))
 
 
 @statement
