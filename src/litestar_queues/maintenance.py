@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 
 import msgspec
 
@@ -97,7 +98,12 @@ class QueueMaintenanceService:
 
     async def _stale(self, summary: PhaseSummary) -> bool:
         store = self._service.store
-        lost = await store.database.read(upkeep.find_lost, values.micros(store.lease))
+        find_lost = partial(store.database.read, upkeep.find_lost, values.micros(store.lease))
+        lost = await find_lost()
+        # An instance in the cloud is often new, and cannot afford the wait.
+        if lost and store.presence.is_steady and not self._service.dispatcher:
+            await store.presence.let_owners_renew()
+            lost = await find_lost()
         if lost and store.presence.is_steady:
             for job in await self._settle(lost, summary):
                 fate = job.error if job.finished_at else "It will run again."

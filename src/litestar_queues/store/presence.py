@@ -29,15 +29,25 @@ class Presence:
         self._interval = lease / _RENEWALS_PER_LEASE
         self._members: dict[str, Member] = {}
         self._thread: LoopThread | None = None
-        self._last_contact = self._doubt_until = 0.0
+        self._opened_at = time.monotonic()
+        self._doubt_until = 0.0
+        # On the wall clock, as leases are: the monotonic one stands still while a machine sleeps.
+        self._last_contact = 0.0
         # Held while writing, so that no late renewal brings back a member that has left.
         self._writing = asyncio.Lock()
 
     @property
     def is_steady(self) -> bool:
         """Whether a lapsed lease means a dead owner. After an outage it does not, for one full lease."""
-        now = time.monotonic()
-        return now >= self._doubt_until and (not self._members or now - self._last_contact < 2 * self._interval)
+        return time.monotonic() >= self._doubt_until and not (self._members and self._is_out_of_touch)
+
+    @property
+    def _is_out_of_touch(self) -> bool:
+        return time.time() - self._last_contact >= 2 * self._interval
+
+    async def let_owners_renew(self) -> None:
+        """Wait until this process is half a lease old: the store may have come back only just before it began."""
+        await asyncio.sleep(self._opened_at + self._lease / 2 - time.monotonic())
 
     def doubt(self, seconds: float) -> None:
         self._doubt_until = max(self._doubt_until, time.monotonic() + seconds)
@@ -45,7 +55,7 @@ class Presence:
     def keep(self, member: Member) -> None:
         """Renew a member from now on. The first renewal stores it if ``announce`` has not."""
         if not self._members:
-            self._last_contact = time.monotonic()
+            self._last_contact = time.time()
         self._members = self._members | {member.id: member}
         if self._thread is None:
             self._thread = LoopThread("litestar-queues-leases")
@@ -106,9 +116,9 @@ class Presence:
                 logger.warning("Leases cannot be renewed; trying again. %s", str(error) or "No answer in time.")
             self.doubt(self._lease)
             return False
-        if time.monotonic() - self._last_contact >= 2 * self._interval:
+        if self._is_out_of_touch:
             self.doubt(self._lease)
-        self._last_contact = time.monotonic()
+        self._last_contact = time.time()
         for observer in list(self.observers):
             with suppress(RuntimeError):  # The loop has closed.
                 self._database.loop.call_soon_threadsafe(observer, renewal)
