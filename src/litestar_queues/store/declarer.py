@@ -79,6 +79,8 @@ class Declarer:
         self._introduced = code
 
     def _on_renewal(self, renewal: Renewal) -> None:
+        if self._presence and not self._presence.is_steady:
+            self._declarers_seen = None  # Others may have taken this process for gone.
         is_idle = self._reacting is None or self._reacting.done()
         if is_idle and self._introduced is not None and renewal.declarers != self._declarers_seen:
             self._reacting = self._database.loop.create_task(self._react(renewal), context=Context())
