@@ -43,6 +43,8 @@ class Outcome(msgspec.Struct, gc=False):
     progress: str | None = None
     delay: int = 0
     retry_budget: Rate | None = None
+    was_started: bool = False
+    """Whether a job that is handed back had begun, and so can no longer expire."""
 
 
 class Endings(NamedTuple):
@@ -86,7 +88,8 @@ async def settle(db: Connection, outcomes: Sequence[Outcome]) -> list[JobRow]:
     now = await db.now()
 
     for job in reached:
-        _apply(job, _overrule(job, by_fence[job.id, job.fence], windows.get(job.task_name)), now)
+        is_unwanted = bool(job.cancelled_at) or (job.is_occurrence and job.schedule_name not in schedules)
+        _apply(job, _overrule(by_fence[job.id, job.fence], is_unwanted, windows.get(job.task_name)), now)
     await job_rows.rewrite(db, reached)
     await limits.save_windows(db, "retries", windows)
 
@@ -101,11 +104,11 @@ async def settle(db: Connection, outcomes: Sequence[Outcome]) -> list[JobRow]:
     return reached
 
 
-def _overrule(job: JobRow, outcome: Outcome, budget: limits.Window | None) -> Outcome:
-    """End a job that would wait again, if it was cancelled meanwhile or its task's retry budget is spent."""
+def _overrule(outcome: Outcome, is_unwanted: bool, budget: limits.Window | None) -> Outcome:
+    """End a job that would wait again, if it was cancelled, its schedule deleted, or its retry budget spent."""
     if outcome.verdict in (Verdict.COMPLETED, Verdict.FAILED, Verdict.EXPIRED, Verdict.CANCELLED):
         return outcome
-    if job.cancelled_at:
+    if is_unwanted:
         return msgspec.structs.replace(outcome, verdict=Verdict.CANCELLED)
     if outcome.verdict is Verdict.RETRY and budget and not budget.spend():
         error = f"{outcome.error} (not retried: the retry budget of {outcome.retry_budget} is spent)"
@@ -136,7 +139,7 @@ def _apply(job: JobRow, outcome: Outcome, now: int) -> None:
             )
             job.started_at = None
         case Verdict.HAND_BACK:
-            job.started_at = None
+            job.started_at, job.expires_at = None, None if outcome.was_started else job.expires_at
         case _:
             job.status, job.finished_at, job.result, job.error = verdict.value, now, outcome.result, outcome.error
             job.started_at = None if verdict is Verdict.EXPIRED else job.started_at

@@ -158,7 +158,8 @@ class Runner:
         if reason is None and isinstance(error, asyncio.CancelledError) and self._owner and self._owner.cancelling():
             reason = Verdict.HAND_BACK  # The whole loop is being torn down.
         if isinstance(reason, Verdict):
-            return Outcome(attempt.job, reason, error=CANCEL_REASON if reason is Verdict.CANCELLED else None)
+            why = CANCEL_REASON if reason is Verdict.CANCELLED else None
+            return Outcome(attempt.job, reason, error=why, was_started=True)
         outcome = attempt.judge(reason.with_traceback(error.__traceback__) if reason else error)
         _log_failure(attempt, outcome)
         return outcome
