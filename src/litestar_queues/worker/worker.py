@@ -66,7 +66,12 @@ class Worker:
     async def __aenter__(self) -> Self:
         self._running = asyncio.create_task(self.run())
         self._running.add_done_callback(lambda _: self._started.set())
-        await self._started.wait()
+        try:
+            await self._started.wait()
+        except asyncio.CancelledError:
+            self._running.cancel()
+            await asyncio.wait([self._running])
+            raise
         if self._running.done():
             self._running.result()
         return self
