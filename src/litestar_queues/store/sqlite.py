@@ -177,6 +177,8 @@ class SqliteDatabase(Database):
                     raise StoreError(
                         f"{self.label} did not do the work: {cause}. Check the file and its disk."
                     ) from None
+            if self._closed:
+                raise StoreError(f"{self.label} was closed while another writer had it locked.")
             if time.monotonic() > deadline:
                 raise StoreBusyError(
                     f"{self.label} stayed locked by another writer for {self._patience:g} seconds. If that is this "
