@@ -35,6 +35,7 @@ _LONGEST_IDLE = 60.0
 _LISTENER_CHECK_INTERVAL = 60.0
 _DEADLOCK_TRIES = 5
 _FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+_LOST_REPLIES = (TimeoutError, ConnectionResetError, asyncpg.ConnectionDoesNotExistError)
 
 # A process that freezes in mid-transaction must not keep its locks. READ COMMITTED overrides a server's default.
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '10s'"
@@ -100,6 +101,7 @@ class _Pool:
         self.timeout = timeout
         self.slots = asyncio.Semaphore(_POOL_SIZE)
         self.idle: list[_PostgresConnection] = []
+        self.timed_out_at = 0.0
 
     def take(self, now: float) -> _PostgresConnection | None:
         while self.idle:
@@ -134,10 +136,13 @@ class PostgresDatabase(Database):
         if asyncio.get_running_loop() is not self.loop:
             return await on_loop(self.loop, self.run(work, access))
         pool = self._reports if access is Access.REPORT else self._general
-        tries_left = _DEADLOCK_TRIES
+        tries_left, asked_at = _DEADLOCK_TRIES, time.monotonic()
         while True:
             try:
                 async with pool.slots:
+                    # Or each call in line would wait out the timeouts of all those before it.
+                    if pool.timed_out_at - asked_at > pool.timeout:
+                        raise self._failure(TimeoutError())
                     return await self._run_once(pool, work, _BEGINNINGS.get(access))
             except asyncpg.LockNotAvailableError:
                 raise StoreBusyError("Another open transaction holds a row that this call needs.") from None
@@ -147,6 +152,8 @@ class PostgresDatabase(Database):
             except _FAILURES as error:
                 # Whatever broke this connection has probably broken the others.
                 pool.clear()
+                if isinstance(error, TimeoutError):
+                    pool.timed_out_at = time.monotonic()
                 raise self._failure(error) from None
 
     async def _run_once(self, pool: _Pool, work: Work[T], begin: str | None) -> T:
@@ -188,8 +195,10 @@ class PostgresDatabase(Database):
     def _failure(self, error: BaseException) -> StoreError:
         # Only the first line: the server's detail can quote a row.
         cause = str(error).partition("\n")[0] or "no answer in time"
+        is_in_doubt = isinstance(error, _LOST_REPLIES)
+        verdict = "did not answer, so a write may have been stored or not" if is_in_doubt else "did not do the work"
         return StoreError(
-            f"{self.label} did not do the work: {cause} ({type(error).__name__}). "
+            f"{self.label} {verdict}: {cause} ({type(error).__name__}). "
             "Check that it is running and that the URL is right."
         )
 
