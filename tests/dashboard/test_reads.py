@@ -26,9 +26,9 @@ def store(url, jobs):
 def job(status, at, **columns):
     has_ended = status in ENDINGS
     return {
-        **{"namespace": "default", "task_name": "common", "queue": "main", "status": status, "priority": 0},
-        **{"created_at": at, "scheduled_at": at, "started_at": at if has_ended else None},
-        **{"finished_at": at if has_ended else None, "key": None, "schedule_name": None, "error": None},
+        "namespace": "default", "task_name": "common", "queue": "main", "status": status, "priority": 0,
+        "created_at": at, "scheduled_at": at, "started_at": at if has_ended else None,
+        "finished_at": at if has_ended else None, "key": None, "schedule_name": None, "error": None,
     } | columns
 
 
@@ -60,7 +60,8 @@ async def test_searches_and_counts_find_old_jobs_behind_thousands_of_others(open
             task_name=dice.choice(["a", "b", "common"]),
             queue=dice.choice(["main", "side"]),
             priority=dice.randrange(3),
-            scheduled_at=now + dice.randrange(600, 9000) * SECOND * (dice.choice([1, -1]) if status == "scheduled" else -1),
+            scheduled_at=now
+            + dice.randrange(600, 9000) * SECOND * (dice.choice([1, -1]) if status == "scheduled" else -1),
             key=dice.choice([None, "k"]) if status in ENDINGS else None,
             schedule_name=dice.choice([None, "often", "seldom"]),
             error=dice.choice(["KeyError: 1", "OSError: 2"]),

@@ -168,4 +168,6 @@ def _select_in_lanes(sql: Dialect, pending: bool, by_id: bool, status: str | Non
     if by_id:
         ids = ids.where(jobs.c.id > param("above")).order_by(None).order_by((jobs.c.id + constant(0)).desc())
     page = ids.limit(param("limit")).subquery()
-    return select(select(func.aggregate_strings(cast(page.c.id, Text), constant(","))).scalar_subquery()).select_from(given)
+    return select(select(func.aggregate_strings(cast(page.c.id, Text), constant(","))).scalar_subquery()).select_from(
+        given
+    )

@@ -69,6 +69,9 @@ class Visit:
         for name in self._fields.keys() - {*known, *_NOTICE, "_csrf_token"}:
             hint = values.suggestion(name[:100], known) or f" It takes {', '.join(known)}."
             raise Refusal(400, f"This page has no parameter {values.brief(name)}.{hint}")
+        for name in known:
+            if len(self.request.query_params.getall(name, [])) > 1:
+                raise Refusal(400, f"{name} is given more than once. Give it one value.")
         return {name: self.field(name) for name in known if self.field(name)}
 
     def time(self, name: str, zone: tzinfo = UTC, *, fold: int = 0) -> datetime:
