@@ -53,6 +53,9 @@ class HealthReport(msgspec.Struct, frozen=True):
     truncated: bool = False
 
 
+_Findings = dict[ProblemKind, dict[str, str]]
+
+
 def unreachable(error: StoreError) -> HealthReport:
     return HealthReport(False, [Problem(ProblemKind.STORE_UNREACHABLE, None, str(error))])
 
@@ -61,11 +64,11 @@ async def check_health(store: Store, tasks: TaskRegistry, *, overdue_after: floa
     limits = {name: task.limits for name, task in tasks.by_name.items()}
     try:
         checkup = _Checkup(limits, values.micros(store.lease), values.micros(overdue_after), in_cloud)
-        found = await store.database.read(checkup.run)
+        found = await store.database.read(checkup.of_queues) | await store.database.report(checkup.of_schedules)
     except StoreError as error:
         return unreachable(error)
     problems = [
-        Problem(kind, *each) for kind in ProblemKind for each in islice(found.get(kind, {}).items(), _MOST_OF_A_KIND)
+        Problem(kind, *each) for kind in ProblemKind for each in sorted(found.get(kind, {}).items())[:_MOST_OF_A_KIND]
     ]
     return HealthReport(not problems, problems, len(problems) < sum(map(len, found.values())))
 
@@ -79,20 +82,24 @@ class _Checkup:
         self._patience = patience
         self._in_cloud = in_cloud
 
-    async def run(self, db: Connection) -> dict[ProblemKind, dict[str, str]]:
+    async def of_queues(self, db: Connection) -> _Findings:
         self._now = await db.now()
         self._long_ago = self._now - self._patience
-        paused = set(await controls.get_paused(db))
+        self._paused = set(await controls.get_paused(db))
         workers = [(worker, set(tasks)) for worker, tasks in await processes.live_workers(db)]
-        known = set(db.scope.tasks_on_call).union(*(tasks for _, tasks in workers))
-        lanes = [lane for lane in await symptoms.find_lanes(db, self._lease) if lane.queue not in paused]
-        unreadable = await self._unreadable(db)
-        overdue = await self._overdue(db, known, paused)
+        self._known = set(db.scope.tasks_on_call).union(*(tasks for _, tasks in workers))
+        self._free = self._known.difference(await symptoms.find_held_tasks(db, self._limits, self._now))
+        lanes = [lane for lane in await symptoms.find_lanes(db, self._lease) if lane.queue not in self._paused]
+        if self._in_cloud:
+            return {ProblemKind.DISPATCH_STUCK: await self._stuck(db, lanes)}
+        return {ProblemKind.NO_WORKER: dict(self._unserved(lanes, workers))}
+
+    async def of_schedules(self, db: Connection) -> _Findings:
+        """This builds on what ``of_queues`` has read."""
+        unreadable, overdue = await self._unreadable(db), await self._overdue(db)
         return {
-            ProblemKind.NO_WORKER: {} if self._in_cloud else dict(self._unserved(lanes, workers)),
-            ProblemKind.DISPATCH_STUCK: await self._stuck(db, lanes) if self._in_cloud else {},
             ProblemKind.SCHEDULE_UNREADABLE: unreadable,
-            ProblemKind.SCHEDULE_ORPHANED: await self._orphaned(db, known),
+            ProblemKind.SCHEDULE_ORPHANED: await self._orphaned(db),
             ProblemKind.SCHEDULE_OVERDUE: {name: text for name, text in overdue.items() if name not in unreadable},
             ProblemKind.SCHEDULE_FAILING: await self._failing(db),
         }
@@ -133,19 +140,18 @@ class _Checkup:
             for name, timing in (await symptoms.find_with_timings(db, broken, _LIMIT) if broken else ())
         }
 
-    async def _orphaned(self, db: Connection, known: set[str]) -> dict[str, str]:
+    async def _orphaned(self, db: Connection) -> dict[str, str]:
         missing = "this app does not import" if self._in_cloud else "no live worker knows"
         remedy = "Deploy the task" if self._in_cloud else "Start a worker that imports the task"
         return {
             name: f"The schedule {name!r} runs {task_name!r}, which {missing}. {remedy}, or delete the schedule."
-            for name, task_name in await symptoms.find_orphaned(db, list(known), _LIMIT)
+            for name, task_name in await symptoms.find_orphaned(db, list(self._known), _LIMIT)
         }
 
-    async def _overdue(self, db: Connection, known: set[str], paused: set[str]) -> dict[str, str]:
-        free = known.difference(await symptoms.find_held_tasks(db, self._limits, self._now))
+    async def _overdue(self, db: Connection) -> dict[str, str]:
         overdue = {}
         for name, due, queue in await symptoms.find_overdue(
-            db, self._long_ago, list(free), list(paused), self._lease, _LIMIT
+            db, self._long_ago, list(self._free), list(self._paused), self._lease, _LIMIT
         ):
             if queue is None:
                 rest = "its job is gone. Run `litestar queues run-maintenance --phase schedules`."

@@ -72,7 +72,7 @@ async def find_failing(db: Connection, streak: int, limit: int) -> list[tuple[st
 async def find_overdue(
     db: Connection, before: int, tasks: list[str], except_queues: list[str], lease: int, limit: int
 ) -> list[tuple[str, int, str | None]]:
-    """Return name, due time and queue of these tasks' schedules that should have run. Without an occurrence, no queue."""
+    """Return name, due time and queue of these tasks' late schedules. One that lost its occurrence has no queue."""
     params = {"before": before, "tasks": tasks, "except_queues": except_queues, "lease": lease, "limit": limit}
     return [(name, due, queue) for name, due, queue in await db.fetch(_select_overdue, **params)]
 
@@ -117,9 +117,9 @@ def _select_windows(sql: Dialect) -> Any:
     return select(window.task_name, window.spent).where(in_namespace(rate_windows), window.kind == constant("starts"))
 
 
-def _first_enabled(condition: ColumnElement[bool], *columns: Any) -> Any:
-    found = select(schedules.c.name, *columns).where(_ENABLED, condition)
-    return found.order_by(schedules.c.name).limit(param("limit"))
+def _enabled(condition: ColumnElement[bool], *columns: Any) -> Any:
+    # In no order: matches are rare, and a plain scan is far quicker than one through the key.
+    return select(schedules.c.name, *columns).where(_ENABLED, condition).limit(param("limit"))
 
 
 @statement
@@ -129,17 +129,17 @@ def _select_timings(sql: Dialect) -> Any:
 
 @statement
 def _select_with_timings(sql: Dialect) -> Any:
-    return _first_enabled(as_filter(schedules.c.timing.in_(sql.values("timings", Text))), schedules.c.timing)
+    return _enabled(as_filter(schedules.c.timing.in_(sql.values("timings", Text))), schedules.c.timing)
 
 
 @statement
 def _select_orphaned(sql: Dialect) -> Any:
-    return _first_enabled(schedules.c.task_name.not_in(sql.values("tasks", Text)), schedules.c.task_name)
+    return _enabled(schedules.c.task_name.not_in(sql.values("tasks", Text)), schedules.c.task_name)
 
 
 @statement
 def _select_failing(sql: Dialect) -> Any:
-    return _first_enabled(schedules.c.failure_streak >= param("streak"), schedules.c.failure_streak)
+    return _enabled(schedules.c.failure_streak >= param("streak"), schedules.c.failure_streak)
 
 
 @statement
@@ -152,4 +152,4 @@ def _select_overdue(sql: Dialect) -> Any:
         or_(jobs.c.id.is_(None), and_(is_late, is_waiting)),
     )
     due = func.coalesce(jobs.c.scheduled_at, schedules.c.slot)
-    return _first_enabled(has_stalled, due, jobs.c.queue).select_from(with_occurrences(sql))
+    return _enabled(has_stalled, due, jobs.c.queue).select_from(with_occurrences(sql))
