@@ -1,0 +1,49 @@
+"""What is shipped works without the checkout."""
+
+import os
+import subprocess
+import sys
+import tarfile
+import zipfile
+
+from tests.test_docs import ROOT, blocks
+
+USE_THE_APP = """
+from litestar.testing import TestClient
+import litestar_queues
+from app import app
+
+print(litestar_queues.__file__)
+with TestClient(app) as client:
+    client.post("/users", json={"email": "ada@example.com"}).raise_for_status()
+    service = app.plugins.get(litestar_queues.QueuePlugin).service.sync
+    [job] = service.list_jobs(task_name="mail.welcome")
+    assert service.wait_for_job(job.id).status == "completed"
+    assert service.get_schedule("reports.nightly").next_run
+"""
+
+
+def build(target, project, into):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", target, "-d", into], cwd=project, check=True)
+    [built] = into.iterdir()
+    return built
+
+
+def test_a_wheel_built_from_the_sdist_runs_the_readmes_example(tmp_path):
+    with tarfile.open(build("sdist", ROOT, tmp_path / "sdist")) as sdist:
+        sdist.extractall(tmp_path / "source", filter="data")
+    [source] = (tmp_path / "source").iterdir()
+    installed = tmp_path / "installed"
+    with zipfile.ZipFile(build("wheel", source, tmp_path / "wheel")) as wheel:
+        wheel.extractall(installed)
+    (tmp_path / "app.py").write_text(blocks(ROOT / "README.md", "python")[0])
+
+    command, environment = [sys.executable, "-c", USE_THE_APP], os.environ | {"PYTHONPATH": str(installed)}
+    finished = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
+
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout.splitlines() == [str(installed / "litestar_queues/__init__.py"), "Welcome, ada@example.com"]
+    assert (tmp_path / "litestar-queues.db").exists()
+    package = ROOT / "src/litestar_queues"
+    files = [path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    assert [path for path in files if not (installed / path.relative_to(package.parent)).exists()] == []
