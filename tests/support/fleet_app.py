@@ -1,0 +1,104 @@
+"""The app that a fleet's worker processes run. Its tasks do what their arguments say, and keep a journal."""
+
+import asyncio
+import os
+import sys
+import time
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import msgspec
+import time_machine
+from litestar import Litestar
+from litestar.cli.main import litestar_group
+
+from litestar_queues import QueueConfig, QueuePlugin, WorkerConfig, current_job, task
+
+
+class Event(msgspec.Struct):
+    """A line of the journal. `at` is on the monotonic clock, which all processes share."""
+
+    kind: str
+    task: str
+    job: int
+    slot: datetime
+    pid: int
+    at: float
+
+
+class Launch(msgspec.Struct):
+    """What one process is started with. `tasks` maps names to the options of `@task`."""
+
+    directory: Path
+    url: str
+    tasks: dict
+    worker: dict
+    clock_error: float
+
+
+launch: Launch
+task_named = {}
+
+
+def note(kind):
+    job = current_job()
+    event = Event(kind, job.record.task_name, job.record.id, job.scheduled_for, os.getpid(), time.monotonic())
+    with (launch.directory / "journal").open("ab") as journal:
+        journal.write(msgspec.json.encode(event) + b"\n")
+
+
+def is_shut(gate):
+    return gate and not (launch.directory / f"{gate}.open").exists()
+
+
+async def act(gate: str = "", seconds: float = 0, manner: str = "polite") -> int:
+    """Wait for a gate to open and for some seconds, and return the process's id."""
+    note("start")
+    if manner == "fatal":
+        os._exit(1)
+    if manner == "blocking":
+        time.sleep(seconds)
+        seconds = 0
+    if manner == "in_executor":
+        await asyncio.to_thread(time.sleep, seconds)
+    while True:
+        try:
+            while is_shut(gate):
+                await asyncio.sleep(0.02)
+            await asyncio.sleep(seconds)
+            break
+        except asyncio.CancelledError:
+            note("stopped")
+            if manner != "deaf":
+                raise
+    if manner == "fertile":
+        await task_named[current_job().record.task_name].enqueue()
+    note("end")
+    return os.getpid()
+
+
+def act_in_thread(gate: str = "") -> None:
+    note("start")
+    while is_shut(gate):
+        time.sleep(0.02)
+    note("end")
+
+
+def create_app() -> Litestar:
+    for name, options in launch.tasks.items():
+        task_named[name] = task(name, **options)(act_in_thread if name.endswith("in_thread") else act)
+    tasks = list(task_named.values())
+    config = QueueConfig(queue_backend=launch.url, tasks=tasks, worker=WorkerConfig(**launch.worker))
+    return Litestar(plugins=[QueuePlugin(config)])
+
+
+def main(given):
+    """Be `litestar queues worker`, with all output in a file named after the process."""
+    global launch
+    launch = given
+    log = os.open(launch.directory / f"{os.getpid()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(log, stream.fileno())
+    if launch.clock_error:
+        time_machine.travel(datetime.now(UTC) + timedelta(seconds=launch.clock_error)).start()
+    litestar_group(["--app", f"{__name__}:create_app", "queues", "worker"])

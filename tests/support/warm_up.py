@@ -1,0 +1,11 @@
+"""What a fleet's fork server does once, which saves each worker process more than a second."""
+
+import gc
+import importlib
+
+from litestar import Litestar
+
+for module in ("alembic.command", "litestar_queues.cli", "litestar_queues.store.postgres", "tests.support.fleet_app"):
+    importlib.import_module(module)
+Litestar(logging_config=None)  # The first app imports much more. Its logging would start a thread.
+gc.freeze()
