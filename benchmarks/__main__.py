@@ -13,7 +13,7 @@ from benchmarks import options, report
 from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.databases import STORES, open_store
 from benchmarks.environments import Unavailable, describe_versions, interpreter
-from benchmarks.processes import MeasurementFailed, run_for_figures
+from benchmarks.processes import MeasurementFailed, clean_up_on_sigterm, run_for_figures
 from benchmarks.tables import describe_machine, number, publish
 from benchmarks.targets import WORKLOADS, has_target
 from benchmarks.workloads import LeadTooShort, Trial
@@ -118,6 +118,7 @@ def parse_overrides(context, parameter, pairs):
 @click.option("--set", "overrides", multiple=True, callback=parse_overrides, help="Replace a setting: NAME=JSON.")
 @options.output
 def main(stores, workloads, contenders, rounds, scale, overrides, output):
+    clean_up_on_sigterm()
     stores = stores or list(STORES)
     comparison = Comparison(scale, overrides)
     chosen = [CONTENDERS[name] for name in contenders or CONTENDERS]

@@ -7,6 +7,7 @@ import asyncio
 import json
 import sys
 import time
+from collections import Counter
 from contextlib import suppress
 
 import asyncpg
@@ -18,7 +19,7 @@ from benchmarks.scenarios import Figure, run_suite
 from benchmarks.timing import check
 
 WORKERS = 4
-LOCK_WAITERS = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+LOCK_WAITERS = "SELECT wait_event, left(query, 45) FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
 DEADLOCKS = "SELECT deadlocks FROM pg_stat_database WHERE datname = current_database()"
 
 
@@ -49,38 +50,39 @@ def database_seconds(monitor):
     return total
 
 
-async def work_together(bench, count, feed=None, size=WORKERS, settings="tuned"):
-    """Start `size` workers at one moment, and watch until they have run `count` jobs."""
+async def work_together(bench, service, count, feed=None, size=WORKERS, settings="tuned"):
+    """Watch `size` workers run `count` jobs. The queue is paused until all are up, so that none has a head start."""
+    await service.pause_queue("default")
     workers = await asyncio.gather(*(WorkerProcess().start(bench.url, settings) for _ in range(size)))
     monitor = await asyncpg.connect(bench.url)
-    waiters = []
+    samples = []
     spent, began = database_seconds(monitor), time.perf_counter()
-    for worker in workers:
-        worker.process.stdin.write(b"\n")
+    await service.resume_queue("default")
     async with asyncio.TaskGroup() as group:
         if feed:
             group.create_task(feed())
         while sum(worker.count for worker in workers) < count:
             check("workers that ended early", sum(worker.numbers.done() for worker in workers), 0)
-            waiters.append(await monitor.fetchval(LOCK_WAITERS))
+            samples.append(await monitor.fetch(LOCK_WAITERS))
             await asyncio.sleep(0.01)
     elapsed, spent = time.perf_counter() - began, database_seconds(monitor) - spent
     for worker in workers:
         worker.process.stdin.close()
     numbers = [await worker.numbers for worker in workers]
     check("each job ran once", sorted(number for each in numbers for number in each) == list(range(count)), True)
-    async with bench.service(noop) as service:
-        check("stored endings", (await service.get_statistics()).completed, count)
+    check("stored endings", (await service.get_statistics()).completed, count)
     # A session reports its deadlocks when it ends, at the latest; the workers' sessions have.
     deadlocks = await monitor.fetchval(DEADLOCKS)
     await monitor.close()
+    waits = Counter(f"{lock}: {' '.join(query.split())}" for sample in samples for lock, query in sample)
     return [
         Figure("rate", count / elapsed, "jobs/s"),
         Figure("smallest share", 100 * min(map(len, numbers)) / count, "%", at_least=50 / size),
         Figure("largest share", 100 * max(map(len, numbers)) / count, "%"),
         Figure("deadlocks", deadlocks, "", at_most=0),
-        Figure("sessions waiting for a lock, mean", sum(waiters) / len(waiters), ""),
-        Figure("sessions waiting for a lock, most", max(waiters), ""),
+        Figure("sessions waiting for a lock, mean", waits.total() / len(samples), ""),
+        Figure("sessions waiting for a lock, most", max(map(len, samples)), ""),
+        *(Figure(f"mean waiting on {wait}", seen / len(samples), "") for wait, seen in waits.most_common(2)),
         Figure("database processor time", spent / count * 1e6, "µs/job"),
     ]
 
@@ -89,8 +91,8 @@ def backlog(name, description, what, count, **fleet):
     async def scenario(bench):
         async with bench.service(what) as service:
             await fill(service, what, bench.scaled(count))
-        for figure in await work_together(bench, bench.scaled(count), **fleet):
-            yield figure
+            for figure in await work_together(bench, service, bench.scaled(count), **fleet):
+                yield figure
 
     scenario.__name__, scenario.__doc__ = name, description
     return scenario
@@ -106,7 +108,7 @@ async def stream(bench):
                 await service.enqueue(noop, number)
                 await asyncio.sleep(0.002)
 
-        for figure in await work_together(bench, count, feed, settings="default"):
+        for figure in await work_together(bench, service, count, feed, settings="default"):
             yield figure
 
 

@@ -1,4 +1,4 @@
-"""One worker of the fleet. It starts on a line of input, reports its count of runs, and stops at end of input."""
+"""One worker of the fleet. It reports its count of runs until its input ends, then the jobs that it ran."""
 
 import asyncio
 import json
@@ -29,14 +29,11 @@ async def limited(number: int) -> None:
 
 
 async def main(url, settings):
-    async with Bench(url, scale=1).service(noop, slow, limited, settings=settings) as service:
-        print(0, flush=True)
-        await asyncio.to_thread(sys.stdin.readline)
-        async with Worker(service):
-            end_of_input = asyncio.create_task(asyncio.to_thread(sys.stdin.read))
-            while not end_of_input.done():
-                await asyncio.wait([end_of_input], timeout=0.02)
-                print(len(ran), flush=True)
+    async with Bench(url, scale=1).service(noop, slow, limited, settings=settings) as service, Worker(service):
+        end_of_input = asyncio.create_task(asyncio.to_thread(sys.stdin.read))
+        while not end_of_input.done():
+            await asyncio.wait([end_of_input], timeout=0.02)
+            print(len(ran), flush=True)
     print(json.dumps(ran))
 
 

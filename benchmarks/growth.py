@@ -11,7 +11,7 @@ from functools import partial
 from benchmarks import workloads
 from benchmarks.bench import SETTINGS, Runs, drain_rate, fill
 from benchmarks.scenarios import Figure, run_suite
-from benchmarks.servers import serve
+from benchmarks.servers import dashboard_reader, serve
 from benchmarks.timing import check, median_ms, until_count
 from litestar_queues import task
 
@@ -140,10 +140,10 @@ async def schedules(bench):
 
 
 async def listings(bench):
-    """Pages of listings among 1,000,000 jobs, nine in ten of them finished."""
+    """Pages of listings and of the dashboard among 1,000,000 jobs, nine in ten of them finished."""
     runs = Runs()
     noop, rare = runs.task(), runs.task("rare", queue="rare")
-    async with bench.service(noop, rare) as service:
+    async with bench.service(noop, rare) as service, dashboard_reader(bench, noop, rare) as read:
         oldest = await service.enqueue(rare.using(key="oldest"), 0)
         await drain_rate(service, runs, 1)
         await add_finished(bench, service, runs, noop, bench.scaled(900_000))
@@ -160,6 +160,8 @@ async def listings(bench):
             "one job": partial(service.get_job, oldest.id),
             "statistics": service.get_statistics,
         }
+        for page in ("", "/jobs", "/jobs?status=completed", "/jobs?queue=rare", f"/jobs/{oldest.id}", "/schedules"):
+            pages[f"dashboard {page or '/'}"] = partial(read, page)
         check("jobs of the rare task", [job.id for job in await pages["a rare task"]()], [oldest.id])
         for state in (", no statistics", ", fresh statistics") if bench.on_postgres else ("",):
             for label, call in pages.items():

@@ -14,6 +14,11 @@ class MeasurementFailed(Exception):
     pass
 
 
+def clean_up_on_sigterm():
+    """Treat SIGTERM as Ctrl-C, so that servers, workers and files go with this process."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
 def run_for_figures(python, arguments, timeout):
     """Return the JSON on the last line that the process prints. Neither it nor its children outlive the call."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

@@ -4,7 +4,6 @@ A scenario is an async function that takes a `Bench` and yields `Figure`s. Each 
 """
 
 import json
-import math
 import statistics
 import sys
 import time
@@ -17,10 +16,11 @@ import uvloop
 from benchmarks import options
 from benchmarks.bench import Bench
 from benchmarks.databases import STORES, open_store
-from benchmarks.processes import MeasurementFailed, run_for_figures
+from benchmarks.processes import MeasurementFailed, clean_up_on_sigterm, run_for_figures
 from benchmarks.tables import describe_machine, markdown_table, median_and_spread, publish
 
 TIMEOUT = 1800
+SHORTEST_TIMEOUT = 180
 
 
 @dataclass
@@ -62,7 +62,7 @@ def run_suite(suite, scenarios, offered_stores=tuple(STORES), **postgres_setting
     def measure(name, databases, scale):
         with databases.fresh() as url:
             arguments = ["-m", f"benchmarks.{suite}", name, "--scale", str(scale), "--inside", url]
-            return run_for_figures(sys.executable, arguments, TIMEOUT * math.ceil(scale))
+            return run_for_figures(sys.executable, arguments, max(TIMEOUT * scale, SHORTEST_TIMEOUT))
 
     @click.command(help=sys.modules["__main__"].__doc__, epilog=listing)
     @click.argument("names", metavar="[SCENARIO]...", nargs=-1, type=click.Choice(list(by_name)))
@@ -75,6 +75,7 @@ def run_suite(suite, scenarios, offered_stores=tuple(STORES), **postgres_setting
         if inside:
             click.echo(json.dumps(uvloop.run(collect(names[0], Bench(inside, scale)))))
             return
+        clean_up_on_sigterm()
         measurements, failures = [], []
         with ExitStack() as stack:
             opened = [stack.enter_context(open_store(store, **postgres_settings)) for store in stores or offered_stores]

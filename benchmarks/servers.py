@@ -11,9 +11,11 @@ from dataclasses import dataclass
 
 import httpx
 import psutil
+from litestar import Litestar
 
 from benchmarks.bench import SETTINGS
 from benchmarks.timing import check
+from litestar_queues import DashboardConfig, QueueConfig, QueuePlugin, WorkerConfig
 from tests.support.postgres import HOST, free_port
 
 
@@ -60,3 +62,22 @@ async def serve(bench, app, settings="default"):
                 yield Server(psutil.Process(process.pid), client, elapsed)
         finally:
             process.terminate()
+
+
+@asynccontextmanager
+async def dashboard_reader(bench, *tasks):
+    """Yield a function that fetches a page of the dashboard, from an app in this process that runs no jobs."""
+    config = QueueConfig(
+        queue_backend=bench.url,
+        tasks=list(tasks),
+        worker=WorkerConfig(placement="external"),
+        dashboard=DashboardConfig(public=True),
+    )
+    app = Litestar(plugins=[QueuePlugin(config)], logging_config=None)
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=f"http://{HOST}")
+
+    async def read(page):
+        (await client.get(config.dashboard.path + page)).raise_for_status()
+
+    async with app.lifespan(), client:
+        yield read

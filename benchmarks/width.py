@@ -224,7 +224,8 @@ async def catalog(bench):
 
         yield await call_rate("register_schedule", register, count)
         yield await call_rate("register_schedule, unchanged", register, some)
-        check("occurrences", (await service.get_statistics()).active, count)
+        counts = await service.get_statistics()
+        check("occurrences", counts.scheduled + counts.pending, count)
         for call in (service.list_schedules, service.reassert_schedules):
             yield Figure(call.__name__, await median_ms(call), "ms")
         for verb in ("get", "pause", "resume", "trigger", "delete"):
