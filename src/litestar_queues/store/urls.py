@@ -42,6 +42,8 @@ class PostgresUrl:
 def parse_url(text: str) -> PostgresUrl | Path | None:
     """Return a PostgreSQL database, a SQLite file, or ``None`` for SQLite in memory."""
     text = text.strip().strip("'\"")
+    if values.printable(unquote(text)) != unquote(text):
+        raise ConfigurationError("queue_backend: the URL holds a line break or another control character. Remove it.")
     if text.lower() in ("memory", ":memory:"):
         return None
     if "://" not in text and text.lower().endswith((".db", ".sqlite", ".sqlite3")):
