@@ -216,7 +216,8 @@ class PostgresDatabase(Database):
 
     async def _listen_until_cut(self) -> None:
         cut = asyncio.Event()
-        raw = await asyncio.wait_for(self._open_raw(), _CONNECT_TIMEOUT)
+        async with asyncio.timeout(_CONNECT_TIMEOUT):
+            raw = await self._open_raw()
         connection = _PostgresConnection(self.scope, raw, _STATEMENT_TIMEOUT)
         try:
             raw.add_termination_listener(lambda _: cut.set())
@@ -224,7 +225,8 @@ class PostgresDatabase(Database):
             self.wake()
             while not cut.is_set():
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(cut.wait(), _LISTENER_CHECK_INTERVAL)
+                    async with asyncio.timeout(_LISTENER_CHECK_INTERVAL):
+                        await cut.wait()
                 await connection.answer(raw.execute("SELECT"))
         finally:
             raw.terminate()
