@@ -79,6 +79,7 @@ def filters(now):
         "an error that no job has": {"error": "Unheard"},
         "a page half-way down": {"before": JOBS // 2},
         "since, matching none": {"since": now + timedelta(hours=1)},
+        "until, matching the older half": {"until": now - timedelta(minutes=25)},
         "until, matching the oldest": {"until": now - timedelta(minutes=49)},
     }
 

@@ -16,20 +16,24 @@ ENDINGS = ("completed", "failed", "cancelled", "expired")
 
 
 def store(url, jobs):
-    def literal(value):
-        return "NULL" if value is None else repr(value)
+    rows = ",".join(f"({as_sql(each)})" for each in jobs)
+    run_sql(url, f"INSERT INTO litestar_queues_jobs ({','.join(jobs[0])}) VALUES {rows}")
 
-    rows = ",".join(f"({','.join(map(literal, job.values()))},'[[],{{}}]')" for job in jobs)
-    run_sql(url, f"INSERT INTO litestar_queues_jobs ({','.join(jobs[0])},payload) VALUES {rows}")
+
+def store_alike(url, one, count):
+    numbers = f"WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})"
+    run_sql(url, f"INSERT INTO litestar_queues_jobs ({','.join(one)}) {numbers} SELECT {as_sql(one)} FROM numbers")
+
+
+def as_sql(one):
+    return ",".join("NULL" if value is None else repr(value) for value in one.values())
 
 
 def job(status, at, **columns):
-    has_ended = status in ENDINGS
-    return {
-        "namespace": "default", "task_name": "common", "queue": "main", "status": status, "priority": 0,
-        "created_at": at, "scheduled_at": at, "started_at": at if has_ended else None,
-        "finished_at": at if has_ended else None, "key": None, "schedule_name": None, "error": None,
-    } | columns
+    ended_at = at if status in ENDINGS else None
+    names = {"namespace": "default", "task_name": "common", "queue": "main", "key": None, "schedule_name": None}
+    times = {"created_at": at, "scheduled_at": at, "started_at": ended_at, "finished_at": ended_at}
+    return {"status": status, "priority": 0, "payload": "[[],{}]", "error": None} | names | times | columns
 
 
 def shown_status(each, now):
@@ -97,6 +101,18 @@ async def test_searches_and_counts_find_old_jobs_behind_thousands_of_others(open
     ] == [(each.name, each.pending, each.scheduled, each.running, each.oldest_due) for each in exact]
 
 
+@pytest.mark.parametrize("newer", [3000, 60_000])
+async def test_a_search_finds_the_newest_of_a_long_queue_whatever_their_priority(open_service, url, newer):
+    service, now = await open_service(), int(time.time()) * SECOND
+    store_alike(url, job("pending", now - 9 * SECOND), 31_000)
+    store(url, [job("pending", now, priority=5), job("pending", now - 20 * SECOND)])
+    store_alike(url, job("completed", now), newer)
+
+    assert [each.id for each in await service.list_jobs(status="pending", limit=3)] == [31_002, 31_001, 31_000]
+    until = datetime.fromtimestamp(now / SECOND - 15, UTC)
+    assert [each.id for each in await service.list_jobs(until=until)] == [31_002]
+
+
 async def test_an_error_filter_is_refused_beside_another_status(open_service):
     with pytest.raises(ConfigurationError, match="only failed jobs"):
         await (await open_service()).list_jobs(error="OSError", status="pending")
@@ -104,7 +120,8 @@ async def test_an_error_filter_is_refused_beside_another_status(open_service):
 
 async def test_a_long_queue_is_counted_up_to_a_cap_and_says_so(open_service, url):
     service, now = await open_service(), int(time.time()) * SECOND
-    store(url, [job("pending", now)] * 10_001 + [job("pending", now, queue="short")] * 3)
+    store_alike(url, job("pending", now), 10_001)
+    store_alike(url, job("pending", now, queue="short"), 3)
     assert [str(each.pending) for each in await service.insights.queues()] == ["10,000+", "3"]
     assert str(await service.insights.count({"queue": "main"})) == "10,000+"
 

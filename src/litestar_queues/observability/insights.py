@@ -7,7 +7,7 @@ from typing import Any
 from litestar_queues import values
 from litestar_queues.records import JobStatus
 from litestar_queues.reports import Activity, Count, FailureGroup, Period, QueueDepth, ScheduleView, WorkerInfo
-from litestar_queues.store import catalog, census, controls, lanes, listings, processes, schedule_views, search, tallies
+from litestar_queues.store import catalog, census, controls, lanes, listings, processes, schedule_views, tallies
 from litestar_queues.store.database import Connection, Database
 
 
@@ -39,9 +39,7 @@ class Insights:
         return await self._database.report(census.status_counts, match)
 
     async def count(self, match: Mapping[str, Any]) -> Count:
-        most = census.MOST_COUNTED
-        ids = await self._database.report(search.newest_ids, listings.check_filter(match), 2**63 - 1, most + 1)
-        return Count(min(len(ids), most), len(ids) > most)
+        return await self._database.report(census.count, listings.check_filter(match))
 
     async def failure_groups(self, match: Mapping[str, Any]) -> tuple[list[FailureGroup], bool]:
         """Group the newest matching failures by cause, and say whether older ones may have been left out."""

@@ -12,13 +12,12 @@ from litestar_queues.store import controls, lanes, search
 from litestar_queues.store.database import Connection
 from litestar_queues.store.job_rows import has_id, has_status
 from litestar_queues.store.lanes import Lane
-from litestar_queues.store.statements import Dialect, constant, param, statement
+from litestar_queues.store.statements import Dialect, constant, statement
 from litestar_queues.store.tables import jobs
 from litestar_queues.values import to_datetime
 
 MOST_COUNTED = 10_000
 FAILURES_GROUPED = 1000
-_COUNTED_IN_ALL = 50_000
 _LONGEST_ERROR = 300
 _AFTER_CAUSE = re.compile(r"(?<=:) |[\x00-\x1f\x7f-\x9f]")
 
@@ -47,9 +46,16 @@ async def status_counts(db: Connection, match: dict[str, Any]) -> dict[JobStatus
     return totals
 
 
+async def count(db: Connection, match: dict[str, Any]) -> Count:
+    if "status" in match and match.keys() <= set(Lane._fields):
+        return (await status_counts(db, match))[match["status"]]
+    ids = await search.newest_ids(db, match, search.NEWEST, MOST_COUNTED + 1)
+    return Count(min(len(ids), MOST_COUNTED), len(ids) > MOST_COUNTED)
+
+
 async def failure_groups(db: Connection, match: dict[str, Any]) -> list[FailureGroup]:
     """Group the newest failed jobs by task and kind of error, largest group first."""
-    ids = await search.newest_ids(db, match | {"status": "failed"}, 2**63 - 1, FAILURES_GROUPED)
+    ids = await search.newest_ids(db, match | {"status": "failed"}, search.NEWEST, FAILURES_GROUPED)
     groups = defaultdict(list)
     for finished_at, task_name, error in sorted(map(tuple, await db.fetch(_select_errors, ids=ids)), reverse=True):
         groups[task_name, _AFTER_CAUSE.split(error, maxsplit=1)[0].strip()].append((error, finished_at))
@@ -61,16 +67,7 @@ async def _count(
     db: Connection, candidates: list[Lane], match: dict[str, Any]
 ) -> tuple[list[tuple[Lane, Count]], list[tuple[Lane, int]]]:
     """Count these lanes, and the running and the newly due jobs. For the newly due, also give the earliest due time."""
-    uncounted = [lane for lane in candidates if lane.fits(match)]
-    counts: dict[Lane, Count] = {}
-    for _ in range(2):  # Most lanes are short, which leaves more for the long ones in a second round.
-        cap = min(MOST_COUNTED, _COUNTED_IN_ALL // max(len(uncounted), 1) + 1)
-        for pending in (True, False):
-            if rows := [tuple(lane) for lane in uncounted if (lane.status == "pending") is pending]:
-                for *lane, number in await db.fetch(_count_lanes.variant(pending), rows=rows, limit=cap + 1):
-                    counts[Lane(*lane)] = Count(min(number, cap), number > cap)
-        uncounted = [lane for lane, count in counts.items() if count.capped and count.number < MOST_COUNTED]
-
+    counts = await lanes.count(db, [lane for lane in candidates if lane.fits(match)], MOST_COUNTED)
     counted = list(counts.items())
     counted += [(Lane("running", *lane), Count(number)) for *lane, number in await db.fetch(_count_running)]
     due = [(Lane("pending", task, queue), number, at) for task, queue, number, at in await db.fetch(_count_due)]
@@ -78,15 +75,6 @@ async def _count(
     if sum(number for _, number, _ in due) == MOST_COUNTED:
         counted += [(lane._replace(status="pending"), Count(0, True)) for lane in counts if lane.status == "scheduled"]
     return [each for each in counted if each[0].fits(match)], [(lane, at) for lane, _, at in due]
-
-
-@statement
-def _count_lanes(sql: Dialect, pending: bool) -> Any:
-    given = lanes.given_lanes(sql)
-    in_lane = lanes.last_in_lane(sql, given, pending)
-    if not pending:
-        in_lane = in_lane.where((jobs.c.status != constant("scheduled")) | (jobs.c.scheduled_at > sql.now))
-    return select(given, select(func.count()).select_from(in_lane.limit(param("limit")).subquery()).scalar_subquery())
 
 
 @statement

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, FromClause, Select, Text, and_, func, select
 from sqlalchemy.sql.expression import literal_column
 
+from litestar_queues.reports import Count
 from litestar_queues.store.database import Connection
 from litestar_queues.store.dialects import POSTGRES
 from litestar_queues.store.job_rows import has_status
-from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, statement
+from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.tables import UNFILED, jobs
+
+COUNTED_IN_ALL = 30_000
 
 
 class Lane(NamedTuple):
@@ -42,6 +45,20 @@ async def find_oldest_pending(db: Connection) -> list[tuple[Lane, int]]:
     """Return each pending lane, once for each priority in it, with the earliest due time there."""
     heads = await db.fetch(_select_heads.variant(True, "task_name", "queue", "priority"))
     return [(Lane(*lane), due) for *lane, due in heads]
+
+
+async def count(db: Connection, lanes: list[Lane], most: int = COUNTED_IN_ALL) -> dict[Lane, Count]:
+    """Count each lane's jobs, up to a share of a fixed total. A scheduled job that is due does not count."""
+    counts: dict[Lane, Count] = {}
+    cap = 0
+    for _ in range(2):  # Most lanes are short, which leaves more for the long ones in a second round.
+        earlier_cap, cap = cap, min(most, COUNTED_IN_ALL // max(len(lanes), 1) // 10 * 10 or 10)
+        for pending in (True, False) if cap > earlier_cap else ():
+            if rows := [tuple(lane) for lane in lanes if (lane.status == "pending") is pending]:
+                for *lane, number in await db.fetch(_count.variant(pending), rows=rows, limit=cap + 1):
+                    counts[Lane(*lane)] = Count(min(number, cap), number > cap)
+        lanes = [lane for lane in lanes if counts[lane].capped]
+    return counts
 
 
 def given_lanes(sql: Dialect) -> FromClause:
@@ -77,6 +94,15 @@ def _is_indexed(table: FromClause, pending: bool) -> ColumnElement[bool]:
     if pending:
         return has_status("pending", table)
     return and_(in_namespace(table), table.c.status.concat(constant("")).op("NOT IN")(literal_column(UNFILED)))
+
+
+@statement
+def _count(sql: Dialect, pending: bool) -> Any:
+    given = given_lanes(sql)
+    in_lane = last_in_lane(sql, given, pending)
+    if not pending:
+        in_lane = in_lane.where((jobs.c.status != constant("scheduled")) | (jobs.c.scheduled_at > sql.now))
+    return select(given, select(func.count()).select_from(in_lane.limit(param("limit")).subquery()).scalar_subquery())
 
 
 @statement

@@ -11,9 +11,8 @@ from litestar_queues.records import JobStatus
 from litestar_queues.reports import Run, ScheduleView
 from litestar_queues.store import catalog, lanes
 from litestar_queues.store.database import Connection
-from litestar_queues.store.job_rows import as_filter
 from litestar_queues.store.occurrences import EXISTS, with_occurrences
-from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement
+from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs, schedules
 from litestar_queues.tasks.options import OCCURRENCE_PREFIX
 from litestar_queues.values import to_datetime, to_datetime_or_none

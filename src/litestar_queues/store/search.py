@@ -3,6 +3,7 @@
 A common kind of job is found among the newest few thousand. For a rare kind, the search goes on by lane.
 """
 
+from collections.abc import Collection
 from heapq import nlargest
 from typing import Any
 
@@ -11,13 +12,14 @@ from sqlalchemy import ColumnElement, Text, and_, cast, func, or_, select, true,
 from litestar_queues.records import ENDINGS, JobStatus
 from litestar_queues.store import lanes
 from litestar_queues.store.database import Connection
+from litestar_queues.store.dialects import POSTGRES
 from litestar_queues.store.job_rows import has_status
 from litestar_queues.store.lanes import Lane
 from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs
 
+NEWEST = 2**63 - 1
 _NEAR = 2000
-_LANE_FILTERS = ("status", "task_name", "queue")
 
 
 async def newest_ids(db: Connection, match: dict[str, Any], before: int, limit: int) -> list[int]:
@@ -29,7 +31,7 @@ async def newest_ids(db: Connection, match: dict[str, Any], before: int, limit: 
     edge = edges[0][0] if edges else 0
     found = await search.ids(_select_near, before, edge=edge)
     if edge and len(found) < limit:
-        found += nlargest(limit - len(found), await search.by_lane(edge))
+        found += nlargest(limit - len(found), await search.past_the_near(edge))
     return found
 
 
@@ -40,41 +42,62 @@ class _Search:
         self._limit = limit
         self._status = match.get("status")
 
-    async def ids(self, query: statement, before: int, **params: int) -> list[int]:
-        variant = query.variant(self._status, *self._match)
+    async def ids(self, query: statement, before: int, status: str | None = None, **params: int) -> list[int]:
+        variant = query.variant(status or self._status, *self._match)
         rows = await self._db.fetch(variant, before=before, limit=self._limit, **self._match, **params)
         return [job_id for (job_id,) in rows]
 
-    async def by_lane(self, before: int) -> set[int]:
+    async def past_the_near(self, before: int) -> Collection[int]:
         """Return matching ids, among which are the newest."""
-        found: set[int] = set()
-        filed = {self._status} if self._status else {"scheduled", *ENDINGS}
-        if self._status in (None, "running"):
-            found.update(await self.ids(_select_running, before))
-        if self._status == "pending":
-            # Scheduled jobs that have fallen due count as pending. They are few, unless no worker is alive.
-            if await self._db.fetch(_select_many_due):
-                filed = {"scheduled"}
-            else:
-                found.update(await self.ids(_select_due, before))
-        if filed - {"pending", "running"}:
-            wanted = [lane for lane in await lanes.find_filed(self._db) if lane.status in filed]
-            found.update(await self._in_lanes(wanted, before))
-        if self._status in (None, "pending"):
-            # These lanes are in order of due time. Their ends show how far back the page reaches at most.
-            pending = await lanes.find_pending(self._db)
-            found.update(await self._in_lanes(pending, before))
-            if len(found) >= self._limit:
-                found.update(await self._in_lanes(pending, before, above=nlargest(self._limit, found)[-1]))
+        found, statuses = await self._outside_lanes(before)
+        wanted = [lane for lane in await lanes.find_all(self._db) if lane.status in statuses and lane.fits(self._match)]
+        pending = [lane for lane in wanted if lane.status == "pending"]
+        filed = [lane for lane in wanted if lane.status != "pending"]
+        # Where a lane's index lacks a filter's column, each job must be looked up. For many, a plain scan is quicker.
+        by_time, by_row = self._match.keys() & {"since", "until"}, self._match.keys() & {"error", "schedule_name"}
+        if await self._hold_many(wanted if by_row else pending if by_time else []):
+            return await self.ids(_select_near, before, edge=0)
+
+        found.update(await self._in_lanes(filed, before), await self._in_lanes(pending, before))
+        if pending and len(found) >= self._limit:
+            found.update(await self._missed_in(pending, before, nlargest(self._limit, found)[-1]))
         return found
 
-    async def _in_lanes(self, candidates: list[Lane], before: int, above: int | None = None) -> list[int]:
-        wanted = [tuple(lane) for lane in candidates if lane.fits(self._match)]
-        if not wanted:
+    async def _outside_lanes(self, before: int) -> tuple[set[int], set[str]]:
+        """Return the matches that other indexes find sooner, and the statuses whose lanes are left to search."""
+        found: set[int] = set()
+        statuses = {self._status} if self._status else set(JobStatus)
+        if "running" in statuses:
+            found.update(await self.ids(_select_running, before))
+        if self._status == "pending":  # So is a scheduled job that has fallen due.
+            if await self._db.fetch(_select_many_due):
+                statuses.add("scheduled")
+            else:
+                found.update(await self.ids(_select_due, before))
+        for ending in statuses.intersection(ENDINGS) if "since" in self._match else ():
+            # A job that was created since a time also ended since then.
+            if not await self._db.fetch(_select_many_ended.variant(ending), **self._match):
+                found.update(await self.ids(_select_ended, before, ending))
+                statuses.remove(ending)
+        return found, statuses
+
+    async def _missed_in(self, pending: list[Lane], before: int, edge: int) -> list[int]:
+        """Pending lanes are not in order of id, so newer jobs may lie deeper. Read the lanes or the ids between."""
+        [(oldest,)] = await self._db.fetch(_select_oldest)
+        if before - edge < 1.5 * (edge - (oldest or 0)) and await self._hold_many(pending):
+            return await self.ids(_select_near, before, edge=edge)
+        return await self._in_lanes(pending, before, above=edge)
+
+    async def _hold_many(self, some: list[Lane]) -> bool:
+        return any(count.capped for count in (await lanes.count(self._db, some)).values())
+
+    async def _in_lanes(self, some: list[Lane], before: int, above: int | None = None) -> list[int]:
+        if not some:
             return []
-        names = [name for name in self._match if name not in _LANE_FILTERS]
-        query = _select_in_lanes.variant(wanted[0][0] == "pending", above is not None, self._status, *names)
-        rows = await self._db.fetch(query, rows=wanted, before=before, above=above, limit=self._limit, **self._match)
+        names = [name for name in self._match if name not in Lane._fields]
+        query = _select_in_lanes.variant(some[0].status == "pending", above is not None, self._status, *names)
+        params = {"rows": list(map(tuple, some)), "before": before, "above": above, "limit": self._limit}
+        rows = await self._db.fetch(query, **params, **self._match)
         return [int(job_id) for (ids,) in rows if ids for job_id in ids.split(",")]
 
 
@@ -132,8 +155,13 @@ def _select_edge(sql: Dialect, of_schedule: bool) -> Any:
 
 
 @statement
+def _select_oldest(sql: Dialect) -> Any:
+    return select(func.min(jobs.c.id))
+
+
+@statement
 def _select_near(sql: Dialect, status: str | None, *names: str) -> Any:
-    is_match = as_filter(and_(in_namespace(jobs), matches(sql, status, names)))
+    is_match = and_(as_filter(matches(sql, status, names)), as_filter(in_namespace(jobs)))
     near = _newest_first(sql, "schedule_name" in names).where(jobs.c.id >= param("edge"))
     return near.where(is_match).limit(param("limit"))
 
@@ -159,6 +187,20 @@ def _select_many_due(sql: Dialect) -> Any:
     return due.order_by(jobs.c.scheduled_at).offset(_NEAR).limit(1)
 
 
+def _ended_since(ending: str) -> ColumnElement[bool]:
+    return and_(has_status(ending), jobs.c.finished_at >= param("since"))
+
+
+@statement
+def _select_ended(sql: Dialect, ending: str, *names: str) -> Any:
+    return _newest_by_index(sql, _ended_since(ending), ending, names)
+
+
+@statement
+def _select_many_ended(sql: Dialect, ending: str) -> Any:
+    return select(jobs.c.finished_at).where(_ended_since(ending)).order_by(jobs.c.finished_at).offset(_NEAR).limit(1)
+
+
 @statement
 def _select_in_lanes(sql: Dialect, pending: bool, by_id: bool, status: str | None, *names: str) -> Any:
     given = lanes.given_lanes(sql)
@@ -168,6 +210,5 @@ def _select_in_lanes(sql: Dialect, pending: bool, by_id: bool, status: str | Non
     if by_id:
         ids = ids.where(jobs.c.id > param("above")).order_by(None).order_by((jobs.c.id + constant(0)).desc())
     page = ids.limit(param("limit")).subquery()
-    return select(select(func.aggregate_strings(cast(page.c.id, Text), constant(","))).scalar_subquery()).select_from(
-        given
-    )
+    joined = (func.string_agg if sql is POSTGRES else func.group_concat)(cast(page.c.id, Text), constant(","))
+    return select(select(joined).scalar_subquery()).select_from(given)

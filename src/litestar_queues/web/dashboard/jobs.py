@@ -69,9 +69,8 @@ async def confirm_matching(visit: Visit) -> Response[Any]:
     action, query, match = _matching(visit)
     # Jobs that arrive while the operator reads were not part of the question.
     now = await visit.service.insights.now()
-    match["until"] = min(now, match.get("until", now))
-    count = await visit.service.insights.count(match)
-    return visit.render("confirm", action=action, job=None, query=query, count=count, cutoff=match["until"].isoformat())
+    cutoff, count = min(now, match.get("until", now)), await visit.service.insights.count(match)
+    return visit.render("confirm", action=action, job=None, query=query, count=count, cutoff=cutoff.isoformat())
 
 
 async def change_matching(visit: Visit) -> Response[Any]:
