@@ -33,6 +33,8 @@ def test_create_trigger_pause_resume_and_delete(cli, runs):
     made = cli.json("schedules create acme nightly customer=7 --interval '2 hours' --jitter 1m --queue reports")
     assert (made["interval"], made["jitter"], made["queue"]) == (7200, 60, "reports")
 
+    assert 'Arguments {"customer":7}' in cli("schedules show acme")
+
     cli("schedules trigger acme")
     cli("worker --burst --queue reports")
     assert [customer for customer, _ in runs] == [7]

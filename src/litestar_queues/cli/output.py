@@ -42,8 +42,11 @@ class Output:
             print(encoded.translate({code: f"\\u{code:04x}" for code in range(0x7F, 0xA0)}), file=self._stream)
         else:
             console = Console(file=self._stream, width=None if self._stream.isatty() else _WIDTH_OF_A_PIPE)
-            for each in filter(None, shown):
-                console.print(lines(each) if isinstance(each, str) else each)
+            with console.capture() as rendered:
+                for each in filter(None, shown):
+                    console.print(lines(each) if isinstance(each, str) else each)
+            for line in rendered.get().splitlines():
+                print(line.rstrip(), file=self._stream)
         self._stream.flush()
 
 

@@ -13,6 +13,7 @@ from litestar_queues import values
 from litestar_queues.cli import parameters
 from litestar_queues.cli.output import Output, counted, details, moment, progress, state, table
 from litestar_queues.cli.running import Failure, WrongUse, with_service
+from litestar_queues.records import QueuedTaskRecord
 from litestar_queues.reports import ScheduleInfo
 from litestar_queues.schedules.config import Grid, ScheduleConfig
 from litestar_queues.service import QueueService
@@ -52,7 +53,7 @@ async def list_schedules(service: QueueService, output: Output, task: str | None
 @with_service()
 async def show(service: QueueService, output: Output, name: str) -> None:
     """Show a schedule."""
-    _show(output, await _require(service, name))
+    await _show(service, output, await _require(service, name))
 
 
 @schedules.command()
@@ -102,7 +103,8 @@ async def create(
     """Create a schedule, or replace the one of this name. Each argument is VALUE or NAME=VALUE."""
     found = service.tasks.resolve(task).using(**_without_none({"queue": given.pop("queue")}))
     args, kwargs = parameters.call_of(found, arguments)
-    _show(output, await service.register_schedule(name, found, args=args, kwargs=kwargs, **_without_none(given)))
+    schedule = await service.register_schedule(name, found, args=args, kwargs=kwargs, **_without_none(given))
+    await _show(service, output, schedule)
 
 
 @schedules.command()
@@ -196,8 +198,12 @@ async def _timing_of(service: QueueService, name: str) -> tuple[ScheduleConfig, 
     schedule = await _require(service, name)
     if schedule.config is None:
         raise Failure(schedule.describe())
-    latest = await service.list_jobs(key=f"{OCCURRENCE_PREFIX}{schedule.name}", limit=1)
-    return schedule.config, latest[0].scheduled_for if latest else None
+    latest = await _latest_occurrence(service, schedule)
+    return schedule.config, latest.scheduled_for if latest else None
+
+
+async def _latest_occurrence(service: QueueService, schedule: ScheduleInfo) -> QueuedTaskRecord | None:
+    return next(iter(await service.list_jobs(key=f"{OCCURRENCE_PREFIX}{schedule.name}", limit=1)), None)
 
 
 def _without_none(options: dict[str, Any]) -> dict[str, Any]:
@@ -229,8 +235,10 @@ def _plain(schedule: ScheduleInfo) -> dict[str, Any]:
     return plain | timing | {"description": schedule.describe()}
 
 
-def _show(output: Output, schedule: ScheduleInfo) -> None:
-    plain = _plain(schedule)
+async def _show(service: QueueService, output: Output, schedule: ScheduleInfo) -> None:
+    latest = await _latest_occurrence(service, schedule)
+    job = latest.to_dict() if latest and not latest.status.is_ending else None
+    plain = _plain(schedule) | {"job": job}
     fields = {
         "Schedule": schedule.name,
         "Task": schedule.task_name,
@@ -242,6 +250,8 @@ def _show(output: Output, schedule: ScheduleInfo) -> None:
         "Origin": "declared by @task" if schedule.declared else "registered at run time",
         "State": _state(schedule),
         "Next run": _next_run(schedule),
+        "Its job": job and f"{job['id']}, {job['status']}",
+        "Arguments": msgspec.json.encode(job["arguments"]).decode() if job and job["arguments"] else None,
         "Last run": _last_run(schedule) or "never",
     }
     note = "No live worker knows its task, so it waits for one." if schedule.orphaned and schedule.enabled else None
