@@ -201,6 +201,15 @@ async def test_users_text_stays_text_and_secrets_are_masked(visit, url):
         assert 'class="notice"' not in (await client.get("/jobs?done=Call+this+number")).text
 
 
+async def test_empty_pages_say_how_to_begin(visit, url):
+    async with visit(url) as (client, service):
+        await service.delete_schedule("nightly")
+        run_sql(url, "DELETE FROM litestar_queues_jobs")
+        hints = {"": "litestar queues worker", "/jobs": "my_task.enqueue()", "/schedules": "@task(cron="}
+        for page, hint in hints.items():
+            assert hint in (await client.get(page)).text
+
+
 async def test_schedules_are_searched_and_paged(visit, url):
     def names(response):
         return re.findall('id="schedule-(.+?)"', response.text)

@@ -69,13 +69,14 @@ async def confirm_matching(visit: Visit) -> Response[Any]:
     action, query, match = _matching(visit)
     # Jobs that arrive while the operator reads were not part of the question.
     now = await visit.service.insights.now()
-    cutoff, count = min(now, match.get("until", now)), await visit.service.insights.count(match)
-    return visit.render("confirm", action=action, job=None, query=query, count=count, cutoff=cutoff.isoformat())
+    count = await visit.service.insights.count(match)
+    return visit.render("confirm", action=action, job=None, query=query, count=count, cutoff=now.isoformat())
 
 
 async def change_matching(visit: Visit) -> Response[Any]:
     action, query, match = _matching(visit, "cutoff")
-    match["until"] = visit.time("cutoff")
+    cutoff = visit.time("cutoff")
+    match["until"] = min(cutoff, match.get("until", cutoff))
     count = await (visit.service.retry_jobs if action == "retry" else visit.service.cancel_jobs)(**match)
     return visit.redirect(visit.page("/jobs", **query), action, count)
 
