@@ -67,7 +67,7 @@ def call_of(task: Task[..., Any], words: Sequence[str]) -> tuple[list[Any], dict
 
 
 def _value(codec: Codec, text: str) -> Any:
-    if codec.exact_types == {str}:
+    if codec.exact_types == frozenset({str}):
         return text
     quoted, word = _TEXT.encode(text), text.strip().lower()
     try:

@@ -238,7 +238,7 @@ def _plain(schedule: ScheduleInfo) -> dict[str, Any]:
 async def _show(service: QueueService, output: Output, schedule: ScheduleInfo) -> None:
     latest = await _latest_occurrence(service, schedule)
     job = latest.to_dict() if latest and not latest.status.is_ending else None
-    plain = _plain(schedule) | {"job": job}
+    plain: dict[str, Any] = {**_plain(schedule), "job": job}
     fields = {
         "Schedule": schedule.name,
         "Task": schedule.task_name,
