@@ -10,7 +10,7 @@ from contextlib import closing
 import asyncpg
 from sqlalchemy import make_url
 
-from litestar_queues import Worker
+from litestar_queues import QueueMaintenanceService, Worker
 
 QUICK = {"lease": 1.5, "shutdown_grace": 1, "poll_interval": 0.2, "maintenance_interval": 0.5}
 
@@ -29,6 +29,11 @@ async def until(condition, timeout=20):
 async def drain(service, **options):
     """Run everything that is due."""
     await Worker(service, burst=True, **options).run()
+
+
+async def free_lost_jobs(service):
+    """Return how many jobs the `stale` phase frees: none until the server has been up for a lease."""
+    return (await QueueMaintenanceService(service).run(["stale"]))["stale"].changed
 
 
 def run_sql(url, sql):
