@@ -11,6 +11,7 @@ from litestar_queues.store.database import Connection
 from tests.faults.tools import (
     HOUR,
     JOBS,
+    LEASE,
     Probe,
     active_occurrences,
     ending_of,
@@ -18,7 +19,6 @@ from tests.faults.tools import (
     occurrence,
     service_on,
 )
-from tests.support.fleet import LEASE
 from tests.support.queue import drain, run_sql, until
 
 JANUARY, JULY, OCTOBER = ({"cron": f"0 0 1 {month} *"} for month in (1, 7, 10))

@@ -8,9 +8,19 @@ from datetime import UTC, datetime
 import time_machine
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from litestar_queues import QueueMaintenanceService, Worker, WorkerConfig
-from tests.faults.tools import HOUR, Probe, ending_of, is_on_grid, occurrence, on_postgres, on_sqlite, reaches
-from tests.support.fleet import BRISK, LEASE
+from litestar_queues import QueueMaintenanceService, Worker
+from tests.faults.tools import (
+    HOUR,
+    JOBS,
+    LEASE,
+    Probe,
+    ending_of,
+    is_on_grid,
+    occurrence,
+    on_postgres,
+    on_sqlite,
+    reaches,
+)
 from tests.support.queue import async_url, run_sql, until
 
 WORK = {"work": {}}
@@ -60,10 +70,10 @@ async def test_a_worker_that_thaws_after_its_lease_stops_its_attempt_and_changes
 
 
 async def test_long_jobs_in_every_slot_and_a_blocked_loop_keep_their_leases(fleet, client):
-    await fleet.start(WORK, concurrency=3)
-    jobs = await client.enqueue_many("work", [("", 5 * LEASE), ("", 5 * LEASE), ("", 3 * LEASE, "blocking")])
+    await fleet.start(WORK, concurrency=3, lease=1)
+    jobs = await client.enqueue_many("work", [("", 5), ("", 5), ("", 3, "blocking")])
     await fleet.seen("start", 3)
-    await fleet.start(WORK)
+    await fleet.start(WORK, lease=1)
     for job in jobs:
         await job.wait(timeout=30)
         assert (job.status, job.record.failures) == ("completed", [])
@@ -71,14 +81,14 @@ async def test_long_jobs_in_every_slot_and_a_blocked_loop_keep_their_leases(flee
 
 
 async def test_an_app_that_has_used_up_its_connection_pool_keeps_its_leases(url, open_service):
-    probe, settings = Probe(held=True), WorkerConfig(**BRISK)
+    probe = Probe(held=True)
     engine = create_async_engine(async_url(url), pool_size=1, max_overflow=0)
-    owner, rival = await open_service(queue_backend=engine, worker=settings), await open_service(worker=settings)
+    owner, rival = await open_service(queue_backend=engine), await open_service()
     async with engine.connect(), Worker(owner):
         job = await owner.enqueue(probe.task)
         await probe.started()
         async with Worker(rival):
-            await asyncio.sleep(2 * LEASE)
+            await asyncio.sleep(1.5 * LEASE)
             probe.gate.set()
             await job.wait(timeout=20)
     await engine.dispose()
@@ -106,12 +116,12 @@ async def test_a_job_that_kills_its_worker_fails_after_three_tries_and_takes_no_
 
 
 async def test_a_twice_lost_job_is_not_blamed_for_a_death_while_it_waited_its_turn(url, fleet, client):
-    worker = await fleet.start(WORK, lease=4)
+    worker = await fleet.start(WORK, lease=2)
     await client.enqueue("work", "gate")
     await fleet.seen("start")
     await client.pause_queue("default")
     innocent = await client.enqueue("work")
-    run_sql(url, f"UPDATE litestar_queues_jobs SET lost_count = 2 WHERE id = {innocent.id}")
+    run_sql(url, f"UPDATE {JOBS} SET lost_count = 2 WHERE id = {innocent.id}")
     await asyncio.sleep(0.3)  # Its claim's lease will end that much after the other's.
     await client.resume_queue("default")
     await reaches(client, innocent, "running")
@@ -159,7 +169,7 @@ async def test_workers_whose_clocks_are_wrong_run_each_slot_once_and_take_no_liv
     held_by_slow = await client.enqueue("work", "gate")
     await fleet.seen("start", 2, task="tick")
     fast = await fleet.start(tasks, clock_error=90)
-    await fleet.seen("start", 12, task="tick")
+    await fleet.seen("start", len(fleet.events("start", task="tick")) + 5, task="tick")
     fleet.open("gate")
     assert (await held_by_slow.wait(timeout=20)).result == slow.pid
     assert await slow.terminate() == 0
@@ -176,7 +186,7 @@ async def test_workers_whose_clocks_are_wrong_run_each_slot_once_and_take_no_liv
 @on_sqlite
 async def test_a_machine_that_wakes_from_sleep_gives_owners_time_to_renew(open_service):
     probe = Probe(held=True)
-    service = await open_service(worker=WorkerConfig(**BRISK))
+    service = await open_service()
     async with Worker(service):
         job = await service.enqueue(probe.task)
         await probe.started()

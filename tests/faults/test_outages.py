@@ -11,8 +11,8 @@ import pytest
 from litestar_queues import QueueMaintenanceService, StoreError, Worker, WorkerConfig, task
 from litestar_queues.store import postgres
 from tests.conftest import skip_or_fail
-from tests.faults.tools import HOUR, JOBS, Probe, is_on_grid, on_postgres, on_sqlite, refusing, service_on
-from tests.support.fleet import BRISK, LEASE, write_lock
+from tests.faults.tools import HOUR, JOBS, LEASE, Probe, is_on_grid, on_postgres, on_sqlite, refusing, service_on
+from tests.support.fleet import write_lock
 from tests.support.network import Relay, find_pgbouncer, pgbouncer
 from tests.support.queue import drain, run_sql, until
 
@@ -28,8 +28,8 @@ async def outlast(url, outage):
     """Take two workers through an outage of two leases, with a job finishing, one running and a schedule due."""
     probes = finishing, long, tick = Probe("finishing", held=True), Probe("long", held=True), Probe(interval=0.3)
     async with (
-        service_on(url, *probes, lease=LEASE) as owner,
-        service_on(url, *probes, lease=LEASE) as rival,
+        service_on(url, *probes) as owner,
+        service_on(url, *probes) as rival,
         Worker(owner),
     ):
         jobs = [await owner.enqueue(each.task) for each in (finishing, long)]
@@ -215,7 +215,7 @@ def full_disk(url):
 
 async def test_a_full_disk_fails_enqueues_and_loses_nothing_that_was_acknowledged(url, open_service, caplog):
     probe = Probe(held=True)
-    service = await open_service(worker=WorkerConfig(**BRISK))
+    service = await open_service()
     notes = (f"{number:<20000}" for number in range(1000))
     async with Worker(service):
         jobs = [await service.enqueue(probe.task, next(notes))]
@@ -266,6 +266,5 @@ async def test_the_cost_of_an_open_snapshot_ends_with_it(url, open_service):
     await pass_jobs(10)
     relieved = await pages_to_find_a_job()
     await asyncio.gather(reader.close(), observer.close())
-    print("PAGES", burdened, relieved)
     assert await service.count_jobs(status="completed") == 100_010
     assert relieved < burdened / 3

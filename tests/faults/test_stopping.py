@@ -8,8 +8,7 @@ import pytest
 
 from litestar_queues import Worker, WorkerConfig
 from tests.faults.tools import HOUR, MINUTE, Probe, ending_of, move_clock, occurrence, reaches
-from tests.support.fleet import BRISK
-from tests.support.queue import drain, until
+from tests.support.queue import QUICK, drain, until
 
 WORK = {"work": {}, "work_in_thread": {}}
 
@@ -73,7 +72,7 @@ async def test_a_thread_that_never_returns_is_reported_and_stops_neither_its_sch
 
 async def test_a_job_that_started_in_time_does_not_expire_for_being_handed_back(open_service):
     probe = Probe(held=True, expires=MINUTE)
-    service = await open_service(worker=WorkerConfig(**BRISK | {"shutdown_grace": 0}))
+    service = await open_service(worker=WorkerConfig(**QUICK | {"shutdown_grace": 0}))
     async with Worker(service):
         job = await service.enqueue(probe.task)
         await probe.started()
@@ -85,7 +84,7 @@ async def test_a_job_that_started_in_time_does_not_expire_for_being_handed_back(
 
 async def test_an_occurrence_that_is_handed_back_stays_the_only_one(open_service):
     probe = Probe(held=True, interval=HOUR, initial_delay=0.01)
-    service = await open_service(worker=WorkerConfig(**BRISK | {"shutdown_grace": 0}))
+    service = await open_service(worker=WorkerConfig(**QUICK | {"shutdown_grace": 0}))
     for restarts in range(1, 5):  # More often than a job may be lost.
         async with Worker(service):
             await probe.started(restarts)
@@ -140,7 +139,7 @@ async def test_a_cancel_that_races_a_claim_ends_each_job_once(open_service):
 
 async def test_a_job_that_is_cancelled_during_shutdown_is_not_handed_back(open_service):
     probe = Probe(held=True)
-    service = await open_service(worker=WorkerConfig(**BRISK | {"shutdown_grace": 20}))
+    service = await open_service(worker=WorkerConfig(**QUICK | {"shutdown_grace": 20}))
     async with Worker(service) as worker:
         job = await service.enqueue(probe.task)
         await probe.started()

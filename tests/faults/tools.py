@@ -12,6 +12,7 @@ from tests.support.queue import QUICK, run_sql, until
 
 HOUR = timedelta(hours=1)
 MINUTE = timedelta(minutes=1)
+LEASE = QUICK["lease"]
 JOBS = "litestar_queues_jobs"
 
 on_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)

@@ -13,9 +13,6 @@ from sqlalchemy import make_url
 from tests.support import fleet_app
 from tests.support.queue import QUICK, until
 
-# A lease that a crowded machine does not let lapse by accident.
-LEASE = 2.0
-BRISK = QUICK | {"lease": LEASE}
 STARTED = "Queue worker started"
 
 _processes = multiprocessing.get_context("forkserver")
@@ -87,7 +84,7 @@ class Fleet:
             worker.kill()
             print(f"--- Worker {worker.pid}\n{worker.output}")  # pytest shows it if the test fails.
 
-    def launch(self, tasks, *, settings=BRISK, clock_error=0, **overrides):
+    def launch(self, tasks, *, settings=QUICK, clock_error=0, **overrides):
         launch = fleet_app.Launch(self._directory, self._url, tasks, settings | overrides, clock_error)
         self._workers.append(WorkerProcess(launch))
         return self._workers[-1]
