@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import asyncpg
 import psutil
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from benchmarks.bench import fill
 from benchmarks.fleet_worker import limited, noop, slow
@@ -50,17 +51,14 @@ def database_seconds(monitor):
     return total
 
 
-async def work_together(bench, service, count, feed=None, size=WORKERS, settings="tuned"):
-    """Watch `size` workers run `count` jobs. The queue is paused until all are up, so that none has a head start."""
-    await service.pause_queue("default")
+async def work_together(bench, service, count, feed, size=WORKERS, settings="tuned"):
+    """Watch `size` workers run `count` jobs, which `feed` supplies once all are up, so that none has a head start."""
     workers = await asyncio.gather(*(WorkerProcess().start(bench.url, settings) for _ in range(size)))
     monitor = await asyncpg.connect(bench.url)
     samples = []
     spent, began = database_seconds(monitor), time.perf_counter()
-    await service.resume_queue("default")
     async with asyncio.TaskGroup() as group:
-        if feed:
-            group.create_task(feed())
+        group.create_task(feed())
         while sum(worker.count for worker in workers) < count:
             check("workers that ended early", sum(worker.numbers.done() for worker in workers), 0)
             samples.append(await monitor.fetch(LOCK_WAITERS))
@@ -89,10 +87,14 @@ async def work_together(bench, service, count, feed=None, size=WORKERS, settings
 
 def backlog(name, description, what, count, **fleet):
     async def scenario(bench):
-        async with bench.service(what) as service:
-            await fill(service, what, bench.scaled(count))
-            for figure in await work_together(bench, service, bench.scaled(count), **fleet):
-                yield figure
+        engine = create_async_engine(bench.async_url)
+        async with bench.service(what) as service, AsyncSession(engine) as session:
+            # One commit reveals the whole backlog, and keeps enqueueing out of the database's time.
+            await fill(service, what.using(session=session), bench.scaled(count))
+            figures = await work_together(bench, service, bench.scaled(count), session.commit, **fleet)
+        await engine.dispose()
+        for figure in figures:
+            yield figure
 
     scenario.__name__, scenario.__doc__ = name, description
     return scenario

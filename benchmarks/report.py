@@ -124,7 +124,8 @@ def draw_chart(results, path):
     bars = axes.grouped_bar(series, tick_labels=list(groups), orientation="horizontal", colors=colors)
     for container in bars.bar_containers:
         axes.bar_label(container, fmt="{:.1f}x", padding=2, fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
+    axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
+    axes.margins(x=0.08)
     axes.set(xlabel="Times the peer's speed (the line marks a tie)", yinverted=True)
     axes.legend()
     figure.savefig(path, metadata={"Date": None})
