@@ -24,7 +24,7 @@ from litestar_queues.tasks.options import Limits
 _CLAIMED_COLUMNS = COLUMNS[: JobRow.__struct_fields__.index("status")]
 _PROMOTED_AT_ONCE = 5000
 _SURVEYED = 1000
-_CANDIDATES = 2000
+_CANDIDATES, _LONG_LANES = 2000, 3
 
 
 @dataclass(frozen=True)
@@ -128,21 +128,18 @@ async def _claim_by_lane(db: Connection, claimant: Claimant, demand: Demand) -> 
     gate = await Gate.lock(db, {name: claimant.limited[name] for name, _ in lanes if name in claimant.limited})
     open_lanes = [lane for lane in lanes if gate.is_open(lane[0])]
     lanes = open_lanes[: demand.most]
-    depth = min(demand.most, -(-_CANDIDATES // max(1, len(lanes))))
-    candidates = await db.fetch(_select_candidates, rows=lanes, depth=depth) if lanes else []
+    candidates, last_known = await _read_lanes(db, lanes, demand.most, claimant) if lanes else ([], set())
 
     chosen: list[int] = []
-    seen: Counter[tuple[str, str]] = Counter()
     more, trial = False, gate.rehearsal()
-    for job_id, task_name, queue in candidates:
-        if task_name in claimant.limited and len(chosen) >= demand.free_slots:
+    for *_, job_id, task_name, _ in candidates:
+        if task_name in claimant.limited and len(chosen) >= demand.free_slots and trial.is_open(task_name):
             more = True
             break
         if trial.lets_through(job_id, task_name):
             chosen.append(job_id)
-        seen[task_name, queue] += 1
         # Past the last candidate of a lane, the order is no longer known.
-        if more := len(chosen) == demand.most or (seen[task_name, queue] == depth and trial.is_open(task_name)):
+        if more := len(chosen) == demand.most or (job_id in last_known and trial.is_open(task_name)):
             break
     taken = to_jobs(await db.fetch(_take_by_id, ids=chosen, **claimant.params)) if chosen else []
     for job in sorted(taken, key=_rank):
@@ -150,6 +147,34 @@ async def _claim_by_lane(db: Connection, claimant: Claimant, demand: Demand) -> 
     await gate.save(db)
     running, dropped = gate.split(taken)
     return Claim(running, dropped, more or len(open_lanes) > len(lanes), gate.rate_frees_in)
+
+
+async def _read_lanes(
+    db: Connection, lanes: list[tuple[Any, ...]], most: int, claimant: Claimant
+) -> tuple[list[tuple[Any, ...]], set[int]]:
+    """Return the first jobs of lanes in order, and the last one read of each lane that may hold more.
+
+    Lanes share a budget of rows. Those that run out first get a second, or many short lanes would ration a long one.
+    """
+
+    async def read(wanted: list[tuple[Any, ...]]) -> tuple[list[tuple[Any, ...]], dict[tuple[Any, ...], int]]:
+        depth = min(most, -(-_CANDIDATES // len(wanted)))
+        rows = sorted(map(tuple, await db.fetch(_select_candidates, rows=wanted, depth=depth)))
+        seen: Counter[tuple[Any, ...]] = Counter()
+        last = {}
+        for row in rows:
+            seen[lane := row[3:]] += 1
+            if seen[lane] == depth:
+                last[lane] = row[2]
+        return rows, last
+
+    rows, last = await read(lanes)
+    long_lanes = [lane for lane in last if lane[0] not in claimant.limited][:_LONG_LANES]
+    if long_lanes and len(lanes) > len(long_lanes) and len(lanes) * most > _CANDIDATES:
+        deeper, last_of_long = await read(long_lanes)
+        rows = sorted([row for row in rows if row[3:] not in long_lanes] + deeper)
+        last = {lane: job_id for lane, job_id in last.items() if lane not in long_lanes} | last_of_long
+    return rows, set(last.values())
 
 
 def _rank(job: JobRow) -> tuple[int, int, int]:
@@ -262,4 +287,6 @@ def _select_candidates(sql: Dialect) -> Any:
     in_lane = and_(has_status("pending", other), other.c.task_name == lanes.c.task_name, other.c.queue == lanes.c.queue)
     first = select(other.c.id).where(in_lane).order_by(*_in_order(other)).limit(param("depth")).correlate(lanes)
     each_lane = lanes.join(jobs, sql.among(jobs.c.id, first))
-    return select(jobs.c.id, jobs.c.task_name, jobs.c.queue).select_from(each_lane).order_by(*_in_order(jobs))
+    return select(-jobs.c.priority, jobs.c.scheduled_at, jobs.c.id, jobs.c.task_name, jobs.c.queue).select_from(
+        each_lane
+    )

@@ -53,7 +53,7 @@ class Slots:
     def wanted(self) -> int:
         """How many jobs to claim now."""
         free, finished = self.free, self._finished_since_claim
-        if not free or finished < self._concurrency:
+        if not free or finished < free:
             return free
         fit_in_a_moment = int(finished * _AHEAD_SECONDS / self._worked_for)
         return max(free, min(_MOST_AHEAD, 8 * finished, fit_in_a_moment))
