@@ -17,6 +17,8 @@ from tests.support.network import Relay
 from tests.support.postgres import PostgresCluster
 from tests.support.queue import run_sql
 
+# A shutdown waits for connections that a partition has caught in mid-handshake.
+_SERVER = {"authentication_timeout": "2s"}
 _OF_OURS = "FROM litestar_queues_jobs WHERE namespace = 'default'"
 _ACTIVE = [f"{_OF_OURS} AND status = '{status}'" for status in ("pending", "scheduled", "running")]
 _BACKLOG = "SELECT " + " + ".join(f"(SELECT count(*) {each} AND schedule_name IS NULL)" for each in _ACTIVE)
@@ -29,7 +31,7 @@ class Soak:
     async def run(self):
         options = self._options
         async with AsyncExitStack() as opened:
-            cluster = opened.enter_context(PostgresCluster()) if self._store == "postgres" else None
+            cluster = opened.enter_context(PostgresCluster(_SERVER)) if self._store == "postgres" else None
             self._url = cluster.url() if cluster else f"sqlite:///{self._directory / 'queue.db'}"
             settings = Settings("", str(self._directory), self._url, options.lease, options.schedules)
             settings.is_sabotaged = options.sabotage

@@ -28,7 +28,9 @@ class Producer:
         self._random = random.Random(seed)
 
     async def run(self):
-        self._engine = create_async_engine(async_url(app.settings.url))
+        url = async_url(app.settings.url).replace("sslmode=", "ssl=")
+        patience = {"timeout": 10} if url.startswith("sqlite") else {"timeout": 10, "command_timeout": 10}
+        self._engine = create_async_engine(url, connect_args=patience)
         async with QueueService(app.config) as self._service:
             wanted = timings(app.settings.schedules, 0)
             await self._service.register_schedules(

@@ -1,0 +1,42 @@
+"""Backlogs like the soak's, which once drained a few jobs to a round trip."""
+
+import asyncio
+
+from litestar_queues import Worker, task
+from litestar_queues.store.claims import Claimant, Demand, claim
+from litestar_queues.tasks.options import Limits
+from tests.support.queue import until
+
+
+async def test_many_short_lanes_neither_ration_nor_reorder_the_long_ones(open_service):
+    service, short = await open_service(), [f"short-{number}" for number in range(100)]
+    jobs = []
+    for name in short:
+        jobs += await service.enqueue_many("long", [()] * 7)
+        jobs += await service.enqueue_many("also long", [()] * 3)
+        jobs += await service.enqueue_many(name, [()])
+    claimant = Claimant("worker", dict.fromkeys([*short, "long", "also long"], Limits()), None, 10**9)
+    taken = await service.store.database.write(claim, claimant, Demand(1000, 10, by_lane=True))
+    assert [job.id for job in taken.jobs] == [job.id for job in jobs[:1000]]
+
+
+async def test_a_long_job_does_not_keep_quick_ones_from_being_claimed_ahead(open_service):
+    @task
+    async def long():
+        await asyncio.Event().wait()
+
+    @task
+    async def quick(): ...
+
+    service = await open_service()
+    await service.enqueue(long)
+    await service.enqueue_many(quick, [()] * 500)
+    async with Worker(service, concurrency=10):
+        await until(lambda: _all_done(service))
+        await service.cancel_jobs(status="running")
+    claims = {job.started_at for job in await service.list_jobs(status="completed", limit=500)}
+    assert len(claims) < 500 / 9
+
+
+async def _all_done(service):
+    return await service.count_jobs(status="completed") == 500

@@ -1,0 +1,87 @@
+"""The checker, on journals of a few lines: a clean one, and that one with each fault."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.soak.checker import Checker
+from tests.soak.journal import Active, Asked, Began, Calm, Crashed, Ended, Limit, Lost, Memory, Ran, Schedule, Told
+
+
+def run(job, start, end, task, *details, attempt=1, how="done"):
+    return [Began(job, attempt, start, task, *details), Ended(job, attempt, end, how)]
+
+
+def call(first, count=1, answer="stored", not_before=0):
+    return [Asked(first, count, not_before), *([Told(first, answer)] if answer else [])]
+
+
+def violated(*, a=(), b=(), harness=(), without=()):
+    journals = {
+        "producer": [*call(1, 2), *call(3), *call(4, answer="rolled back"), *call(5, 2, answer=None)],
+        "a": [Ran(1, 50), *run(3, 50, 52, "capped"), *run(-1, 100, 100.5, "tick", 100, 7), *a],
+        "b": [Ran(2, 50), *run(-2, 101, 101.5, "tick", 101, 7), *b],
+        "harness": [
+            *(Schedule("tick", 1, True, 7), Active("tick", 0.5), Calm(100.8)),
+            *(Limit("capped", at_once=1), Limit("rated", per_second=1), *harness),
+        ],
+    }
+    kept = {name: [each for each in entries if each not in without] for name, entries in journals.items()}
+    return set(Checker(kept).violations())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"b": [Ran(5, 60), Ran(6, 60)]},
+        {"b": [Ran(1, 60)], "harness": [Lost("a", 51, 1e12)]},
+        # A frozen worker wakes, and runs what it had claimed after another has.
+        {"a": [Ran(2, 56)], "harness": [Lost("a", 45, 55)]},
+        {"a": run(3, 10, 11, "capped", how="stopped")},
+        {"a": run(3, 10, 11, "capped", attempt=2, how="failed")},
+        {"b": run(3, 51.5, 53, "capped"), "harness": [Lost("a", 51, 55)]},
+        {"harness": [Memory("a", min(100 + 20 * second, 160)) for second in range(20)]},
+    ],
+)
+def test_what_the_queue_may_do_passes(change):
+    assert violated(**change) == set()
+
+
+@pytest.mark.parametrize(
+    ("rule", "change"),
+    [
+        ("job lost", {"without": [Ran(2, 50)]}),
+        ("job lost", {"harness": call(9), "a": run(9, 1, 2, "slow", how="stopped")}),
+        ("batch torn", {"a": [Ran(5, 60)]}),
+        ("job invented", {"a": [Ran(4, 60)]}),
+        ("job invented", {"a": [Ran(99, 60)]}),
+        ("job early", {"harness": call(9, not_before=61), "a": [Ran(9, 60)]}),
+        ("job stuck", {"harness": [Active(None, -5)]}),
+        ("job repeated", {"b": [Ran(1, 60)]}),
+        ("job repeated", {"b": [Ran(1, 60)], "harness": [Lost("c", 51, 1e12)]}),
+        ("job repeated", {"b": [Ran(1, 60)], "harness": [Lost("a", 61, 1e12)]}),
+        ("job repeated", {"b": [Ran(1, 95)], "harness": [Lost("a", 90, 92)]}),
+        ("job repeated", {"b": [Ran(1, 60)], "harness": [Lost("a", 10, 20)]}),
+        ("job repeated", {"b": [Ran(1, 60), Ran(1, 61)], "harness": [Lost("a", 51, 1e12)]}),
+        ("cap exceeded", {"harness": call(9), "b": run(9, 51, 53, "capped")}),
+        ("rate exceeded", {"harness": call(8, 2), "b": run(8, 1, 1.1, "rated") + run(9, 1.9, 2, "rated")}),
+        ("slot doubled", {"a": run(-3, 102, 102.5, "tick", 101, 7), "harness": [Lost("b", 101.6, 1e12)]}),
+        ("slot missed", {"a": run(-3, 103, 103.5, "tick", 103, 7)}),
+        ("occurrences overlapped", {"a": run(-3, 101.2, 102.5, "tick", 99, 7)}),
+        ("schedule dead", {"without": run(-2, 101, 101.5, "tick", 101, 7)}),
+        ("schedule dead", {"without": [Active("tick", 0.5)]}),
+        ("schedule dead", {"harness": [Active("tick", 1.5)]}),
+        ("schedule outdated", {"a": run(-3, 102, 102.5, "tick", 102, 6)}),
+        ("memory grew", {"harness": [Memory("a", 100 + 2 * second) for second in range(20)]}),
+        ("process crashed", {"harness": [Crashed("a", "exit code 1")]}),
+    ],
+)
+def test_each_fault_breaks_its_rule_and_no_other(rule, change):
+    assert violated(**change) == {rule}
+
+
+def test_the_checker_loads_nothing_of_the_queue(request):
+    script = "import sys, tests.soak.checker; sys.exit('litestar_queues' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], cwd=request.config.rootpath).returncode == 0
