@@ -7,7 +7,7 @@ import pytest
 
 from litestar_queues import ConfigurationError, Fail, QueueMaintenanceService, RetentionConfig, task
 from litestar_queues.testing import QueueTester
-from tests.support.queue import drain, run_sql
+from tests.support.queue import drain, free_lost_jobs, run_sql, until
 
 
 @pytest.fixture
@@ -81,9 +81,7 @@ async def test_the_stale_phase_frees_a_job_whose_lease_has_ended_at_no_cost(open
     service = await open_service()
     job = await service.enqueue(echo)
     run_sql(url, "UPDATE litestar_queues_jobs SET status = 'running', worker_id = 'gone', lease_until = 1")
-    async with QueueTester(service) as queue:
-        await queue.jump(60)
-    assert (await maintain(service, "stale"))["stale"].changed == 1
+    assert await until(lambda: free_lost_jobs(service)) == 1
     assert ((await job.refresh()).status, job.record.retry_count) == ("pending", 0)
 
 

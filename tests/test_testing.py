@@ -8,7 +8,15 @@ from litestar import Litestar, post
 from litestar.di import NamedDependency, Provide
 from litestar.testing import AsyncTestClient, TestClient
 
-from litestar_queues import ConfigurationError, QueueConfig, QueuePlugin, QueueService, current_job, task
+from litestar_queues import (
+    CloudRunJobsConfig,
+    ConfigurationError,
+    QueueConfig,
+    QueuePlugin,
+    QueueService,
+    current_job,
+    task,
+)
 from litestar_queues.testing import QueueTester
 
 
@@ -106,3 +114,13 @@ def test_the_apps_own_file_is_refused():
 def test_an_app_without_the_plugin_is_refused():
     with pytest.raises(ConfigurationError, match="has QueuePlugin"):
         QueueTester(Litestar(logging_config=None))
+
+
+def test_a_cloud_back_end_is_refused():
+    cloud = CloudRunJobsConfig(
+        job_path="projects/shop/locations/europe-west1/jobs/worker",
+        api_url="http://127.0.0.1:9",
+        token_provider=lambda: "test",
+    )
+    with pytest.raises(ConfigurationError, match="execution_backend='local'"):
+        QueueTester(QueueService(QueueConfig(queue_backend="memory", execution_backend=cloud)))

@@ -47,6 +47,8 @@ class QueueTester:
             self.service = target or QueueService(QueueConfig(queue_backend="memory"))
         else:
             raise ConfigurationError("QueueTester takes an app that has QueuePlugin, a QueueService, or nothing.")
+        if self.service.config.cloud:
+            raise ConfigurationError("QueueTester runs jobs itself. Give the test execution_backend='local'.")
         # Jobs written under a moved clock would stall the schedules of a database that is in use.
         if self.service.config.queue_backend is None and not os.environ.get(URL_VARIABLE, "").strip():
             raise ConfigurationError(
