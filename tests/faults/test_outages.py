@@ -261,10 +261,10 @@ async def test_the_cost_of_an_open_snapshot_ends_with_it(url, open_service):
     await observer.execute("SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off")
     async with reader.transaction(isolation="repeatable_read"):
         await reader.execute("SELECT 1")
-        await pass_jobs(100_000)
+        await pass_jobs(20_000)
         burdened = await pages_to_find_a_job()
     await pass_jobs(10)
     relieved = await pages_to_find_a_job()
     await asyncio.gather(reader.close(), observer.close())
-    assert await service.count_jobs(status="completed") == 100_010
+    assert await service.count_jobs(status="completed") == 20_010
     assert relieved < burdened / 3

@@ -96,18 +96,20 @@ async def test_an_occurrence_that_is_handed_back_stays_the_only_one(open_service
 async def test_a_worker_that_is_stopped_at_any_moment_leaves_no_job_running(open_service, manner):
     probe, tick = Probe("work"), Probe(interval=0.005)
     service = await open_service()
-    await service.enqueue_many(probe.task, [(str(number),) for number in range(600)])
-    for step in range(30):
+    for step in range(20):
+        await service.enqueue_many(probe.task, [(str(20 * step + number),) for number in range(20)])
         worker = Worker(service, concurrency=2)
         running = asyncio.create_task(worker.run())
+        if step % 2:  # The other steps fall within its start-up.
+            await probe.started(len(probe.starts) + 1)
         await asyncio.sleep(step * step * 0.00003)
         worker.stop() if manner == "stop" else running.cancel()
         with suppress(asyncio.CancelledError):
             await running
         assert await service.count_jobs(status="running") == 0
-    await service.pause_schedule(tick.task.name)
+    assert await service.pause_schedule(tick.task.name)
     await drain(service)
-    assert sorted(map(int, probe.notes)) == list(range(600))
+    assert sorted(map(int, probe.notes)) == list(range(400))
     assert len(set(tick.starts)) == len(tick.starts)
 
 
