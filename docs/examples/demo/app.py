@@ -7,7 +7,7 @@ import msgspec
 from litestar import Litestar, get, post
 from litestar.di import NamedDependency
 from litestar.exceptions import NotFoundException
-from litestar.params import FromPath
+from litestar.params import FromPath, JSONBody
 from litestar.response import Redirect
 from shop import open_shop
 
@@ -18,6 +18,7 @@ from litestar_queues import (
     QueuePlugin,
     QueueService,
     TaskResult,
+    WorkerConfig,
     current_job,
     task,
 )
@@ -59,7 +60,7 @@ async def count_completed(queue_service: NamedDependency[QueueService]) -> int:
 
 
 @post("/users")
-async def sign_up(data: User) -> list[TaskResult[str]]:
+async def sign_up(data: JSONBody[User]) -> list[TaskResult[str]]:
     return [await send_welcome.enqueue(data), await add_contact.enqueue(data)]
 
 
@@ -82,7 +83,7 @@ async def make_first_jobs() -> None:
 
 
 # The demo listens on loopback only. A real app gives the dashboard guards=[...].
-plugin = QueuePlugin(QueueConfig(dashboard=DashboardConfig(public=True)))
+plugin = QueuePlugin(QueueConfig(dashboard=DashboardConfig(public=True), worker=WorkerConfig(shutdown_grace=1)))
 app = Litestar(
     [home, sign_up, show_job],
     on_startup=[make_first_jobs],
