@@ -113,6 +113,15 @@ async def test_a_search_finds_the_newest_of_a_long_queue_whatever_their_priority
     assert [each.id for each in await service.list_jobs(until=until)] == [31_002]
 
 
+async def test_each_group_of_failures_is_what_its_filter_finds(open_service, url):
+    service, now = await open_service(), int(time.time()) * SECOND
+    errors = ["OSError: a", "OSError: b: c", "OSError: 4", "Fail: Order 1 is void", "Fail: Order 2 is void", "Fail: No"]
+    store(url, [job("failed", now, error=error) for error in errors])
+    groups, _ = await service.insights.failure_groups({})
+    assert [(each.cause, each.size) for each in groups] == [("OSError:", 3), ("Fail: Order", 2), ("Fail: No", 1)]
+    assert [await service.count_jobs(error=each.cause) for each in groups] == [3, 2, 1]
+
+
 async def test_an_error_filter_is_refused_beside_another_status(open_service):
     with pytest.raises(ConfigurationError, match="only failed jobs"):
         await (await open_service()).list_jobs(error="OSError", status="pending")

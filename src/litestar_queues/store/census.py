@@ -19,7 +19,8 @@ from litestar_queues.values import to_datetime
 MOST_COUNTED = 10_000
 FAILURES_GROUPED = 1000
 _LONGEST_ERROR = 300
-_AFTER_CAUSE = re.compile(r"(?<=:) |[\x00-\x1f\x7f-\x9f]")
+# A cause is the exception's class. Where that says nothing, as with Fail, it is the words up to the first number.
+_AFTER_CAUSE = re.compile(r"(?<=:)(?<!^Fail:) | \d|[\x00-\x1f\x7f-\x9f]")
 
 
 async def queue_depths(db: Connection) -> list[QueueDepth]:

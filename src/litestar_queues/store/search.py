@@ -176,15 +176,20 @@ def _select_running(sql: Dialect, status: str | None, *names: str) -> Any:
     return _newest_by_index(sql, has_status("running"), status, names)
 
 
+def _due_in_order(sql: Dialect) -> Any:
+    due = select(jobs.c.id).where(shown_as(sql, "pending")[1])
+    return due.order_by(jobs.c.scheduled_at).correlate(None)
+
+
 @statement
 def _select_due(sql: Dialect, status: str | None, *names: str) -> Any:
-    return _newest_by_index(sql, shown_as(sql, "pending")[1], status, names)
+    # The limit tells PostgreSQL, which cannot guess it, that these are few.
+    return _newest_by_index(sql, sql.among(jobs.c.id, _due_in_order(sql).limit(_NEAR)), status, names)
 
 
 @statement
 def _select_many_due(sql: Dialect) -> Any:
-    due = select(jobs.c.scheduled_at).where(shown_as(sql, "pending")[1])
-    return due.order_by(jobs.c.scheduled_at).offset(_NEAR).limit(1)
+    return _due_in_order(sql).offset(_NEAR).limit(1)
 
 
 def _ended_since(ending: str) -> ColumnElement[bool]:

@@ -32,8 +32,7 @@ SPANS = {
 
 class Bar(NamedTuple):
     left: float
-    heights: list[float]
-    """From the back to the front."""
+    height: float
     title: str
 
 
@@ -50,7 +49,7 @@ class Chart(NamedTuple):
 def count_chart(periods: Sequence[Period], span: Span, ending: str) -> Chart:
     counts = [getattr(period, ending) for period in periods]
     top = next(each for power in count() for digit in (2, 4, 6, 8, 10) if (each := digit * 10**power) >= max(counts))
-    bars = [([number], f"{number:,} {ending}") for number in counts]
+    bars = [(number, f"{number:,} {ending}") for number in counts]
     ended = sum(period.completed + period.failed for period in periods)
     caption = f"{sum(counts) / ended:.1%} of finished jobs" if ending == "failed" and sum(counts) else "jobs"
     return _chart(f"{sum(counts):,}", caption, periods, span, bars, top, _short_number)
@@ -69,8 +68,9 @@ def wait_chart(periods: Sequence[Period], span: Span) -> Chart:
         return f"mean {words(mean(period))}, longest {words(period.longest_wait)}"
 
     longest = max(period.longest_wait for period in periods)
-    top = next((each for each in _WAIT_SCALES + _LONG_WAIT_SCALES if each >= longest), (longest // _DAY + 1) * _DAY)
-    bars = [([period.longest_wait, mean(period)], title(period)) for period in periods]
+    tallest = max(map(mean, periods))
+    top = next((each for each in _WAIT_SCALES + _LONG_WAIT_SCALES if each >= tallest), (tallest // _DAY + 1) * _DAY)
+    bars = [(mean(period), title(period)) for period in periods]
     return _chart(words(mean(*periods)), f"mean, longest {words(longest)}", periods, span, bars, top, words)
 
 
@@ -79,17 +79,17 @@ def _chart(
     caption: str,
     periods: Sequence[Period],
     span: Span,
-    figures: list[tuple[list[float], str]],
+    figures: list[tuple[float, str]],
     top: float,
     label: Callable[[float], str],
 ) -> Chart:
     width = 100 / len(periods)
     bars, ticks = [], []
-    for place, (period, (amounts, words)) in enumerate(zip(periods, figures, strict=True)):
+    for place, (period, (amount, words)) in enumerate(zip(periods, figures, strict=True)):
         left = round(place * width, 2)
         # Any amount at all stays visible.
-        heights = [round(max(amount / top * 100, 1.5), 1) for amount in amounts if amount]
-        bars.append(Bar(left, heights, f"{period.start:%a %H:%M} to {period.start + span.step:%H:%M} UTC: {words}"))
+        height = round(max(amount / top * 100, 1.5), 1) if amount else 0
+        bars.append(Bar(left, height, f"{period.start:%a %H:%M} to {period.start + span.step:%H:%M} UTC: {words}"))
         if period.start.timestamp() % span.tick.total_seconds() == 0 and left < 95:
             ticks.append((left, period.start.strftime(span.tick_format)))
     return Chart(headline, caption, bars, width, (label(top), label(top / 2)), ticks)
