@@ -140,6 +140,7 @@ def test_example_runs(script):
     finished = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
 
     assert finished.returncode == 0, finished.stderr
+    assert "LitestarDeprecationWarning" not in finished.stderr
 
 
 async def test_the_demo_retries_a_job_and_fires_a_schedule(demo_url, sqlite_url):

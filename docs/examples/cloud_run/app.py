@@ -9,7 +9,7 @@ from datetime import timedelta
 from litestar import Litestar, get, post
 from litestar.di import NamedDependency
 from litestar.exceptions import NotFoundException
-from litestar.params import FromPath
+from litestar.params import FromPath, JSONBody
 
 from litestar_queues import (
     CloudRunJobsConfig,
@@ -48,7 +48,7 @@ async def build_report() -> None:
 
 
 @post("/orders")
-async def place_order(data: Order, queue_service: NamedDependency[QueueService]) -> dict[str, int]:
+async def place_order(data: JSONBody[Order], queue_service: NamedDependency[QueueService]) -> dict[str, int]:
     return {"job": (await queue_service.enqueue(confirm_order, data)).id}
 
 

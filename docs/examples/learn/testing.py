@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from litestar import Litestar, post
 from litestar.di import NamedDependency
+from litestar.params import JSONBody
 from litestar.testing import TestClient
 
 from litestar_queues import QueueConfig, QueuePlugin, QueueService, current_job, task
@@ -22,7 +23,7 @@ async def build_report() -> None: ...
 
 
 @post("/users")
-async def sign_up(data: dict[str, str], queue_service: NamedDependency[QueueService]) -> None:
+async def sign_up(data: JSONBody[dict[str, str]], queue_service: NamedDependency[QueueService]) -> None:
     await queue_service.enqueue(send_welcome, data["address"])
 
 
