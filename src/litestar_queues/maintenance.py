@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
 
 import msgspec
 
@@ -98,12 +97,12 @@ class QueueMaintenanceService:
 
     async def _stale(self, summary: PhaseSummary) -> bool:
         store = self._service.store
-        find_lost = partial(store.database.read, upkeep.find_lost, values.micros(store.lease))
-        lost = await find_lost()
+        lease = values.micros(store.lease)
+        lost = await store.database.read(upkeep.find_lost, lease)
         # An instance in the cloud is often new, and cannot afford the wait.
         if lost and store.presence.is_steady and not self._service.dispatcher:
             await store.presence.let_owners_renew()
-            lost = await find_lost()
+            lost = await store.database.read(upkeep.find_lost, lease)
         if lost and store.presence.is_steady:
             for job in await self._settle(lost, summary):
                 fate = job.error if job.finished_at else "It will run again."
