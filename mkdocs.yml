@@ -36,6 +36,7 @@ plugins:
             filters: ["!^_"]
             merge_init_into_class: true
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_root_full_path: false
             show_root_heading: true
