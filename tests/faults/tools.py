@@ -69,7 +69,11 @@ def move_clock(service, by):
 
 
 async def active_occurrences(service, name="tick"):
-    return [job for job in await service.list_jobs(key=f"scheduled:{name}") if not job.status.is_ending]
+    # A listing reads ids and then rows, so it can show an ending without the successor that came with it.
+    while True:
+        listed, again = [await service.list_jobs(key=f"scheduled:{name}") for _ in range(2)]
+        if [job.id for job in listed] == [job.id for job in again]:
+            return [job for job in listed if not job.status.is_ending]
 
 
 async def occurrence(service, name="tick"):
