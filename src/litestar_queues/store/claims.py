@@ -281,12 +281,17 @@ def _select_lanes(sql: Dialect) -> Any:
     return select(jobs.c.task_name, jobs.c.queue).where(is_head, _is_served(sql, jobs)).order_by(*_in_order(jobs))
 
 
+def in_lane(task_name: ColumnElement[str], queue: ColumnElement[str]) -> Select[Any]:
+    """The ids of one lane's jobs, in order."""
+    other = jobs.alias("other")
+    # With a range, only the lanes index gives this order. With `=`, PostgreSQL may sift the whole backlog instead.
+    is_in_lane = and_(has_status("pending", other), other.c.task_name == task_name, other.c.queue.between(queue, queue))
+    return select(other.c.id).where(is_in_lane).order_by(other.c.queue, *_in_order(other))
+
+
 @statement
 def _select_candidates(sql: Dialect) -> Any:
-    lanes, other = sql.rows(task_name=Text, queue=Text), jobs.alias("other")
-    in_lane = and_(has_status("pending", other), other.c.task_name == lanes.c.task_name, other.c.queue == lanes.c.queue)
-    first = select(other.c.id).where(in_lane).order_by(*_in_order(other)).limit(param("depth")).correlate(lanes)
-    each_lane = lanes.join(jobs, sql.among(jobs.c.id, first))
-    return select(-jobs.c.priority, jobs.c.scheduled_at, jobs.c.id, jobs.c.task_name, jobs.c.queue).select_from(
-        each_lane
-    )
+    lanes = sql.rows(task_name=Text, queue=Text)
+    first = in_lane(lanes.c.task_name, lanes.c.queue).limit(param("depth")).correlate(lanes)
+    candidates = select(-jobs.c.priority, jobs.c.scheduled_at, jobs.c.id, jobs.c.task_name, jobs.c.queue)
+    return candidates.select_from(lanes.join(jobs, sql.among(jobs.c.id, first)))

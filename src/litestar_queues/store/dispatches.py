@@ -22,6 +22,7 @@ from sqlalchemy import (
 )
 
 from litestar_queues.records import JobRow
+from litestar_queues.store.claims import in_lane
 from litestar_queues.store.database import Connection
 from litestar_queues.store.job_rows import COLUMNS, has_id, has_status
 from litestar_queues.store.processes import is_lost
@@ -194,9 +195,7 @@ def _select_owed_holder(sql: Dialect) -> Any:
 
 @statement
 def _select_next_in_line(sql: Dialect) -> Any:
-    in_lane = and_(jobs.c.task_name == param("task_name", Text), jobs.c.queue == param("queue", Text))
-    first = select(jobs.c.id).where(has_status("pending"), in_lane)
-    return first.order_by(jobs.c.priority.desc(), jobs.c.scheduled_at, jobs.c.id).limit(1)
+    return in_lane(param("task_name", Text), param("queue", Text)).limit(1)
 
 
 @statement
