@@ -230,9 +230,10 @@ def test_updates_keep_what_is_typed_and_open_and_can_be_paused(page, queue):
 
     press(page, "Live")
     job = run(queue, "greet", "Grace")
-    page.clock.run_for(10_000)
-    page.wait_for_load_state("networkidle")
-    expect(page.locator(f"#job-{job.id}")).to_have_count(0)
+    with page.expect_request("**/*") as first_request:
+        page.clock.run_for(10_000)
+        page.evaluate("fetch('schedules')")
+    assert first_request.value.url.endswith("/schedules")
     press(page, "Paused")
     page.clock.run_for(3000)
     expect(page.locator(f"#job-{job.id}")).to_have_count(1)
