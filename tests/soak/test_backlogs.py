@@ -2,10 +2,12 @@
 
 import asyncio
 
+import pytest
+
 from litestar_queues import Worker, task
 from litestar_queues.store.claims import Claimant, Demand, claim
 from litestar_queues.tasks.options import Limits
-from tests.support.queue import until
+from tests.support.queue import run_sql, until
 
 
 async def test_many_short_lanes_neither_ration_nor_reorder_the_long_ones(open_service):
@@ -40,3 +42,23 @@ async def test_a_long_job_does_not_keep_quick_ones_from_being_claimed_ahead(open
 
 async def _all_done(service):
     return await service.count_jobs(status="completed") == 500
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+async def test_a_claim_by_lane_never_sifts_the_backlog_whenever_it_was_planned(open_service, url):
+    claimant = Claimant("worker", {"rare": Limits(max_concurrent=100)}, None, 10**9)
+    for backlog in (10, 100, 1000, 3000):
+        service = await open_service()
+        await service.enqueue_many("unserved", [()] * backlog)
+        await service.enqueue("rare")
+        assert len((await service.store.database.write(claim, claimant, Demand(10, 10, by_lane=True))).jobs) == 1
+        await service.__aexit__()
+
+    def scans(index):
+        """A connection reports these as it ends."""
+        query = f"SELECT idx_scan FROM pg_stat_user_indexes WHERE indexrelname = 'litestar_queues_jobs_{index}'"
+        return run_sql(url, query)[0][0]
+
+    others = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    await until(lambda: not run_sql(url, others) and scans("lanes"))
+    assert scans("ready") == 0

@@ -17,6 +17,7 @@ from litestar_queues.store.admission import Gate, admit
 from litestar_queues.store.database import Connection
 from litestar_queues.store.endings import Outcome
 from litestar_queues.store.job_rows import COLUMNS, has_status, to_jobs
+from litestar_queues.store.lanes import pinned
 from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs, paused_queues
 from litestar_queues.tasks.options import Limits
@@ -281,17 +282,16 @@ def _select_lanes(sql: Dialect) -> Any:
     return select(jobs.c.task_name, jobs.c.queue).where(is_head, _is_served(sql, jobs)).order_by(*_in_order(jobs))
 
 
-def in_lane(task_name: ColumnElement[str], queue: ColumnElement[str]) -> Select[Any]:
+def in_lane(sql: Dialect, task_name: ColumnElement[str], queue: ColumnElement[str]) -> Select[Any]:
     """The ids of one lane's jobs, in order."""
     other = jobs.alias("other")
-    # With a range, only the lanes index gives this order. With `=`, PostgreSQL may sift the whole backlog instead.
-    is_in_lane = and_(has_status("pending", other), other.c.task_name == task_name, other.c.queue.between(queue, queue))
+    is_in_lane = and_(has_status("pending", other), other.c.task_name == task_name, pinned(sql, other.c.queue, queue))
     return select(other.c.id).where(is_in_lane).order_by(other.c.queue, *_in_order(other))
 
 
 @statement
 def _select_candidates(sql: Dialect) -> Any:
     lanes = sql.rows(task_name=Text, queue=Text)
-    first = in_lane(lanes.c.task_name, lanes.c.queue).limit(param("depth")).correlate(lanes)
+    first = in_lane(sql, lanes.c.task_name, lanes.c.queue).limit(param("depth")).correlate(lanes)
     candidates = select(-jobs.c.priority, jobs.c.scheduled_at, jobs.c.id, jobs.c.task_name, jobs.c.queue)
     return candidates.select_from(lanes.join(jobs, sql.among(jobs.c.id, first)))

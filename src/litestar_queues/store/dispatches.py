@@ -195,7 +195,7 @@ def _select_owed_holder(sql: Dialect) -> Any:
 
 @statement
 def _select_next_in_line(sql: Dialect) -> Any:
-    return in_lane(param("task_name", Text), param("queue", Text)).limit(1)
+    return in_lane(sql, param("task_name", Text), param("queue", Text)).limit(1)
 
 
 @statement
