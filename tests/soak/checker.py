@@ -11,7 +11,8 @@ from tests.soak import journal as entry
 HELD_FOR = 30.0
 # A worker that comes back may start jobs that it claimed before it learns that they were taken.
 CONFUSED_FOR = 5.0
-MOST_GROWTH = 12.0
+# In megabytes. SQLite alone fills three page caches of 8 MB as its file grows.
+MOST_GROWTH = 24.0
 FEWEST_SAMPLES = 16
 
 

@@ -74,7 +74,7 @@ def test_what_the_queue_may_do_passes(change):
         ("schedule dead", {"without": [Active("tick", 0.5)]}),
         ("schedule dead", {"harness": [Active("tick", 1.5)]}),
         ("schedule outdated", {"a": run(-3, 102, 102.5, "tick", 102, 6)}),
-        ("memory grew", {"harness": [Memory("a", 100 + 2 * second) for second in range(20)]}),
+        ("memory grew", {"harness": [Memory("a", 100 + 3 * second) for second in range(20)]}),
         ("process crashed", {"harness": [Crashed("a", "exit code 1")]}),
     ],
 )
