@@ -16,7 +16,7 @@ from litestar_queues.cloud_config import CloudTasksConfig
 from litestar_queues.config import QueueConfig
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.records import QueuedTaskRecord
-from litestar_queues.results import TaskResult
+from litestar_queues.results import TaskResult, TaskResults
 from litestar_queues.service import QueueService
 from litestar_queues.tasks.context import active_service
 from litestar_queues.worker.dependencies import Injector
@@ -52,6 +52,7 @@ class QueuePlugin(InitPlugin, CLIPlugin):
         app_config.type_encoders = {
             QueuedTaskRecord: QueuedTaskRecord.to_dict,
             TaskResult: lambda result: result.record.to_dict(),
+            TaskResults: list,
             **(app_config.type_encoders or {}),
         }
         app_config.middleware.insert(0, self._bind_service)

@@ -1,7 +1,9 @@
 """The handle that an enqueue returns."""
 
 import asyncio
-from typing import Generic, Protocol, Self, TypeVar, cast
+from collections import UserList
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, Protocol, Self, TypeVar, cast
 
 from litestar_queues import values
 from litestar_queues.blocking import Blocking
@@ -100,3 +102,21 @@ class TaskResult(Generic[R]):
             )
         self._known = record
         return self
+
+
+class TaskResults(UserList[TaskResult[Any]]):
+    """The handles of a bulk enqueue, as a list. They are made on first use, since most callers never look."""
+
+    _make: Callable[[], Iterable[TaskResult[Any]]]
+
+    @classmethod
+    def deferred(cls, make: Callable[[], Iterable[TaskResult[Any]]]) -> Self:
+        handles = cls.__new__(cls)
+        handles._make = make
+        return handles
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "data":
+            raise AttributeError(name)
+        self.data = list(self._make())
+        return self.data

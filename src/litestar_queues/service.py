@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from litestar_queues import values
@@ -18,7 +20,7 @@ from litestar_queues.observability.health import OVERDUE_AFTER, HealthReport, ch
 from litestar_queues.observability.insights import Insights
 from litestar_queues.records import JobPage, JobRow, NewJob, QueuedTaskRecord
 from litestar_queues.reports import ScheduleInfo, Statistics
-from litestar_queues.results import TaskResult
+from litestar_queues.results import TaskResult, TaskResults
 from litestar_queues.store import catalog, controls, inserts, job_rows, listings
 from litestar_queues.store.database import Access, Operation
 from litestar_queues.store.declarations import Standing
@@ -147,7 +149,7 @@ class QueueService:
         calls: Iterable[Sequence[Any]],
         *,
         session: "AsyncSession | Session | None" = None,
-    ) -> list[TaskResult[Any]]:
+    ) -> Sequence[TaskResult[Any]]:
         """Store a job for each tuple of arguments: all of them, or none."""
         task = self.tasks.resolve(task)
         if self._platform:
@@ -173,10 +175,12 @@ class QueueService:
     ) -> JobPage:
         """Return one page of matching jobs, newest first."""
         limit = values.integer(limit, "limit", 1, listings.MAX_PAGE)
-        below = _NEWEST if before is None else values.job_id(before)
-        found = await self.store.database.report(listings.list_jobs, listings.check_filter(match), below, limit + 1)
+        below, checked = _NEWEST if before is None else values.job_id(before), listings.check_filter(match)
+        found = await self.store.database.report(listings.list_jobs, checked, below, limit + 1)
         records = [self.record_of(*each) for each in found[:limit]]
-        return JobPage(records, records[-1].id if len(found) > limit else None)
+        # A job can move on between being found and being read.
+        still_matching = [each for each in records if each.status == checked.get("status", each.status)]
+        return JobPage(still_matching, records[-1].id if len(found) > limit else None)
 
     async def count_jobs(self, **match: Unpack[JobFilter]) -> int:
         return await self.store.database.report(listings.count_jobs, listings.check_filter(match))
@@ -325,14 +329,18 @@ class QueueService:
     def _result_of(self, row: JobRow, now: int) -> TaskResult[Any]:
         return TaskResult(self, row.id, self.record_of(row, now))
 
-    async def _insert_all(self, task: Task[..., Any], payloads: list[str], session: object) -> list[TaskResult[Any]]:
+    async def _insert_all(
+        self, task: Task[..., Any], payloads: list[str], session: object
+    ) -> Sequence[TaskResult[Any]]:
         template = task.template
         if task.key is not None:
             keyed = [NewJob(template, payloads[0], task.key)]
             return [self._result_of(*(await self.store.change(lambda db: inserts.insert_keyed(db, keyed), session))[0])]
         access = Access.TRANSACTION if inserts.is_large(payloads) else Access.STATEMENTS
         ids, now = await self.store.change(lambda db: inserts.insert_alike(db, template, payloads), session, access)
-        return [TaskResult(self, job_id, template, payload, now) for job_id, payload in zip(ids, payloads, strict=True)]
+        return TaskResults.deferred(
+            lambda: map(partial(TaskResult, self), ids, repeat(template), payloads, repeat(now))
+        )
 
     async def _change_matching(
         self,

@@ -22,6 +22,7 @@ from hypothesis.stateful import (
 
 from litestar_queues import QueueConfig, QueueService, task
 from litestar_queues.store import claims, controls
+from litestar_queues.store.claimant import Claimant, Demand
 from litestar_queues.store.endings import Endings, Outcome, Verdict, store_endings
 from tests.properties.seeded import seeded
 
@@ -183,9 +184,9 @@ class Machine(RuleBasedStateMachine):
         # A worker goes by lane whenever jobs of a limited task wait.
         by_lane |= any(job.task == "capped" and job.state == "waiting" for job in self.model.jobs)
         limits = {name: each.limits for name, each in self.service.tasks.by_name.items()}
-        claimant, taken = claims.Claimant("worker", limits, None, 10**15), []
+        claimant, taken = Claimant("worker", limits, None, 10**15), []
         while len(taken) < most:
-            demand = claims.Demand(most - len(taken), most - len(taken), by_lane, promote=True)
+            demand = Demand(most - len(taken), most - len(taken), by_lane, promote=True)
             claim = self.run(self.service.store.database.write(claims.claim, claimant, demand))
             taken += claim.jobs
             if not claim.more:

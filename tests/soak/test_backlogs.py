@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from litestar_queues import Worker, task
-from litestar_queues.store.claims import Claimant, Demand, claim
+from litestar_queues.store.claimant import Claimant, Demand
+from litestar_queues.store.claims import claim
 from litestar_queues.tasks.options import Limits
 from tests.support.queue import run_sql, until
 
@@ -49,7 +50,7 @@ async def test_a_claim_by_lane_never_sifts_the_backlog_whenever_it_was_planned(o
     claimant = Claimant("worker", {"rare": Limits(max_concurrent=100)}, None, 10**9)
     for backlog in (10, 100, 1000, 3000):
         service = await open_service()
-        await service.enqueue_many("unserved", [()] * backlog)
+        await service.enqueue_many("a long name makes the lanes index look dear" * 4, [()] * backlog)
         await service.enqueue("rare")
         assert len((await service.store.database.write(claim, claimant, Demand(10, 10, by_lane=True))).jobs) == 1
         await service.__aexit__()

@@ -65,7 +65,8 @@ class ScheduleConfig(msgspec.Struct, frozen=True, kw_only=True):
         from cron_descriptor import Options, get_description
 
         if self.cron is None:
-            return f"Every {values.in_words(values.seconds(self.interval, 'interval'))}"
+            period = values.in_words(values.seconds(self.interval, "interval"))
+            return f"Every {period.removeprefix('1 ') if period.count(' ') == 1 else period}"
         options = Options(use_24hour_time_format=True, locale_code="en_US")
         *times, day, month, weekday = parse_cron(self.cron).text.split()
         # The library would join the two day fields as if both had to match.

@@ -22,9 +22,9 @@ from sqlalchemy import (
 )
 
 from litestar_queues.records import JobRow
-from litestar_queues.store.claims import in_lane
 from litestar_queues.store.database import Connection
 from litestar_queues.store.job_rows import COLUMNS, has_id, has_status
+from litestar_queues.store.lanes import in_lane
 from litestar_queues.store.processes import is_lost
 from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs, paused_queues

@@ -71,8 +71,8 @@ def last_in_lane(sql: Dialect, lanes: FromClause, pending: bool) -> Select[Any]:
     job = jobs.c
     columns = ("task_name", "queue") if pending else ("status", "task_name", "queue")
     order = (job.priority, job.scheduled_at.desc(), job.id.desc()) if pending else (job.id.desc(),)
-    in_lane = select(job.id).where(_is_indexed(jobs, pending), *_same(sql, jobs, lanes, columns))
-    return in_lane.order_by(job.queue.desc(), *order).correlate(lanes)
+    ids = select(job.id).where(_is_indexed(jobs, pending), *_same(sql, jobs, lanes, columns))
+    return ids.order_by(job.queue.desc(), *order).correlate(lanes)
 
 
 def pinned(sql: Dialect, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
@@ -99,18 +99,33 @@ def _is_indexed(table: FromClause, pending: bool) -> ColumnElement[bool]:
 @statement
 def _count(sql: Dialect, pending: bool) -> Any:
     given = given_lanes(sql)
-    in_lane = last_in_lane(sql, given, pending)
+    ids = last_in_lane(sql, given, pending)
     if not pending:
-        in_lane = in_lane.where((jobs.c.status != constant("scheduled")) | (jobs.c.scheduled_at > sql.now))
-    return select(given, select(func.count()).select_from(in_lane.limit(param("limit")).subquery()).scalar_subquery())
+        ids = ids.where((jobs.c.status != constant("scheduled")) | (jobs.c.scheduled_at > sql.now))
+    return select(given, select(func.count()).select_from(ids.limit(param("limit")).subquery()).scalar_subquery())
 
 
-@statement
-def _select_heads(sql: Dialect, pending: bool, *names: str) -> Any:
-    """The first job of each run of equal ``names`` in the index."""
+def in_order(table: FromClause) -> tuple[ColumnElement[Any], ...]:
+    """The order in which jobs are claimed."""
+    return table.c.priority.desc(), table.c.scheduled_at, table.c.id
+
+
+def in_lane(sql: Dialect, task_name: ColumnElement[str], queue: ColumnElement[str]) -> Select[Any]:
+    """The ids of one pending lane's jobs, in order."""
+    other = jobs.alias("other")
+    is_in_lane = and_(has_status("pending", other), other.c.task_name == task_name, pinned(sql, other.c.queue, queue))
+    return select(other.c.id).where(is_in_lane).order_by(other.c.queue, *in_order(other))
+
+
+def pending_heads(sql: Dialect) -> Select[Any]:
+    return _heads(sql, True, ("task_name", "queue"))
+
+
+def _heads(sql: Dialect, pending: bool, names: Sequence[str]) -> Select[Any]:
+    """The id of the first job in each run of equal ``names`` in the index, found by hopping over what lies between."""
     head, other = jobs.alias("head"), jobs.alias("other")
     job = other.c
-    order = [job.task_name, job.queue, job.priority.desc(), job.scheduled_at] if pending else [job[n] for n in names]
+    order = [job.task_name, job.queue, *in_order(other)] if pending else [job[name] for name in names]
 
     def first(*conditions: ColumnElement[bool]) -> Any:
         found = select(job.id).where(_is_indexed(other, pending), *conditions).correlate(head)
@@ -121,6 +136,11 @@ def _select_heads(sql: Dialect, pending: bool, *names: str) -> Any:
 
     hops = [first(*_same(sql, other, head, names[:place]), is_past(name)) for place, name in enumerate(names)]
     heads = select(first().label("id")).cte("heads", recursive=True)
-    heads = heads.union_all(select(func.coalesce(*reversed(hops))).where(head.c.id == heads.c.id))
+    heads = heads.union_all(select(func.coalesce(*reversed(hops))).where(sql.looked_up(head.c.id, heads.c.id)))
+    return select(heads.c.id)
+
+
+@statement
+def _select_heads(sql: Dialect, pending: bool, *names: str) -> Any:
     shown = select(jobs.c.status, jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at)
-    return shown.where(sql.among(jobs.c.id, select(heads.c.id)), as_filter(in_namespace(jobs)))
+    return shown.where(sql.among(jobs.c.id, _heads(sql, pending, names)), as_filter(in_namespace(jobs)))

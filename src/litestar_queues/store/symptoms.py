@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Text, and_, func, or_, select, union_all
 
-from litestar_queues.store.claims import lane_heads
 from litestar_queues.store.database import Connection
 from litestar_queues.store.job_rows import has_status
+from litestar_queues.store.lanes import pending_heads
 from litestar_queues.store.limits import Window
 from litestar_queues.store.occurrences import EXISTS, with_occurrences
 from litestar_queues.store.processes import is_lost
@@ -85,7 +85,7 @@ def _select_lanes(sql: Dialect) -> Any:
         jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at, as_filter(is_dispatched).label("sent"), check_at
     )
     samples = [
-        shown.where(sql.among(jobs.c.id, lane_heads(sql).limit(_SAMPLE))),
+        shown.where(sql.among(jobs.c.id, pending_heads(sql).limit(_SAMPLE))),
         # Only a worker makes a due job pending.
         shown.where(has_status("scheduled"), jobs.c.scheduled_at <= sql.now).order_by(jobs.c.scheduled_at),
         shown.where(is_lost(sql)),

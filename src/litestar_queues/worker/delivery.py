@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from litestar_queues.maintenance import QueueMaintenanceService
 from litestar_queues.records import JobRow
 from litestar_queues.service import QueueService
-from litestar_queues.store import claims, dispatches
-from litestar_queues.store.claims import Claim, Claimant
+from litestar_queues.store import dispatches, named_claims
+from litestar_queues.store.claimant import Claim, Claimant
 from litestar_queues.store.dispatches import Sighting
 from litestar_queues.tasks.options import DEFAULT_TIMEOUT
 from litestar_queues.values import SECOND
@@ -52,7 +52,7 @@ class Deliveries:
         with self._on_demand.claimant() as claimant:
             elsewhere = self._queues_run_elsewhere()
             if self._on_demand.has_room and elsewhere is not None:
-                claim = await self._database.write_each(claims.claim_job, claimant, job_id, elsewhere)
+                claim = await self._database.write_each(named_claims.claim_job, claimant, job_id, elsewhere)
                 if claim.jobs or claim.refused:
                     return await self._on_demand.run(claim, claimant)
             seen = await self._database.read(dispatches.look_at, job_id, claimant.lease)
@@ -78,7 +78,7 @@ class Deliveries:
             return await self._start_execution(seen, claimant)
         if job.task_name not in claimant.tasks or not self._on_demand.has_room:
             return await self._send([job.id], _patience(seen))
-        claim = await self._database.write(claims.claim_job_within_limits, claimant, job)
+        claim = await self._database.write(named_claims.claim_job_within_limits, claimant, job)
         if claim.jobs or claim.refused:
             return await self._run_in_turn(claim, job, claimant)
         return await self._hold(seen, claim.rate_frees_in)
@@ -102,7 +102,7 @@ class Deliveries:
         if seen.has_execution:
             return True
         if job.task_name in claimant.limited:
-            is_open, rate_frees_in = await self._database.write(claims.ask_limits, claimant, job.task_name)
+            is_open, rate_frees_in = await self._database.write(named_claims.ask_limits, claimant, job.task_name)
             if not is_open:
                 return await self._hold(seen, rate_frees_in)
         return await self._send([job.id], start=True)

@@ -15,7 +15,7 @@ from litestar_queues.errors import StoreError
 from litestar_queues.records import JobRow
 from litestar_queues.service import QueueService
 from litestar_queues.store import holdings
-from litestar_queues.store.claims import Claim, Claimant
+from litestar_queues.store.claimant import Claim, Claimant
 from litestar_queues.store.database import Access
 from litestar_queues.store.endings import Endings, Outcome, Verdict, store_endings
 from litestar_queues.store.outbox import Outbox

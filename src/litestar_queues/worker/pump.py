@@ -14,7 +14,7 @@ from litestar_queues import values
 from litestar_queues.errors import StoreError
 from litestar_queues.service import QueueService
 from litestar_queues.store import claims, holdings
-from litestar_queues.store.claims import Claim, Claimant, Demand
+from litestar_queues.store.claimant import Claim, Claimant, Demand
 from litestar_queues.store.database import Access, Connection
 from litestar_queues.store.endings import Endings, store_endings
 from litestar_queues.store.processes import Member, WorkerProfile

@@ -1,0 +1,98 @@
+"""What all ways of claiming share: who claims, which jobs it may have, and the write that takes them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, FromClause, Select, Text, and_, or_, select, update
+
+from litestar_queues.records import JobRow
+from litestar_queues.store.endings import Outcome
+from litestar_queues.store.job_rows import COLUMNS, has_status
+from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
+from litestar_queues.store.tables import jobs, paused_queues
+from litestar_queues.tasks.options import Limits
+
+_CLAIMED_COLUMNS = COLUMNS[: JobRow.__struct_fields__.index("status")]
+_PROMOTED_AT_ONCE = 5000
+
+
+@dataclass(frozen=True)
+class Claimant:
+    """Who claims: the tasks it knows with their limits, the queues it serves (``None`` for all), and its lease."""
+
+    id: str
+    tasks: Mapping[str, Limits]
+    queues: Sequence[str] | None
+    lease: int
+
+    @cached_property
+    def limited(self) -> dict[str, Limits]:
+        return {name: each for name, each in self.tasks.items() if each.restrict_starts}
+
+    @cached_property
+    def params(self) -> dict[str, Any]:
+        names = {"tasks": list(self.tasks), "limited": list(self.limited), "queues": list(self.queues or ())}
+        return {"worker": self.id, "lease": self.lease, "queue_count": len(self.queues or ()), **names}
+
+
+class Demand(NamedTuple):
+    most: int
+    """How many jobs to take."""
+    free_slots: int
+    """How many of those would start at once. Jobs of limited tasks are not taken ahead."""
+    by_lane: bool = False
+    promote: bool = False
+    """Whether some scheduled job has fallen due."""
+
+
+@dataclass
+class Claim:
+    jobs: list[JobRow] = field(default_factory=list)
+    refused: list[Outcome] = field(default_factory=list)
+    """Jobs that were taken but must not run: expired, dropped or skipped. Their outcomes are still to be stored."""
+    more: bool = False
+    """Whether another claim right away is likely to find jobs."""
+    rate_frees_in: int | None = None
+
+
+def rank(job: JobRow) -> tuple[int, int, int]:
+    return -job.priority, job.scheduled_at, job.id
+
+
+def is_served(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
+    return as_filter(
+        and_(
+            table.c.task_name.in_(sql.values("tasks", Text)),
+            or_(param("queue_count") == constant(0), table.c.queue.in_(sql.values("queues", Text))),
+            table.c.queue.not_in(select(paused_queues.c.queue).where(in_namespace(paused_queues))),
+        )
+    )
+
+
+def is_limited(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
+    return as_filter(table.c.task_name.in_(sql.values("limited", Text)))
+
+
+def take(sql: Dialect, ids: Select[Any]) -> Any:
+    return (
+        update(jobs)
+        .where(sql.among(jobs.c.id, ids))
+        .values(
+            status=constant("running"),
+            fence=jobs.c.fence + constant(1),
+            worker_id=param("worker", Text),
+            started_at=sql.now,
+            lease_until=sql.now + param("lease"),
+        )
+        .returning(*_CLAIMED_COLUMNS)
+    )
+
+
+@statement
+def promote(sql: Dialect) -> Any:
+    later = jobs.alias("later")
+    due = select(later.c.id).where(has_status("scheduled", later), later.c.scheduled_at <= sql.now)
+    batch = due.order_by(later.c.scheduled_at).limit(_PROMOTED_AT_ONCE).with_for_update(skip_locked=True)
+    return update(jobs).where(sql.among(jobs.c.id, batch)).values(status=constant("pending")).returning(sql.wake)
