@@ -190,7 +190,7 @@ async def test_a_time_in_the_repeated_hour_of_autumn_keeps_its_instant(annotatio
         (Order, RushOrder(AN_ID, Decimal(1), [])),
         (Login, Login(password="hunter2")),
     ],
-    ids=ascii,
+    ids=lambda value: repr(value).partition(" at 0x")[0][:60],
 )
 async def test_what_would_not_arrive_unchanged_is_refused(annotation, value):
     async with QueueTester() as queue:
