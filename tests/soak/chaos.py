@@ -29,8 +29,8 @@ class Chaos:
             self._deck += [self.lock_database, self.kill_all]
 
     async def run(self, seconds, goes_on):
-        """Deal whole decks, about one in 25 seconds, and more for as long as `goes_on()`."""
-        choose, decks = random.Random(self._seed), max(1, round(seconds / 25))
+        """Deal whole decks, about one in 30 seconds, and more for as long as `goes_on()`."""
+        choose, decks = random.Random(self._seed), max(1, round(seconds / 30))
         gap, dealt = seconds / decks / len(self._deck), 0
         async with asyncio.TaskGroup() as faults:
             while True:

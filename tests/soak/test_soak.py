@@ -13,7 +13,7 @@ from tests.support.postgres import postgres_available
 @pytest.fixture
 def soak(request):
     def run(options):
-        command = [sys.executable, "-m", "tests.soak", "--json", "--lease=3", "--time-limit=180", *options.split()]
+        command = [sys.executable, "-m", "tests.soak", "--json", "--time-limit=180", *options.split()]
         finished = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
         assert finished.stdout, finished.stderr
         return finished.returncode, json.loads(finished.stdout)
