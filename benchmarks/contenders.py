@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-TUNED_CONCURRENCY = 500
+TUNED_CONCURRENCY = 100
 
 
 @dataclass(frozen=True)

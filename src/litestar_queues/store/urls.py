@@ -59,7 +59,9 @@ def parse_url(text: str) -> PostgresUrl | Path | None:
         is_split_wrongly = re.match(r"[0-9]+/[^/]*\?\w+=", url.password or "")
         if is_split_wrongly or "@" in _FREE_TEXT.sub("", _CREDENTIALS.sub("", text, count=1)):
             raise ConfigurationError("queue_backend: the URL holds a second '@'. In a password, write it as %40.")
-        return _postgres(url)
+        # SQLAlchemy 2.0 leaves a database's name quoted, and 2.1 does not.
+        written = _CREDENTIALS.sub("", text, count=1).partition("?")[0].rpartition("/")[2]
+        return _postgres(url.set(database=unquote(written)) if url.database else url)
     if kind not in ("sqlite", "sqlite3"):
         raise ConfigurationError(f"queue_backend: {kind!r} databases are not supported. {_EXPECTED}")
     if url.host:

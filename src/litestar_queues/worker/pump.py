@@ -101,7 +101,7 @@ class Pump:
         outcomes = self.slots.outcomes
         if outcomes.unsent.size and not (self.slots.unstarted or outcomes.is_sending):
             return 0.0
-        claim_at = min(self._claim_at, self._promote_at) if self._is_claiming and self.slots.free else math.inf
+        claim_at = min(self._claim_at, self._promote_at) if self._is_claiming and self.slots.wanted else math.inf
         return min(claim_at, self._survey_at, self._progress_at if self._unsaved_progress() else math.inf)
 
     async def _step(self) -> None:
@@ -109,7 +109,7 @@ class Pump:
             self.slots.hand_back_all_unstarted()
         elif self._tasks is not self._service.tasks.by_name:
             await self.announce()
-        if not self.slots.unstarted:
+        if self.slots.wanted or not self.slots.unstarted:
             await self._exchange()
         self.slots.start_suspect()
         if monotonic() >= self._survey_at:
@@ -123,7 +123,7 @@ class Pump:
         is_worthwhile = (
             now >= min(self._claim_at, self._promote_at) or endings.others or (self._by_lane and endings.size)
         )
-        if not (is_worthwhile and self._is_claiming and self.slots.free):
+        if not (is_worthwhile and self._is_claiming and self.slots.wanted):
             return None
         return Demand(self.slots.wanted, self.slots.free, self._by_lane, promote=now >= self._promote_at)
 
@@ -171,8 +171,9 @@ class Pump:
         if not self._is_claiming:
             for job in claim.jobs:
                 self.slots.hand_back(job)
-        elif claim.jobs:
-            self.slots.fill(claim.jobs)
+            return
+        self.slots.fill(claim.jobs, is_all_wanted=len(claim.jobs) == demand.most)
+        if claim.jobs:
             self._store.database.expect_more()
             await asyncio.sleep(0)  # The jobs start before anything else is done.
 

@@ -40,7 +40,7 @@ class Slots:
         self._is_refilling = False
         self._hand_back_timer: asyncio.TimerHandle | None = None
         self._claimed_at = self._worked_for = 0.0
-        self._finished_since_claim = 0
+        self._finished_since_claim = self._next_batch = 0
         self._suspect: JobRow | None = None
         self._suspect_waits_until: float | None = None
         self._suspect_patience = service.store.lease
@@ -52,17 +52,24 @@ class Slots:
     @property
     def wanted(self) -> int:
         """How many jobs to claim now."""
-        free, finished = self.free, self._finished_since_claim
-        if not free or finished < free:
-            return free
-        fit_in_a_moment = int(finished * _AHEAD_SECONDS / self._worked_for)
-        return max(free, min(_MOST_AHEAD, 8 * finished, fit_in_a_moment))
+        if self.unstarted:  # At full pace, the next batch is claimed while this one runs.
+            return self._next_batch if len(self.unstarted) <= self._next_batch and not self._suspect else 0
+        free = self.free
+        return max(free, self._fit_in_a_moment()) if 0 < free <= self._finished_since_claim else free
+
+    def _fit_in_a_moment(self) -> int:
+        finished = self._finished_since_claim
+        return finished and min(_MOST_AHEAD, 8 * finished, int(finished * _AHEAD_SECONDS / self._worked_for))
 
     @property
     def is_idle(self) -> bool:
         return self.outcomes.are_stored and not (self.runner.attempts or self.unstarted or self._suspect)
 
-    def fill(self, claimed: list[JobRow]) -> None:
+    def fill(self, claimed: list[JobRow], *, is_all_wanted: bool) -> None:
+        at_full_pace = is_all_wanted and min(len(claimed), self._fit_in_a_moment()) >= _MOST_AHEAD // 2
+        self._next_batch = len(claimed) if at_full_pace else 0
+        if not claimed:
+            return
         self._claimed_at, self._finished_since_claim = perf_counter(), 0
         for job in claimed:
             if not (job.lost_count and is_suspect(job)):
@@ -73,6 +80,8 @@ class Slots:
                 self._suspect, self._suspect_waits_until = job, self._loop.time() + self._suspect_patience
                 self._loop.call_at(self._suspect_waits_until + 0.01, self._on_change)
         self._refill()
+        if self._hand_back_timer:
+            self._hand_back_timer.cancel()
         if self.unstarted:
             self._hand_back_timer = self._loop.call_later(_HAND_BACK_AFTER, self._hand_back_unstarted)
 

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 # The end of the shutdown grace is set aside for stopping attempts and storing their outcomes.
 _TIME_TO_STOP, _TIME_TO_STORE = 0.25, 0.25
+# Start-up and the first jobs come first.
+_FIRST_MAINTENANCE_AFTER = 1.0
 _LAST_CHANCE_TO_STORE = 2.0
 
 
@@ -122,15 +124,15 @@ class Worker:
     async def _maintain(self) -> None:
         """Run all phases at each interval, and `stale` as soon as a renewal shows lost jobs."""
         interval = values.seconds(self.config.maintenance_interval, "maintenance_interval")
-        if not self._burst:
-            await self._maintenance.run()
+        wait = interval if self._burst else min(interval, _FIRST_MAINTENANCE_AFTER)
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(interval):
+                async with asyncio.timeout(wait):
                     while await self._has_lost_jobs.wait():
                         self._has_lost_jobs.clear()
                         await self._maintenance.run(["stale"])
             await self._maintenance.run()
+            wait = interval
 
     async def _drain(self, pump: Pump, pumping: "asyncio.Task[None]") -> None:
         runner = pump.slots.runner
