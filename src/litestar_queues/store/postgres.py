@@ -195,6 +195,8 @@ class PostgresDatabase(Database):
     def _failure(self, error: BaseException) -> StoreError:
         # Only the first line: the server's detail can quote a row.
         cause = str(error).partition("\n")[0] or "no answer in time"
+        if isinstance(error, asyncpg.InternalClientError):  # Its own words name a state of the protocol.
+            cause = "the connection was cut"
         is_in_doubt = isinstance(error, _LOST_REPLIES)
         verdict = "did not answer, so a write may have been stored or not" if is_in_doubt else "did not do the work"
         return StoreError(

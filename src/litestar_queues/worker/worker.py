@@ -25,8 +25,8 @@ logger = logging.getLogger(__name__)
 
 # The end of the shutdown grace is set aside for stopping attempts and storing their outcomes.
 _TIME_TO_STOP, _TIME_TO_STORE = 0.25, 0.25
-# Start-up and the first jobs come first.
-_FIRST_MAINTENANCE_AFTER = 1.0
+# The server's port opens first.
+_FIRST_MAINTENANCE_AFTER = 0.05
 _LAST_CHANCE_TO_STORE = 2.0
 
 
