@@ -398,3 +398,26 @@ async def test_a_handle_says_so_when_its_record_is_gone(queue, echo):
     await QueueMaintenanceService(queue.service).run()
     with pytest.raises(QueueError, match="its record was removed"):
         await result.wait()
+
+
+async def test_jobs_claimed_ahead_go_back_when_work_turns_slow(open_service):
+    ran, release = [], asyncio.Event()
+
+    @task
+    async def step(number: int) -> None:
+        if number >= 5000:
+            await release.wait()
+        ran.append(number)
+
+    service = await open_service()
+    await service.enqueue_many(step, [(number,) for number in range(8000)])
+
+    async def only_the_slots_are_held():
+        counts = await service.get_statistics()
+        return (counts.completed, counts.running, counts.pending) == (5000, 10, 2990)
+
+    async with Worker(service):
+        await until(only_the_slots_are_held)
+        release.set()
+        await until(lambda: len(ran) >= 8000)
+    assert sorted(ran) == list(range(8000))

@@ -20,7 +20,6 @@ logger = logging.getLogger(__name__)
 
 PHASES = ("schedules", "stale", "expired", "dispatch", "retention")
 _BATCH = 1000
-_ANY_TIME = 2**63 - 1
 _Batch = Callable[["PhaseSummary"], Awaitable[bool]]
 
 
@@ -129,7 +128,7 @@ class QueueMaintenanceService:
 
     async def _retention(self, summary: PhaseSummary) -> bool:
         kept = {ending: values.micros(each) for ending, each in self._service.config.retention.in_seconds().items()}
-        database, ended_by = self._service.store.database, _ANY_TIME
+        database, ended_by = self._service.store.database, values.MAX_BIG_INTEGER
         if self._service.config.dashboard:  # A job must be in the charts before it is removed.
             tallied = await tallies.tally_batch(database)
             if tallied.is_full and tallied.rows:

@@ -21,7 +21,7 @@ from litestar_queues.observability.insights import Insights
 from litestar_queues.records import JobPage, JobRow, NewJob, QueuedTaskRecord
 from litestar_queues.reports import ScheduleInfo, Statistics
 from litestar_queues.results import TaskResult, TaskResults
-from litestar_queues.store import catalog, controls, inserts, job_rows, listings
+from litestar_queues.store import catalog, controls, inserts, job_rows, listings, search
 from litestar_queues.store.database import Access, Operation
 from litestar_queues.store.declarations import Standing
 from litestar_queues.store.listings import JobFilter
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 
-_NEWEST = 2**63 - 1
 _CHANGED_AT_ONCE = 500
 _CANCEL_WAIT = 2.0
 
@@ -175,7 +174,10 @@ class QueueService:
     ) -> JobPage:
         """Return one page of matching jobs, newest first."""
         limit = values.integer(limit, "limit", 1, listings.MAX_PAGE)
-        below, checked = _NEWEST if before is None else values.job_id(before), listings.check_filter(match)
+        below, checked = (
+            values.MAX_BIG_INTEGER if before is None else values.job_id(before),
+            listings.check_filter(match),
+        )
         found = await self.store.database.report(listings.list_jobs, checked, below, limit + 1)
         records = [self.record_of(*each) for each in found[:limit]]
         # A job can move on between being found and being read.
@@ -348,8 +350,8 @@ class QueueService:
         match: JobFilter,
         on_progress: Callable[[int], object] | None,
     ) -> int:
-        checked, before, changed = listings.check_filter(match), _NEWEST, 0
-        while ids := await self.store.database.report(listings.list_ids, checked, before, _CHANGED_AT_ONCE):
+        checked, before, changed = listings.check_filter(match), values.MAX_BIG_INTEGER, 0
+        while ids := await self.store.database.report(search.newest_ids, checked, before, _CHANGED_AT_ONCE):
             changed += len(await self.store.change(lambda db: operation(db, ids)))
             before = ids[-1]
             if on_progress:

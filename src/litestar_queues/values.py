@@ -18,6 +18,8 @@ SECOND = 1_000_000
 MAX_NAME_LENGTH = 200
 MAX_KEY_LENGTH = 400
 MAX_INTEGER = 2**31 - 1
+MAX_BIG_INTEGER = 2**63 - 1
+"""Beyond every id and every time."""
 _MAX_DURATION = timedelta(days=36_525)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LAST_YEAR = 2250
@@ -82,7 +84,7 @@ def job_id(value: object) -> int:
     """Return a job's id, given as a number or as the digits from a URL or a command line."""
     if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,19}\s*", value):
         value = int(value)
-    return integer(value, "A job id", most=2**63 - 1)
+    return integer(value, "A job id", most=MAX_BIG_INTEGER)
 
 
 def choice(value: object, option: str, choices: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ from litestar_queues.store.job_rows import has_id, has_status
 from litestar_queues.store.lanes import Lane
 from litestar_queues.store.statements import Dialect, constant, statement
 from litestar_queues.store.tables import jobs
-from litestar_queues.values import to_datetime
+from litestar_queues.values import MAX_BIG_INTEGER, to_datetime
 
 MOST_COUNTED = 10_000
 FAILURES_GROUPED = 1000
@@ -50,13 +50,13 @@ async def status_counts(db: Connection, match: dict[str, Any]) -> dict[JobStatus
 async def count(db: Connection, match: dict[str, Any]) -> Count:
     if "status" in match and match.keys() <= set(Lane._fields):
         return (await status_counts(db, match))[match["status"]]
-    ids = await search.newest_ids(db, match, search.NEWEST, MOST_COUNTED + 1)
+    ids = await search.newest_ids(db, match, MAX_BIG_INTEGER, MOST_COUNTED + 1)
     return Count(min(len(ids), MOST_COUNTED), len(ids) > MOST_COUNTED)
 
 
 async def failure_groups(db: Connection, match: dict[str, Any]) -> list[FailureGroup]:
     """Group the newest failed jobs by task and kind of error, largest group first."""
-    ids = await search.newest_ids(db, match | {"status": "failed"}, search.NEWEST, FAILURES_GROUPED)
+    ids = await search.newest_ids(db, match | {"status": "failed"}, MAX_BIG_INTEGER, FAILURES_GROUPED)
     groups = defaultdict(list)
     for finished_at, task_name, error in sorted(map(tuple, await db.fetch(_select_errors, ids=ids)), reverse=True):
         groups[task_name, _AFTER_CAUSE.split(error, maxsplit=1)[0].strip()].append((error, finished_at))

@@ -55,13 +55,8 @@ def check_filter(given: Mapping[str, Any]) -> dict[str, Any]:
     return checked
 
 
-async def list_ids(db: Connection, match: dict[str, Any], before: int, limit: int) -> list[int]:
-    """Return the ids, below ``before``, of the newest matching jobs."""
-    return await search.newest_ids(db, match, before, limit)
-
-
 async def list_jobs(db: Connection, match: dict[str, Any], before: int, limit: int) -> list[tuple[JobRow, int]]:
-    found = await get_jobs(db, await list_ids(db, match, before, limit))
+    found = await get_jobs(db, await search.newest_ids(db, match, before, limit))
     return sorted(found, key=lambda each: -each[0].id)
 
 

@@ -18,7 +18,6 @@ from litestar_queues.store.lanes import Lane
 from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs
 
-NEWEST = 2**63 - 1
 _NEAR = 2000
 
 
