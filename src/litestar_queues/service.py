@@ -174,10 +174,8 @@ class QueueService:
     ) -> JobPage:
         """Return one page of matching jobs, newest first."""
         limit = values.integer(limit, "limit", 1, listings.MAX_PAGE)
-        below, checked = (
-            values.MAX_BIG_INTEGER if before is None else values.job_id(before),
-            listings.check_filter(match),
-        )
+        below = values.MAX_BIG_INTEGER if before is None else values.job_id(before)
+        checked = listings.check_filter(match)
         found = await self.store.database.report(listings.list_jobs, checked, below, limit + 1)
         records = [self.record_of(*each) for each in found[:limit]]
         # A job can move on between being found and being read.
