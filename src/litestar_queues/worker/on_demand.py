@@ -94,11 +94,7 @@ class OnDemand:
 
         self._is_draining = True
         await wait(grace)
-        for attempt in list(self._runner.attempts):
-            self._runner.stop(attempt, Verdict.HAND_BACK)
-        await wait(_TIME_TO_STOP)
-        for attempt in list(self._runner.attempts):
-            self._runner.abandon(attempt)
+        await self._runner.hand_back_all(lambda: wait(_TIME_TO_STOP))
         await wait(_TIME_TO_STORE)
         for delivery in list(deliveries):
             delivery.cancel()

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -77,6 +77,14 @@ class Runner:
         if attempt.timer:
             attempt.timer.cancel()
         attempt.timer = self._loop.call_later(self._grace, self.abandon, attempt)
+
+    async def hand_back_all(self, wait_for_stops: Callable[[], Awaitable[object]]) -> None:
+        """Interrupt every attempt at no cost to its job, and abandon those that have not stopped after the wait."""
+        for attempt in list(self.attempts):
+            self.stop(attempt, Verdict.HAND_BACK)
+        await wait_for_stops()
+        for attempt in list(self.attempts):
+            self.abandon(attempt)
 
     def abandon(self, attempt: Attempt) -> None:
         """Give up on an attempt that was told to stop and has not."""

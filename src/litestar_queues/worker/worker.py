@@ -13,7 +13,6 @@ from uuid import uuid4
 from litestar_queues import values
 from litestar_queues.maintenance import QueueMaintenanceService
 from litestar_queues.service import QueueService
-from litestar_queues.store.endings import Verdict
 from litestar_queues.store.processes import Renewal, WorkerProfile
 from litestar_queues.worker.banner import log_banner
 from litestar_queues.worker.pump import Pump
@@ -144,11 +143,7 @@ class Worker:
             if runner.attempts:
                 logger.info("Waiting up to %s for %d running jobs.", values.in_words(grace), len(runner.attempts))
             await asyncio.wait([pumping], timeout=max(grace / 2, grace - _TIME_TO_STOP - _TIME_TO_STORE))
-            for attempt in list(runner.attempts):
-                runner.stop(attempt, Verdict.HAND_BACK)
-            await asyncio.wait([pumping], timeout=_TIME_TO_STOP)
-            for attempt in list(runner.attempts):
-                runner.abandon(attempt)
+            await runner.hand_back_all(lambda: asyncio.wait([pumping], timeout=_TIME_TO_STOP))
             await asyncio.wait_for(pumping, _LAST_CHANCE_TO_STORE)
         except TimeoutError:
             logger.error("The store is out of reach, so the jobs that this worker still holds will run again.")
