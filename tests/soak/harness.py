@@ -1,11 +1,8 @@
 """One soak on one store: start everything, inflict faults, let it settle, and leave journals for the checker."""
 
 import asyncio
-import sqlite3
 import time
 from contextlib import AsyncExitStack, suppress
-
-import asyncpg
 
 from tests.soak.chaos import Chaos
 from tests.soak.deployment import Deployment, Place
@@ -15,7 +12,7 @@ from tests.soak.sabotage import sabotage
 from tests.soak.workload import CAP, CONCURRENCY, PRODUCERS, RATE, WORKERS, Settings, is_declared, timings
 from tests.support.network import Relay
 from tests.support.postgres import PostgresCluster
-from tests.support.queue import run_sql
+from tests.support.queue import DRIVER_ERRORS, run_sql
 
 # A shutdown waits for connections that a partition has caught in mid-handshake.
 _SERVER = {"authentication_timeout": "2s"}
@@ -100,7 +97,7 @@ class Soak:
             await asyncio.sleep(0.25)
 
     async def _number(self, query):
-        with suppress(OSError, asyncpg.PostgresError, asyncpg.InterfaceError, sqlite3.OperationalError):
+        with suppress(*DRIVER_ERRORS):
             return (await asyncio.to_thread(run_sql, self._url, query))[0][0]
         return None
 

@@ -5,7 +5,6 @@ import random
 import time
 from contextlib import suppress
 
-import asyncpg
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
@@ -13,7 +12,7 @@ from litestar_queues import QueueService, StoreError
 from tests.soak import app
 from tests.soak.journal import Asked, Told
 from tests.soak.workload import RATE, is_declared, timings
-from tests.support.queue import async_url
+from tests.support.queue import DRIVER_ERRORS, async_url
 
 _TICK, _ROUND = 0.1, 2.0
 _LARGEST_BATCH = 2000
@@ -90,7 +89,7 @@ class Producer:
 
     async def _in_transaction(self, *, commit):
         first = self._ask(1)
-        with suppress(StoreError, SQLAlchemyError, asyncpg.PostgresError, OSError):
+        with suppress(StoreError, SQLAlchemyError, *DRIVER_ERRORS):
             async with AsyncSession(self._engine) as session:
                 await self._service.enqueue(app.quick.using(session=session), first)
                 if commit:

@@ -13,6 +13,14 @@ from sqlalchemy import make_url
 from litestar_queues import QueueMaintenanceService, Worker
 
 QUICK = {"lease": 1.5, "shutdown_grace": 1, "poll_interval": 0.2, "maintenance_interval": 0.5}
+# What a driver raises under a fault. asyncpg calls it an internal error if the server hangs up between two statements.
+DRIVER_ERRORS = (
+    OSError,
+    asyncpg.PostgresError,
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+    sqlite3.OperationalError,
+)
 
 
 async def until(condition, timeout=20):
