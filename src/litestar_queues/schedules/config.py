@@ -3,7 +3,7 @@
 import random
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -75,11 +75,42 @@ class ScheduleConfig(msgspec.Struct, frozen=True, kw_only=True):
         return f"{'; also '.join([words[0], *(each[0].lower() + each[1:] for each in words[1:])])} ({self.timezone})"
 
 
+class StoredTiming(msgspec.Struct, frozen=True):
+    """A stored ``ScheduleConfig``, unchecked and without its task. All the schedules that share one check it once."""
+
+    cron: str | None = None
+    interval: float | None = None
+    timezone: str = "UTC"
+    initial_delay: float = 0
+    jitter: float = 0
+    catch_up: str = "latest"
+
+    @staticmethod
+    def read(definition: str | msgspec.Raw) -> "StoredTiming":
+        try:
+            return _decode_timing(definition)
+        except msgspec.DecodeError as error:
+            raise ConfigurationError(f"The stored definition cannot be read: {error}.") from None
+
+
+_decode_timing = msgspec.json.Decoder(StoredTiming).decode
+
+
+@lru_cache(maxsize=16_384)
+def checked_config(timing: StoredTiming, task_name: str) -> ScheduleConfig:
+    return ScheduleConfig(task_name=task_name, **msgspec.structs.asdict(timing))
+
+
+@lru_cache(maxsize=16_384)
+def _shared_grid(timing: StoredTiming) -> "Grid":
+    return Grid(checked_config(timing, "any"))
+
+
 class Grid:
     """The slots of a schedule, as timestamps. An interval's grid runs through whichever slot it is given."""
 
     def __init__(self, config: ScheduleConfig) -> None:
-        self.config = config
+        self._catch_up = config.catch_up
         self._cron = config.cron and parse_cron(config.cron).text
         self._zone = str(config.timezone)
         self._interval = micros(values.seconds(config.interval or 0, "interval"))
@@ -87,15 +118,9 @@ class Grid:
         self._jitter = micros(values.seconds(config.jitter, "jitter"))
 
     @staticmethod
-    @lru_cache(maxsize=16_384)
-    def stored(definition: str) -> "Grid":
+    def stored(definition: str | msgspec.Raw) -> "Grid":
         """Read a stored definition. Raises ``ConfigurationError`` for one that this machine cannot follow."""
-        try:
-            fields: dict[str, Any] = msgspec.json.decode(definition, type=dict)
-            known = {name: fields[name] for name in ScheduleConfig.__struct_fields__ if name in fields}
-            return Grid(ScheduleConfig(**known))
-        except (msgspec.DecodeError, TypeError) as error:
-            raise ConfigurationError(f"The stored definition cannot be read: {error}.") from None
+        return _shared_grid(StoredTiming.read(definition))
 
     def has_same_slots(self, other: "Grid") -> bool:
         return (self._cron, self._interval, self._zone) == (other._cron, other._interval, other._zone)
@@ -118,9 +143,9 @@ class Grid:
 
     def caught_up(self, slot: int, now: int, lateness_allowed: int = 0) -> int:
         """Return the slot to run: ``slot`` itself, unless it was missed because the one after it is due too."""
-        if self.config.catch_up == "all" or slot >= now or self.after(slot) > now - lateness_allowed:
+        if self._catch_up == "all" or slot >= now or self.after(slot) > now - lateness_allowed:
             return slot
-        if self.config.catch_up == "skip":
+        if self._catch_up == "skip":
             return self.first_from(now + 1, slot)
         return self._newest_due(slot, now)
 

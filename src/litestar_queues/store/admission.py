@@ -105,10 +105,13 @@ class _Metadata(msgspec.Struct):
     schedule: msgspec.Raw
 
 
+_read_metadata = msgspec.json.Decoder(_Metadata).decode
+
+
 def _catch_up(occurrence: JobRow, now: int) -> bool:
     slot = occurrence.scheduled_for or occurrence.scheduled_at
     try:
-        grid = Grid.stored(bytes(msgspec.json.decode(occurrence.metadata or "", type=_Metadata).schedule).decode())
+        grid = Grid.stored(_read_metadata(occurrence.metadata or "").schedule)
         # Lateness that jitter caused never makes a slot count as missed.
         new_slot = grid.caught_up(slot, now, lateness_allowed=occurrence.scheduled_at - slot)
     except (ConfigurationError, msgspec.DecodeError):

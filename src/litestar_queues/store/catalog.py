@@ -11,7 +11,7 @@ from sqlalchemy import Text, delete, select, true
 from litestar_queues.errors import ConfigurationError, UnknownScheduleError
 from litestar_queues.records import JobRow, JobStatus, NewJob
 from litestar_queues.reports import ScheduleInfo
-from litestar_queues.schedules.config import Grid
+from litestar_queues.schedules.config import Grid, StoredTiming, checked_config
 from litestar_queues.store import inserts, job_rows, occurrences, processes
 from litestar_queues.store.database import Connection
 from litestar_queues.store.occurrences import COLUMNS, EXISTS, FIELDS, RETIRED, ScheduleRow, is_its_occurrence
@@ -152,19 +152,13 @@ async def _require(db: Connection, name: str) -> ScheduleRow:
     raise await unknown_schedule(db, name)
 
 
-class _Timing(msgspec.Struct):
-    cron: str | None = None
-    interval: float | None = None
-    timezone: str = "UTC"
-
-
 def _info(schedule: ScheduleRow, due: int | None, known_tasks: set[str]) -> ScheduleInfo:
     config = problem = None
-    timing = _Timing()
+    timing = StoredTiming()
     try:
-        timing = msgspec.json.decode(schedule.timing, type=_Timing)
-        config = Grid.stored(schedule.timing).config
-    except (ConfigurationError, msgspec.DecodeError) as error:
+        timing = StoredTiming.read(schedule.timing)
+        config = checked_config(timing, schedule.task_name)
+    except ConfigurationError as error:
         problem = str(error)
     return ScheduleInfo(
         name=schedule.name,

@@ -1,9 +1,9 @@
 """What all ways of claiming share: who claims, which jobs it may have, and the write that takes them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from sqlalchemy import ColumnElement, FromClause, Select, Text, and_, or_, select, update
 
@@ -35,6 +35,9 @@ class Claimant:
     def params(self) -> dict[str, Any]:
         names = {"tasks": list(self.tasks), "limited": list(self.limited), "queues": list(self.queues or ())}
         return {"worker": self.id, "lease": self.lease, "queue_count": len(self.queues or ()), **names}
+
+    def narrowed_to(self, task_names: Iterable[str]) -> Self:
+        return replace(self, tasks={name: self.tasks[name] for name in task_names if name in self.tasks})
 
 
 class Demand(NamedTuple):

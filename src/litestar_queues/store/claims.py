@@ -6,7 +6,7 @@ take, or limits apply, the claim goes *by lane* instead: one look at each pair o
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import func, select
+from sqlalchemy import Select, func, select
 
 from litestar_queues.store.admission import admit
 from litestar_queues.store.claimant import Claim, Claimant, Demand, is_limited, is_served, promote, rank, take
@@ -33,7 +33,8 @@ async def claim(db: Connection, claimant: Claimant, demand: Demand) -> Claim:
     if demand.by_lane:
         taken = await claim_by_lane(db, claimant, demand)
     else:
-        rows = to_jobs(await db.fetch(_take_in_order, count=demand.most, **claimant.params))
+        params = await _params_for_head(db, claimant, demand.most + _SURVEYED // 2)
+        rows = to_jobs(await db.fetch(_take_in_order, count=demand.most, **params))
         taken = Claim(rows, more=len(rows) == demand.most)
     taken.jobs.sort(key=rank)
     taken.jobs, refused = await admit(db, taken.jobs)
@@ -43,8 +44,24 @@ async def claim(db: Connection, claimant: Claimant, demand: Demand) -> Claim:
 
 async def survey(db: Connection, claimant: Claimant) -> Outlook:
     """Look at the head of the order, and at when the next scheduled job falls due."""
-    [(seen, served, limited, next_due_in)] = await db.fetch(_survey, **claimant.params)
+    [(seen, served, limited, next_due_in)] = await db.fetch(_survey, **await _params_for_head(db, claimant, _SURVEYED))
     return Outlook(served > limited, limited > 0 or seen - served >= _SURVEYED // 2, next_due_in)
+
+
+async def _params_for_head(db: Connection, claimant: Claimant, depth: int) -> dict[str, Any]:
+    """A statement pays for each task that it names. Past a point, it is cheaper to ask which ones are in question."""
+    if len(claimant.tasks) > 2 * depth:
+        claimant = claimant.narrowed_to(name for name, _ in await db.fetch(_select_head, depth=depth))
+    return claimant.params
+
+
+@statement
+def _select_head(sql: Dialect) -> Any:
+    return _head().limit(param("depth"))
+
+
+def _head() -> Select[Any]:
+    return select(jobs.c.task_name, jobs.c.queue).where(has_status("pending")).order_by(*in_order(jobs))
 
 
 @statement
@@ -57,8 +74,7 @@ def _take_in_order(sql: Dialect) -> Any:
 
 @statement
 def _survey(sql: Dialect) -> Any:
-    head = select(jobs.c.task_name, jobs.c.queue).where(has_status("pending")).order_by(*in_order(jobs))
-    seen = head.limit(_SURVEYED).subquery()
+    seen = _head().limit(_SURVEYED).subquery()
     next_due = select(jobs.c.scheduled_at).where(has_status("scheduled")).order_by(jobs.c.scheduled_at).limit(1)
     served = is_served(sql, seen)
     return select(

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
 
 from sqlalchemy import Text, select
@@ -33,7 +33,7 @@ class Scope:
     """Under a cloud back end, this code's tasks: they run with no worker alive."""
 
 
-class Access(Enum):
+class Access(IntEnum):
     READ = auto()
     REPORT = auto()
     """A read that may take long, and so has connections of its own."""

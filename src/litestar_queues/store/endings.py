@@ -1,6 +1,6 @@
 """How attempts and jobs end. An occurrence's successor is written in the same transaction as its ending."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -46,6 +46,11 @@ class Outcome(msgspec.Struct, gc=False):
     was_started: bool = False
     """Whether a job that is handed back had begun, and so can no longer expire."""
 
+    @property
+    def is_plain_success(self) -> bool:
+        """Whether it can be stored without a look at the job's row."""
+        return self.verdict is Verdict.COMPLETED and self.progress is None
+
 
 class Endings(NamedTuple):
     """Outcomes, sorted by the work that storing them takes."""
@@ -56,7 +61,7 @@ class Endings(NamedTuple):
 
     def add(self, outcome: Outcome) -> None:
         job = outcome.job
-        if outcome.verdict is Verdict.COMPLETED and outcome.progress is None and not job.is_occurrence:
+        if outcome.is_plain_success and not job.is_occurrence:
             self.successes.append((job.id, job.fence, outcome.result))
         else:
             self.others.append(outcome)
@@ -66,32 +71,24 @@ class Endings(NamedTuple):
         return len(self.successes) + len(self.others)
 
 
-async def store_endings(db: Connection, endings: Endings) -> list[JobRow]:
-    """Store outcomes. With ``others`` among them, this needs a transaction, and returns those as they now stand."""
-    settled = await settle(db, endings.others)
+async def store_endings(db: Connection, endings: Endings) -> None:
+    """Store outcomes. With ``others`` among them, this needs a transaction."""
+    if endings.others:
+        await settle(db, endings.others)
     if endings.successes:
         await db.fetch(_complete, rows=endings.successes)
-    return settled
 
 
 async def settle(db: Connection, outcomes: Sequence[Outcome]) -> list[JobRow]:
     """Apply outcomes, and return the jobs that they reached as those now stand."""
-    if not outcomes:
-        return []
-    by_fence = {(each.job.id, each.job.fence): each for each in outcomes}
     names = {each.job.schedule_name for each in outcomes if each.job.is_occurrence and each.job.schedule_name}
     schedules = {each.name: each for each in await occurrences.lock_schedules(db, names)}
-    locked = await job_rows.lock_jobs(db, [each.job.id for each in outcomes])
-    reached = [job for job in locked if (job.id, job.fence) in by_fence and job.finished_at is None]
-    budgets = {each.job.task_name: each.retry_budget for each in outcomes if each.retry_budget}
-    windows = await limits.lock_windows(db, "retries", budgets)
-    now = await db.now()
-
-    for job in reached:
-        is_unwanted = bool(job.cancelled_at) or (job.is_occurrence and job.schedule_name not in schedules)
-        _apply(job, _overrule(by_fence[job.id, job.fence], is_unwanted, windows.get(job.task_name)), now)
-    await job_rows.rewrite(db, reached)
-    await limits.save_windows(db, "retries", windows)
+    reached, now = list[JobRow](), 0
+    if successes := [each for each in outcomes if each.is_plain_success]:
+        reached, now = await _store_successes(db, successes)
+    if rest := [each for each in outcomes if not each.is_plain_success]:
+        rewritten, now = await _store_verdicts(db, rest, schedules)
+        reached += rewritten
 
     of_schedules = [
         (schedules[name], job) for job in reached if job.is_occurrence and (name := job.schedule_name) in schedules
@@ -102,6 +99,35 @@ async def settle(db: Connection, outcomes: Sequence[Outcome]) -> list[JobRow]:
     still_active = [job for _, job in of_schedules if not job.finished_at]
     await occurrences.align(db, [schedule for schedule, _ in of_schedules], still_active, now)
     return reached
+
+
+async def _store_successes(db: Connection, outcomes: list[Outcome]) -> tuple[list[JobRow], int]:
+    """Return the jobs that were reached, and the time if there are any."""
+    rows = await db.fetch(_complete_and_tell, rows=[(each.job.id, each.job.fence, each.result) for each in outcomes])
+    by_fence = {(each.job.id, each.job.fence + 1): each.job for each in outcomes}
+    completed = [
+        msgspec.structs.replace(by_fence[job_id, fence], fence=fence, status="completed", finished_at=now)
+        for job_id, fence, now, _ in rows
+    ]
+    return completed, rows[0][2] if rows else 0
+
+
+async def _store_verdicts(
+    db: Connection, outcomes: list[Outcome], schedules: Container[str]
+) -> tuple[list[JobRow], int]:
+    """Return the jobs that were reached, and the time."""
+    by_fence = {(each.job.id, each.job.fence): each for each in outcomes}
+    locked = await job_rows.lock_jobs(db, [each.job.id for each in outcomes])
+    reached = [job for job in locked if (job.id, job.fence) in by_fence and job.finished_at is None]
+    budgets = {each.job.task_name: each.retry_budget for each in outcomes if each.retry_budget}
+    windows = await limits.lock_windows(db, "retries", budgets)
+    now = await db.now()
+    for job in reached:
+        is_unwanted = bool(job.cancelled_at) or (job.is_occurrence and job.schedule_name not in schedules)
+        _apply(job, _overrule(by_fence[job.id, job.fence], is_unwanted, windows.get(job.task_name)), now)
+    await job_rows.rewrite(db, reached)
+    await limits.save_windows(db, "retries", windows)
+    return reached, now
 
 
 def _overrule(outcome: Outcome, is_unwanted: bool, budget: limits.Window | None) -> Outcome:
@@ -156,6 +182,15 @@ def _add_failure(job: JobRow, failure: Failure) -> None:
 
 @statement
 def _complete(sql: Dialect) -> Any:
+    return _completion(sql)
+
+
+@statement
+def _complete_and_tell(sql: Dialect) -> Any:
+    return _completion(sql).returning(jobs.c.id, jobs.c.fence, jobs.c.finished_at, sql.wake)
+
+
+def _completion(sql: Dialect) -> Any:
     return sql.update_rows(jobs, ("id", "fence"), ["result"]).values(
         status=constant("completed"), fence=jobs.c.fence + constant(1), finished_at=sql.now, error=None, worker_id=None
     )

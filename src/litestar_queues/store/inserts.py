@@ -1,6 +1,7 @@
 """Storing new jobs."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Integer, Text, and_, case, func, select, true
@@ -25,14 +26,20 @@ _PAYLOAD_BYTES_PER_STATEMENT = 32 * 1024 * 1024
 
 async def insert_alike(db: Connection, template: JobTemplate, payloads: list[str]) -> tuple[list[int], int]:
     """Store jobs that differ only in their arguments. Return their ids, in order, and the time."""
+    is_timed, fields = _spread(template)
     if len(payloads) == 1:
-        [(job_id, now, _)] = await db.fetch(_insert_one, payload=payloads[0], **template._asdict())
+        [(job_id, now, _)] = await db.fetch(_insert_one.variant(is_timed), payload=payloads[0], **fields)
         return _left_waiting(db, [job_id]), now
     if is_large(payloads):
         half = len(payloads) // 2
         first, now = await insert_alike(db, template, payloads[:half])
         return first + (await insert_alike(db, template, payloads[half:]))[0], now
-    return _ids_and_time(db, await db.fetch(_insert_alike, payloads=payloads, **template._asdict()))
+    return _ids_and_time(db, await db.fetch(_insert_alike.variant(is_timed), payloads=payloads, **fields))
+
+
+@lru_cache(maxsize=256)
+def _spread(template: JobTemplate) -> tuple[bool, dict[str, Any]]:
+    return bool(template.delay) or template.run_at is not None or template.expires is not None, template._asdict()
 
 
 def is_large(payloads: Sequence[str]) -> bool:
@@ -79,32 +86,32 @@ def _left_waiting(db: Connection, ids: list[int]) -> list[int]:
     return ids
 
 
-def _insert(sql: Dialect, given: Mapping[str, ColumnElement[Any]]) -> Any:
-    due = func.coalesce(given["run_at"], sql.now + given["delay"])
-    columns = {name: value for name, value in given.items() if name in jobs.c} | {
-        "namespace": NAMESPACE,
-        "status": case((due > sql.now, constant("scheduled")), else_=constant("pending")),
-        "created_at": sql.now,
-        "scheduled_at": due,
-        "expires_at": due + given["expires"],
-    }
+def _insert(sql: Dialect, given: Mapping[str, ColumnElement[Any]], is_timed: bool = True) -> Any:
+    columns = {name: value for name, value in given.items() if name in jobs.c}
+    columns |= {"namespace": NAMESPACE, "status": constant("pending"), "created_at": sql.now, "scheduled_at": sql.now}
+    if is_timed:
+        due = func.coalesce(given["run_at"], sql.now + given["delay"])
+        status = case((due > sql.now, constant("scheduled")), else_=constant("pending"))
+        columns |= {"status": status, "scheduled_at": due, "expires_at": due + given["expires"]}
     # Without a WHERE, SQLite would read ON CONFLICT as part of a join.
     return sql.insert(jobs).from_select(list(columns), select(*columns.values()).where(true()), include_defaults=False)
 
 
-def _insert_from_template(sql: Dialect, payload: ColumnElement[str]) -> Any:
+def _insert_from_template(sql: Dialect, payload: ColumnElement[str], is_timed: bool) -> Any:
     given = {name: param(name, kind) for name, kind in _TEMPLATE.items()} | {"payload": payload}
-    return _insert(sql, given)
+    return _insert(sql, given, is_timed)
 
 
 @statement
-def _insert_one(sql: Dialect) -> Any:
-    return _insert_from_template(sql, param("payload", Text)).returning(jobs.c.id, jobs.c.created_at, sql.wake)
+def _insert_one(sql: Dialect, is_timed: bool) -> Any:
+    return _insert_from_template(sql, param("payload", Text), is_timed).returning(
+        jobs.c.id, jobs.c.created_at, sql.wake
+    )
 
 
 @statement
-def _insert_alike(sql: Dialect) -> Any:
-    return sql.returning_ids(_insert_from_template(sql, sql.values("payloads", Text).subquery().c.value))
+def _insert_alike(sql: Dialect, is_timed: bool) -> Any:
+    return sql.returning_ids(_insert_from_template(sql, sql.values("payloads", Text).subquery().c.value, is_timed))
 
 
 @statement

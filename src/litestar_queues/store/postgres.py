@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, Self, TypeAlias, TypeVar
 
@@ -57,39 +57,42 @@ class _PostgresConnection(Connection):
         self.raw = raw
         self.idle_since = 0.0
         self._timeout = timeout
-        self._deadline: float | None = None
-        self._is_watched = False
+        self._request: tuple[float, Sequence[object]] | None = None
+        self._is_watched = self._has_timed_out = False
 
-    async def execute(self, compiled: Compiled, params: dict[str, Any]) -> Rows:
-        args = [params[name] for name in compiled.names]
-        rows = max([0] + [len(each) for each in args if type(each) is list])
-        fetched: Rows = await self.answer(self.raw.fetch(compiled.sql, *args), rows / _SLOWEST_ROWS_PER_SECOND)
-        return fetched
+    def execute(self, compiled: Compiled, params: dict[str, Any]) -> Coroutine[Any, Any, Rows]:
+        args = tuple(map(params.__getitem__, compiled.names))
+        return self.answer(self.raw.fetch(compiled.sql, *args), args)
 
     async def has_table(self, name: str) -> bool:
         return bool(await self.answer(self.raw.fetchval("SELECT to_regclass($1) IS NOT NULL", name)))
 
-    async def answer(self, request: Awaitable[T], extra_time: float = 0) -> T:
+    async def answer(self, request: Awaitable[T], args: Sequence[object] = ()) -> T:
         """Await a request. A server that stays silent is hung up on: asking it to cancel would hang too."""
-        timeout = self._timeout + extra_time
-        self._deadline = deadline = time.monotonic() + timeout
+        self._request = time.monotonic(), args
         if not self._is_watched:
             self._watch()
         try:
             return await request
         except _FAILURES:
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"no answer within {timeout:.0f} seconds") from None
+            if self._has_timed_out:
+                raise TimeoutError(f"no answer within {self._time_allowed(args):.0f} seconds") from None
             raise
         finally:
-            self._deadline = None
+            self._request = None
+
+    def _time_allowed(self, args: Sequence[object]) -> float:
+        rows = max((len(each) for each in args if type(each) is list), default=0)
+        return self._timeout + rows / _SLOWEST_ROWS_PER_SECOND
 
     def _watch(self) -> None:
         """Check on the request in flight each second, which is cheaper than a timer for each."""
-        self._is_watched = self._deadline is not None
-        if self._deadline is None:
+        self._is_watched = self._request is not None
+        if self._request is None:
             return
-        if time.monotonic() >= self._deadline:
+        asked_at, args = self._request
+        if time.monotonic() - asked_at >= self._time_allowed(args):
+            self._has_timed_out = True
             self.raw.terminate()
         else:
             asyncio.get_running_loop().call_later(1, self._watch)

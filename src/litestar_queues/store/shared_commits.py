@@ -120,7 +120,7 @@ class SharedCommits:
 
 async def _insert_plain(db: Connection, new: Sequence[NewJob]) -> list[tuple[int, int]]:
     template = new[0].template
-    if all(job.template is template for job in new):
+    if len(new) == 1 or all(job.template is template for job in new):
         ids, now = await inserts.insert_alike(db, template, [job.payload for job in new])
     else:
         ids, now = await inserts.insert_mixed(db, new)
