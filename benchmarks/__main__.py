@@ -95,7 +95,7 @@ class Comparison:
             return f"failed\n{failure}"
         where = {"store": measurement.store, "workload": letter, "contender": contender.name}
         self.measurements.append(where | {"jobs": jobs, "settings": settings, "figures": figures})
-        return ", ".join(f"{number(value)} {report.UNITS[name]}" for name, value in figures.items())
+        return ", ".join(f"{number(figures[name])} {report.UNITS[name]}" for name in WORKLOADS[letter].figures)
 
 
 def parse_overrides(context, parameter, pairs):

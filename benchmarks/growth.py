@@ -121,22 +121,33 @@ async def capped(bench):
 
 
 async def schedules(bench):
-    """F and G per schedule with 100,000 schedules, against 1,000."""
+    """F and G per schedule with 100,000 schedules, against 1,000. Each is declared by a task of its own."""
+    for letter, function in (("F", workloads.schedule_lateness), ("G", workloads.restart_with_schedules)):
+        async for figure in cost_per_schedule(bench, "ours", letter, function):
+            yield figure
 
-    async def measure(function, count, analyze):
+
+async def registered(bench):
+    """F per schedule with 100,000 run-time schedules of one task, against 1,000."""
+    async for figure in cost_per_schedule(bench, "ours_registered", "F", workloads.schedule_lateness):
+        yield figure
+
+
+async def cost_per_schedule(bench, adapter, letter, function):
+    async def measure(count, analyze):
         url = (await bench.another()).url
-        trial = workloads.Trial("ours", url, SETTINGS["tuned"], count, lead=7 + count / 1_000, analyze=analyze)
-        [milliseconds] = (await workloads.figures_of(await trial.spawn(function))).values()
-        return milliseconds
+        trial = workloads.Trial(adapter, url, SETTINGS["default"], count, lead=3 + count / 2_500, analyze=analyze)
+        return await workloads.figures_of(await trial.spawn(function))
 
     few, many = 1_000, bench.scaled(100_000, least=2_000)
     for analyze in (False, True) if bench.on_postgres else (False,):
         state = f", {'fresh' if analyze else 'no'} statistics" if bench.on_postgres else ""
-        for letter, function in (("F", workloads.schedule_lateness), ("G", workloads.restart_with_schedules)):
-            small, large = await measure(function, few, analyze), await measure(function, many, analyze)
-            yield Figure(f"{letter} with {few:,}{state}", small, "ms")
-            yield Figure(f"{letter} with {many:,}{state}", large, "ms")
-            yield Figure(f"{letter}, cost per schedule{state}", (large / many) / (small / few), "x", at_most=1.5)
+        small_runs = [await measure(few, analyze) for _ in range(REPEATS)]
+        for name, large in (await measure(many, analyze)).items():
+            label, small = f"{letter} {name}{state}", statistics.median(run[name] for run in small_runs)
+            yield Figure(f"{label}, with {few:,}", small, "ms")
+            yield Figure(f"{label}, with {many:,}", large, "ms")
+            yield Figure(f"{label}, cost per schedule", (large / many) / (small / few), "x", at_most=1.5)
 
 
 async def listings(bench):
@@ -231,7 +242,7 @@ async def cold_start(bench):
 if __name__ == "__main__":
     run_suite(
         "growth",
-        [finished, waiting, later, paused, capped, unknown, schedules, listings, idle, memory, cold_start],
+        [finished, waiting, later, paused, capped, unknown, schedules, registered, listings, idle, memory, cold_start],
         autovacuum="off",
         shared_preload_libraries="pg_stat_statements",
     )

@@ -148,7 +148,7 @@ def daily_at(timestamp):
 
 
 async def schedule_lateness(trial):
-    """From the moment all the schedules are due to each task's first line."""
+    """From the moment all the schedules are due to each task's first line, and to the last stored ending."""
     async with trial.queue().connected(install=True):
         pass  # Imports and tables come before the lead starts to run.
     step = 60 if trial.whole_minutes else 1
@@ -164,10 +164,11 @@ async def schedule_lateness(trial):
                 if time.time() > due - 0.5:
                     raise LeadTooShort(f"{trial.lead:g} s was too short to store the schedules and start a worker")
                 await starts.until_ended(queue.count_completed)
+                ended = (time.time() - due) * 1e3
     starts.check_each_ran_once()
     lateness = [started / 1e6 - due * 1e3 for _, started in starts.times]
     check("runs that came early", sum(late < -1 for late in lateness), 0)
-    return {"p99": percentile(lateness, 0.99)}
+    return {"p99": percentile(lateness, 0.99), "ended": ended}
 
 
 async def declare_schedules(trial, install=True):

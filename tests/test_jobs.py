@@ -421,3 +421,21 @@ async def test_jobs_claimed_ahead_go_back_when_work_turns_slow(open_service):
         release.set()
         await until(lambda: len(ran) >= 8000)
     assert sorted(ran) == list(range(8000))
+
+
+@pytest.mark.parametrize("strangers", [3, 1500])
+async def test_a_worker_with_thousands_of_tasks_keeps_the_order_and_leaves_unknown_jobs(open_service, strangers):
+    ran = []
+
+    async def note(number: int):
+        ran.append(number)
+
+    known = [task(f"task_{number}", priority=-(number // 100))(note) for number in range(2500)]
+    service = await open_service(tasks=known)
+    await service.enqueue_many(task("stranger", priority=1)(note), [(-1,)] * strangers)
+    numbers = list(range(0, 2500, 100))
+    for number in reversed(numbers):
+        await service.enqueue(known[number], number)
+    await drain(service, concurrency=1)
+    assert ran == numbers
+    assert await service.count_jobs(status="pending") == strangers

@@ -57,6 +57,12 @@ def upgrade():
     if op.get_bind().dialect.name == "postgresql":
         # Each job leaves two dead rows that claims step over. By default they would pile up to a fifth of the history.
         op.execute("ALTER TABLE litestar_queues_jobs SET (autovacuum_vacuum_scale_factor = 0.02)")
+        # Large values are compressed, and the default method takes longer than all the rest of storing them.
+        has_lz4 = "SELECT 1 FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
+        if op.get_bind().scalar(sa.text(has_lz4)):
+            op.execute(
+                "ALTER TABLE litestar_queues_jobs ALTER payload SET COMPRESSION lz4, ALTER result SET COMPRESSION lz4"
+            )
     index_jobs("ready", "priority DESC", "scheduled_at", "id", where="status = 'pending'")
     index_jobs("lanes", "task_name", "queue", "priority DESC", "scheduled_at", "id", where="status = 'pending'")
     index_jobs("later", "scheduled_at", where="status = 'scheduled'")

@@ -12,14 +12,17 @@ class Queue(Adapter):
         async def noop(number: int) -> None:
             self.on_start(number)
 
-        scheduled = [
-            task(f"scheduled_{position}", cron=daily.cron, timezone=daily.timezone)(self.scheduled_function(position))
-            for position, daily in enumerate(self.schedules)
-        ]
-        config = QueueConfig(queue_backend=self.url, tasks=[noop, *scheduled], worker=WorkerConfig(**self.settings))
+        tasks = [noop, *self.scheduled_tasks()]
+        config = QueueConfig(queue_backend=self.url, tasks=tasks, worker=WorkerConfig(**self.settings))
         self.noop = noop
         async with QueueService(config=config) as self.service:
             yield
+
+    def scheduled_tasks(self):
+        return [
+            task(f"scheduled_{position}", cron=daily.cron, timezone=daily.timezone)(self.scheduled_function(position))
+            for position, daily in enumerate(self.schedules)
+        ]
 
     def working(self):
         return Worker(self.service)

@@ -131,9 +131,7 @@ class QueueService:
     async def enqueue(self, task: str, /, *args: Any, **kwargs: Any) -> TaskResult[Any]: ...
     async def enqueue(self, task: Task[..., Any] | str, /, *args: Any, **kwargs: Any) -> TaskResult[Any]:
         """Store a job. On return it is on disk, or part of the transaction of ``using(session=)``."""
-        task = self.tasks.resolve(task)
-        if self._platform:
-            self._platform.check([task])
+        task = self._resolve(task)
         job = NewJob(task.template, task.signature.encode(args, kwargs), task.key)
         if task.session is not None:
             return (await self._insert_all(task, [job.payload], task.session))[0]
@@ -150,9 +148,7 @@ class QueueService:
         session: "AsyncSession | Session | None" = None,
     ) -> Sequence[TaskResult[Any]]:
         """Store a job for each tuple of arguments: all of them, or none."""
-        task = self.tasks.resolve(task)
-        if self._platform:
-            self._platform.check([task])
+        task = self._resolve(task)
         payloads = task.signature.encode_many(calls)
         if task.key is not None and len(payloads) > 1:
             raise ConfigurationError(
@@ -276,9 +272,7 @@ class QueueService:
         session: "AsyncSession | Session | None" = None,
     ) -> list[ScheduleInfo]:
         """Register many schedules of one task, by name, in one transaction."""
-        task = self.tasks.resolve(task)
-        if self._platform:
-            self._platform.check([task])
+        task = self._resolve(task)
         if task.key is not None or task.template.delay or task.template.run_at is not None:
             raise ConfigurationError("A schedule sets its jobs' key and time. Leave key=, delay= and run_at= out.")
         definitions = [
@@ -325,6 +319,13 @@ class QueueService:
             raise ConfigurationError(f"A backfill's end ({end}) must not be before its start ({start}).")
         stored = await self._on_schedule(lambda db, name: catalog.backfill(db, name, first, last), name)
         return [self._result_of(*each) for each in stored]
+
+    def _resolve(self, task: Task[..., Any] | str) -> Task[..., Any]:
+        """Return the task to enqueue, if the execution back end can run it."""
+        task = self.tasks.resolve(task)
+        if self._platform:
+            self._platform.check([task])
+        return task
 
     def _result_of(self, row: JobRow, now: int) -> TaskResult[Any]:
         return TaskResult(self, row.id, self.record_of(row, now))

@@ -112,6 +112,18 @@ async def test_an_occurrence_that_is_deleted_with_sql_comes_back(url, open_servi
     assert restored.scheduled_for == deleted.scheduled_for
 
 
+@pytest.mark.parametrize("status", ["completed", "failed", "cancelled", "expired"])
+async def test_a_schedule_goes_on_after_its_occurrence_is_ended_with_sql(url, open_service, status):
+    Probe(interval=HOUR)
+    service = await open_service()
+    [ended] = await service.initialize_schedules()
+    run_sql(url, f"UPDATE {JOBS} SET status = '{status}'")
+    move_clock(service, HOUR + MINUTE)
+    await QueueMaintenanceService(service).run(["schedules"])
+    assert (await occurrence(service)).scheduled_for == ended.scheduled_for + timedelta(hours=1)
+    assert ((await service.get_job(ended.id)).status, count_active(url)) == (status, 1)
+
+
 async def test_eight_processes_that_start_at_once_share_one_schema_and_one_occurrence(url, fleet):
     tasks = {"tick": {"interval": 0.5, "catch_up": "all"}, "held": HOURLY_FROM_NOW | {"args": ["gate"]}}
 

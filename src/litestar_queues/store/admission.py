@@ -62,6 +62,8 @@ class Gate:
 
     def split(self, taken: list[JobRow]) -> tuple[list[JobRow], list[Outcome]]:
         """Return the jobs to run, and the outcomes of those to drop."""
+        if not self._dropped:
+            return taken, []
         dropped = [
             Outcome(
                 job,

@@ -9,9 +9,9 @@ from sqlalchemy import ColumnElement, FromClause, Select, Text, and_, or_, selec
 
 from litestar_queues.records import JobRow
 from litestar_queues.store.endings import Outcome
-from litestar_queues.store.job_rows import COLUMNS, has_status
-from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
-from litestar_queues.store.tables import jobs, paused_queues
+from litestar_queues.store.job_rows import COLUMNS, has_status, is_paused
+from litestar_queues.store.statements import Dialect, as_filter, constant, param, statement
+from litestar_queues.store.tables import jobs
 from litestar_queues.tasks.options import Limits
 
 _CLAIMED_COLUMNS = COLUMNS[: JobRow.__struct_fields__.index("status")]
@@ -32,9 +32,13 @@ class Claimant:
         return {name: each for name, each in self.tasks.items() if each.restrict_starts}
 
     @cached_property
+    def queue_params(self) -> dict[str, Any]:
+        return {"queues": list(self.queues or ()), "queue_count": len(self.queues or ())}
+
+    @cached_property
     def params(self) -> dict[str, Any]:
-        names = {"tasks": list(self.tasks), "limited": list(self.limited), "queues": list(self.queues or ())}
-        return {"worker": self.id, "lease": self.lease, "queue_count": len(self.queues or ()), **names}
+        names = {"tasks": list(self.tasks), "limited": list(self.limited)}
+        return {"worker": self.id, "lease": self.lease, **names, **self.queue_params}
 
     def narrowed_to(self, task_names: Iterable[str]) -> Self:
         return replace(self, tasks={name: self.tasks[name] for name in task_names if name in self.tasks})
@@ -65,13 +69,12 @@ def rank(job: JobRow) -> tuple[int, int, int]:
 
 
 def is_served(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
-    return as_filter(
-        and_(
-            table.c.task_name.in_(sql.values("tasks", Text)),
-            or_(param("queue_count") == constant(0), table.c.queue.in_(sql.values("queues", Text))),
-            table.c.queue.not_in(select(paused_queues.c.queue).where(in_namespace(paused_queues))),
-        )
-    )
+    return and_(as_filter(table.c.task_name.in_(sql.values("tasks", Text))), in_served_queue(sql, table))
+
+
+def in_served_queue(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
+    is_named = or_(param("queue_count") == constant(0), table.c.queue.in_(sql.values("queues", Text)))
+    return as_filter(and_(is_named, ~is_paused(table)))
 
 
 def is_limited(sql: Dialect, table: FromClause) -> ColumnElement[bool]:

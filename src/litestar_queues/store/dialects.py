@@ -46,6 +46,13 @@ class PostgresDialect(Dialect):
         # A plain equality lets a plan that was made while the table was tiny walk all of it, once per row.
         return column == any_(postgresql.array([value]))
 
+    def pinned(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
+        # Given an equality, the planner drops the column from the order, and may then walk all of some other index.
+        return column.between(value, value)
+
+    def comma_separated(self, text: ColumnElement[str]) -> ColumnElement[str]:
+        return func.string_agg(text, constant(","))
+
     def returning_ids(self, insert: Any) -> Any:
         new = insert.returning(insert.table.c.id).cte("new")
         return select(func.array_agg(new.c.id), self.now, self.wake)
@@ -89,6 +96,11 @@ class SqliteDialect(Dialect):
 
     def looked_up(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
         return column == value
+
+    pinned = looked_up
+
+    def comma_separated(self, text: ColumnElement[str]) -> ColumnElement[str]:
+        return func.group_concat(text)
 
     def returning_ids(self, insert: Any) -> Any:
         return insert.returning(insert.table.c.id, self.now)

@@ -23,11 +23,11 @@ from sqlalchemy import (
 
 from litestar_queues.records import JobRow
 from litestar_queues.store.database import Connection
-from litestar_queues.store.job_rows import COLUMNS, has_id, has_status
+from litestar_queues.store.job_rows import COLUMNS, has_id, has_status, is_paused
 from litestar_queues.store.lanes import in_lane
 from litestar_queues.store.processes import is_lost
 from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
-from litestar_queues.store.tables import jobs, paused_queues
+from litestar_queues.store.tables import jobs
 from litestar_queues.values import SECOND
 
 # For this long, a reserved dispatch is taken to be on its way and is left alone.
@@ -111,8 +111,8 @@ async def find_next_in_line(db: Connection, job: JobRow) -> list[int]:
 
 
 async def look_at(db: Connection, job_id: int, lease: int) -> Sighting | None:
-    for *row, now, is_paused, lost, name in await db.fetch(_select_sighting, ids=[job_id], lease=lease):
-        return Sighting(JobRow(*row), now, bool(is_paused), bool(lost), is_execution(name))
+    for *row, now, paused, lost, name in await db.fetch(_select_sighting, ids=[job_id], lease=lease):
+        return Sighting(JobRow(*row), now, bool(paused), bool(lost), is_execution(name))
     return None
 
 
@@ -122,12 +122,8 @@ async def release_queue(db: Connection, queue: str) -> None:
         db.left_waiting += [job_id for (job_id,) in await db.fetch(_forget_dispatches, queue=queue)]
 
 
-def _is_paused(table: FromClause) -> ColumnElement[bool]:
-    return table.c.queue.in_(select(paused_queues.c.queue).where(in_namespace(paused_queues)))
-
-
 def _is_parked(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
-    return and_(table.c.scheduled_at <= sql.now, _is_paused(table))
+    return and_(table.c.scheduled_at <= sql.now, is_paused(table))
 
 
 def _is_doubtful(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
@@ -200,7 +196,7 @@ def _select_next_in_line(sql: Dialect) -> Any:
 
 @statement
 def _select_sighting(sql: Dialect) -> Any:
-    return select(*COLUMNS, sql.now, _is_paused(jobs), is_lost(sql), _CURRENT_NAME).where(has_id(sql))
+    return select(*COLUMNS, sql.now, is_paused(jobs), is_lost(sql), _CURRENT_NAME).where(has_id(sql))
 
 
 @statement

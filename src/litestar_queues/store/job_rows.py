@@ -9,7 +9,7 @@ from sqlalchemy import BigInteger, ColumnElement, FromClause, Text, and_, select
 from litestar_queues.records import JobRow
 from litestar_queues.store.database import Connection, Rows
 from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, statement
-from litestar_queues.store.tables import jobs
+from litestar_queues.store.tables import jobs, paused_queues
 
 COLUMNS = [jobs.c[name] for name in JobRow.__struct_fields__]
 _UNCHANGING = {"task_name", "created_at", "payload", "metadata", "schedule_name"}
@@ -19,6 +19,10 @@ _changing_fields = attrgetter(*_CHANGING)
 
 def has_status(status: str, table: FromClause = jobs) -> ColumnElement[bool]:
     return and_(in_namespace(table), table.c.status == constant(str(status)))
+
+
+def is_paused(table: FromClause) -> ColumnElement[bool]:
+    return table.c.queue.in_(select(paused_queues.c.queue).where(in_namespace(paused_queues)))
 
 
 def has_id(sql: Dialect) -> ColumnElement[bool]:

@@ -12,7 +12,6 @@ from sqlalchemy.sql.expression import literal_column
 
 from litestar_queues.reports import Count
 from litestar_queues.store.database import Connection
-from litestar_queues.store.dialects import POSTGRES
 from litestar_queues.store.job_rows import has_status
 from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.tables import UNFILED, jobs
@@ -75,17 +74,9 @@ def last_in_lane(sql: Dialect, lanes: FromClause, pending: bool) -> Select[Any]:
     return ids.order_by(job.queue.desc(), *order).correlate(lanes)
 
 
-def pinned(sql: Dialect, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
-    """``column = value``, in a query ordered by that column first.
-
-    Given an equality, PostgreSQL drops the column from the order, and may then walk the whole of some other index.
-    """
-    return column.between(value, value) if sql is POSTGRES else column == value
-
-
 def _same(sql: Dialect, table: FromClause, other: FromClause, names: Sequence[str]) -> list[ColumnElement[bool]]:
     return [
-        pinned(sql, table.c[name], other.c[name]) if name == "queue" else table.c[name] == other.c[name]
+        sql.pinned(table.c[name], other.c[name]) if name == "queue" else table.c[name] == other.c[name]
         for name in names
     ]
 
@@ -113,7 +104,7 @@ def in_order(table: FromClause) -> tuple[ColumnElement[Any], ...]:
 def in_lane(sql: Dialect, task_name: ColumnElement[str], queue: ColumnElement[str]) -> Select[Any]:
     """The ids of one pending lane's jobs, in order."""
     other = jobs.alias("other")
-    is_in_lane = and_(has_status("pending", other), other.c.task_name == task_name, pinned(sql, other.c.queue, queue))
+    is_in_lane = and_(has_status("pending", other), other.c.task_name == task_name, sql.pinned(other.c.queue, queue))
     return select(other.c.id).where(is_in_lane).order_by(other.c.queue, *in_order(other))
 
 

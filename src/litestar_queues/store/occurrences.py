@@ -9,7 +9,7 @@ import msgspec
 from sqlalchemy import ColumnElement, FromClause, Text, and_, func, select
 
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.records import JobRow, NewJob
+from litestar_queues.records import ENDINGS, JobRow, NewJob
 from litestar_queues.schedules.config import Grid
 from litestar_queues.store import inserts, job_rows
 from litestar_queues.store.database import Connection
@@ -130,6 +130,10 @@ async def repair(db: Connection, names: list[str]) -> list[str]:
 
 def _revise(job: JobRow, schedule: ScheduleRow, now: int) -> bool:
     """Change a waiting occurrence as its schedule demands, and say whether it changed."""
+    if job.status in ENDINGS:  # Someone set the status with SQL, and left the rest undone.
+        job.finished_at = now
+        schedule.note_ending(job)
+        return True
     if not schedule.enabled or job.metadata != schedule.job_template.metadata:
         reason = "changed" if schedule.enabled else "paused" if schedule.exists else "removed"
         job.status, job.finished_at, job.error = "cancelled", now, f"The schedule was {reason}."
@@ -188,5 +192,7 @@ def _select_vacant(sql: Dialect) -> Any:
     is_occurrence = and_(jobs.c.key > constant(OCCURRENCE_PREFIX), jobs.c.key < constant(past_prefix))
     name = func.substr(jobs.c.key, constant(len(OCCURRENCE_PREFIX) + 1))
     occupied = select(name).where(in_namespace(jobs), is_occurrence, jobs.c.finished_at.is_(None))
-    vacant = enabled.except_(occupied).subquery()
+    status = select(jobs.c.status).where(is_its_occurrence(jobs)).scalar_subquery()
+    ended_by_hand = enabled.where(schedules.c.slot <= sql.now, status.in_([constant(each.value) for each in ENDINGS]))
+    vacant = select(enabled.except_(occupied).subquery()).union(ended_by_hand).subquery()
     return select(vacant.c.name).order_by(vacant.c.name).limit(param("limit"))

@@ -9,7 +9,7 @@ from sqlalchemy import Text, func, or_, select, true
 
 from litestar_queues.records import JobStatus
 from litestar_queues.reports import Run, ScheduleView
-from litestar_queues.store import catalog, lanes
+from litestar_queues.store import catalog
 from litestar_queues.store.database import Connection
 from litestar_queues.store.occurrences import EXISTS, with_occurrences
 from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
@@ -61,7 +61,7 @@ def _select_names(sql: Dialect, state: str) -> Any:
 @statement
 def _select_runs(sql: Dialect, occurrences: bool) -> Any:
     given, other = sql.rows(name=Text), jobs.alias("other")
-    its_own = select(other.c.id).where(in_namespace(other), lanes.pinned(sql, other.c.schedule_name, given.c.name))
+    its_own = select(other.c.id).where(in_namespace(other), sql.pinned(other.c.schedule_name, given.c.name))
     if occurrences:
         its_own = its_own.where(as_filter(other.c.key == constant(OCCURRENCE_PREFIX).concat(given.c.name)))
     newest = its_own.order_by(other.c.schedule_name.desc(), other.c.id.desc()).limit(param("limit")).correlate(given)

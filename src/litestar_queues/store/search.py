@@ -12,7 +12,6 @@ from sqlalchemy import ColumnElement, Text, and_, cast, func, or_, select, true,
 from litestar_queues.records import ENDINGS, JobStatus
 from litestar_queues.store import lanes
 from litestar_queues.store.database import Connection
-from litestar_queues.store.dialects import POSTGRES
 from litestar_queues.store.job_rows import has_status
 from litestar_queues.store.lanes import Lane
 from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
@@ -144,7 +143,7 @@ def _newest_first(sql: Dialect, of_schedule: bool) -> Any:
     ids = select(jobs.c.id).where(jobs.c.id < param("before"))
     if of_schedule:
         name = jobs.c.schedule_name
-        ids = ids.where(in_namespace(jobs), lanes.pinned(sql, name, param("schedule_name", Text))).order_by(name.desc())
+        ids = ids.where(in_namespace(jobs), sql.pinned(name, param("schedule_name", Text))).order_by(name.desc())
     return ids.order_by(jobs.c.id.desc())
 
 
@@ -214,5 +213,5 @@ def _select_in_lanes(sql: Dialect, pending: bool, by_id: bool, status: str | Non
     if by_id:
         ids = ids.where(jobs.c.id > param("above")).order_by(None).order_by((jobs.c.id + constant(0)).desc())
     page = ids.limit(param("limit")).subquery()
-    joined = (func.string_agg if sql is POSTGRES else func.group_concat)(cast(page.c.id, Text), constant(","))
+    joined = sql.comma_separated(cast(page.c.id, Text))
     return select(select(joined).scalar_subquery()).select_from(given)

@@ -85,6 +85,14 @@ class Dialect(ABC):
     def looked_up(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
         """``column = value`` in a join, where the column's table must be probed by index and never scanned."""
 
+    @abstractmethod
+    def pinned(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
+        """``column = value``, in a query that is ordered by that column first."""
+
+    @abstractmethod
+    def comma_separated(self, text: ColumnElement[str]) -> ColumnElement[str]:
+        """An aggregate of all rows' values."""
+
     def update_rows(self, table: Table, match: Sequence[str], changes: Sequence[str]) -> Update:
         """An UPDATE from the parameter ``rows``, whose tuples hold the columns to match and then those to change."""
         given = self.rows(**types_of(table, [*match, *changes]))
