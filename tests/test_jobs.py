@@ -439,3 +439,31 @@ async def test_a_worker_with_thousands_of_tasks_keeps_the_order_and_leaves_unkno
     await drain(service, concurrency=1)
     assert ran == numbers
     assert await service.count_jobs(status="pending") == strangers
+
+
+@pytest.mark.parametrize("reports_progress", [False, True])
+async def test_results_that_are_too_large_for_one_statement_are_all_stored(open_service, reports_progress):
+    together = asyncio.Barrier(5)
+
+    @task
+    async def export(number: int) -> str:
+        if reports_progress:
+            current_job().report_progress(1)
+        await together.wait()
+        return str(number) * 3_000_000
+
+    service = await open_service()
+    jobs = await service.enqueue_many(export, [(number,) for number in range(5)])
+    await drain(service)
+    for number, job in enumerate(jobs):
+        assert (await job.refresh()).result == str(number) * 3_000_000
+
+
+async def test_schedules_that_are_too_large_for_one_statement_each_get_their_occurrence(open_service):
+    @task
+    async def report(text: str): ...
+
+    service = await open_service()
+    texts = {name: name * 3_000_000 for name in "abcd"}
+    await service.register_schedules(report, {name: {"interval": 60, "args": [text]} for name, text in texts.items()})
+    assert {job.schedule_name: job.args[0] for job in await service.list_jobs()} == texts

@@ -53,6 +53,25 @@ async def round_trips(cloud):
         cloud.database_url = direct
 
 
+async def callbacks(cloud, service):
+    async def send(requests, expect):
+        for request in requests:
+            assert (await cloud.client.request(**request)).status_code == expect
+
+    await service.enqueue_many(note, [()] * 1200)
+    requests = [cloud.google.request_for(each) for each in cloud.google.waiting()]
+    cloud.google.tasks.clear()
+    for label, some, expect in (
+        ("A refused callback", [each | {"headers": {"Authorization": "Bearer x"}} for each in requests[:200]], 401),
+        ("A callback", requests[:200], 204),
+    ):
+        times = sorted([await seconds_for(send([each], expect)) * 1000 for each in some])
+        print(f"{label}: median {statistics.median(times):.1f} ms, p99 {times[-3]:.1f} ms")
+    took = await seconds_for(asyncio.gather(*(send(requests[200 + lane :: 10], 204) for lane in range(10))))
+    print(f"Callbacks, 10 at a time: {1000 / took:.0f} a second")
+    assert await service.count_jobs(status="pending") == 0
+
+
 async def bulk_enqueue(cloud, service):
     for cloud.google.latency in (0.02, 0.1, 0):
         took = await seconds_for(service.enqueue_many(note.using(delay=86_400), [()] * 2000))
@@ -79,6 +98,7 @@ async def main():
             await round_trips(cloud)
             cloud.backend, cloud.settings = {}, {}
             async with cloud.warm() as service:
+                await callbacks(cloud, service)
                 await bulk_enqueue(cloud, service)
                 await idle_maintenance(cloud, service, cluster)
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum, auto
+from itertools import chain
+from operator import length_hint
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
 
 from sqlalchemy import Text, select
@@ -21,6 +23,13 @@ T = TypeVar("T")
 Rows: TypeAlias = Sequence[Sequence[Any]]
 Operation: TypeAlias = Callable[Concatenate["Connection", P], Coroutine[Any, Any, T]]
 Work: TypeAlias = Callable[["Connection"], Coroutine[Any, Any, T]]
+
+# Both databases refuse a parameter near a gigabyte, and slow down long before.
+TEXT_PER_STATEMENT = 8 * 1024 * 1024
+
+
+def text_size(rows: Rows) -> int:
+    return sum(map(length_hint, chain.from_iterable(rows)))
 
 
 @dataclass
@@ -53,11 +62,19 @@ class Connection(ABC):
         self.scope = scope
 
     def fetch(self, query: Statement, /, **params: Any) -> Coroutine[Any, Any, Rows]:
+        """Run a statement. The parameter ``rows`` is a batch, which goes in parts if it holds much text."""
+        if "rows" in params and len(rows := params["rows"]) > 1 and text_size(rows) > TEXT_PER_STATEMENT:
+            return self._fetch_in_halves(query, **params)
         params["namespace"] = self.scope.namespace
         self.dialect.bind(params, self.scope.clock_offset)
         compiled = query.compile(self.dialect)
         params.update(compiled.defaults)
         return self.execute(compiled, params)
+
+    async def _fetch_in_halves(self, query: Statement, rows: Rows, **params: Any) -> Rows:
+        half = len(rows) // 2
+        first = await self.fetch(query, rows=rows[:half], **params)
+        return [*first, *await self.fetch(query, rows=rows[half:], **params)]
 
     async def now(self) -> int:
         return int((await self.fetch(_read_clock))[0][0])

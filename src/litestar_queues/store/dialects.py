@@ -58,7 +58,7 @@ class PostgresDialect(Dialect):
         return select(func.array_agg(new.c.id), self.now, self.wake)
 
     def read_ids(self, rows: Sequence[Sequence[Any]]) -> tuple[list[int], int]:
-        return rows[0][0], rows[0][1]
+        return [job_id for row in rows for job_id in row[0]], rows[0][1]
 
     def lock(self, name: ColumnElement[str]) -> ColumnElement[Any]:
         return func.pg_advisory_xact_lock(func.hashtext(constant(WAKE_CHANNEL)), func.hashtext(name))

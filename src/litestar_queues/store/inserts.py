@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import BigInteger, ColumnElement, Integer, Text, and_, case, func, select, true
 
 from litestar_queues.records import JobRow, NewJob
-from litestar_queues.store.database import Connection, Rows
+from litestar_queues.store.database import TEXT_PER_STATEMENT, Connection, Rows
 from litestar_queues.store.job_rows import COLUMNS, get_active
 from litestar_queues.store.statements import NAMESPACE, ColumnType, Dialect, constant, param, statement
 from litestar_queues.store.tables import jobs
@@ -21,7 +21,6 @@ _TEMPLATE: dict[str, ColumnType] = dict(
     )
 )
 _REST: dict[str, ColumnType] = dict(zip(NewJob._fields[1:], (Text, Text, Text, BigInteger), strict=True))
-_PAYLOAD_BYTES_PER_STATEMENT = 32 * 1024 * 1024
 
 
 async def insert_alike(db: Connection, template: JobTemplate, payloads: list[str]) -> tuple[list[int], int]:
@@ -44,7 +43,7 @@ def _spread(template: JobTemplate) -> tuple[bool, dict[str, Any]]:
 
 def is_large(payloads: Sequence[str]) -> bool:
     """Whether these take more than one statement, and so need a transaction."""
-    return sum(map(len, payloads)) > _PAYLOAD_BYTES_PER_STATEMENT
+    return sum(map(len, payloads)) > TEXT_PER_STATEMENT
 
 
 async def insert_mixed(db: Connection, new: Sequence[NewJob]) -> tuple[list[int], int]:

@@ -2,20 +2,21 @@
 
 import asyncio
 import time
+from bisect import bisect
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
+from itertools import accumulate
 from typing import Generic, TypeVar
 
 from litestar_queues.errors import StoreBusyError
 from litestar_queues.records import JobRow, NewJob
 from litestar_queues.store import inserts
-from litestar_queues.store.database import Access, Connection, Database
+from litestar_queues.store.database import TEXT_PER_STATEMENT, Access, Connection, Database
 from litestar_queues.store.sqlite import SqliteDatabase
 
 T = TypeVar("T")
 
 _MOST_JOBS = 2000
-_MOST_BYTES = 8 * 1024 * 1024
 _KEY_PATIENCE = 30.0
 
 
@@ -74,11 +75,9 @@ class _Line(Generic[T]):
             self.writing, self._is_busy = None, False
 
     def _next_batch(self) -> list[tuple[NewJob, "asyncio.Future[T]"]]:
-        count = size = 0
-        for job, _ in self._waiting[:_MOST_JOBS]:
-            count += 1
-            if (size := size + len(job.payload)) > _MOST_BYTES:
-                break
+        """Take as many as one statement stores."""
+        sizes = accumulate(len(job.payload) + len(job.template.metadata or "") for job, _ in self._waiting[:_MOST_JOBS])
+        count = bisect(list(sizes), TEXT_PER_STATEMENT // 2) or 1
         batch, self._waiting = self._waiting[:count], self._waiting[count:]
         self._last_had_company = count > 1
         return batch

@@ -4,9 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from litestar_queues.store.database import TEXT_PER_STATEMENT, text_size
 from litestar_queues.store.endings import Endings
 
 T = TypeVar("T")
+
+_LARGE_BATCH = 700
 
 
 class Outcomes:
@@ -19,6 +22,12 @@ class Outcomes:
     @property
     def are_stored(self) -> bool:
         return not (self.unsent.size or self._in_flight.size)
+
+    @property
+    def fill_a_batch(self) -> bool:
+        successes, others = self.unsent
+        text = text_size(successes) + sum(len(each.result or "") for each in others)
+        return self.unsent.size >= _LARGE_BATCH or text >= TEXT_PER_STATEMENT // 2
 
     @property
     def is_sending(self) -> bool:

@@ -30,7 +30,6 @@ logger = logging.getLogger(__name__)
 
 _BUSY_SURVEY_INTERVAL = 0.1
 _PROGRESS_INTERVAL = 0.25
-_LARGE_BATCH = 700
 # Jobs that show but cannot be taken are being claimed by another worker.
 _CONTENDED_PAUSE = 0.02
 _LONGEST_ERROR_PAUSE = 1.0
@@ -84,6 +83,7 @@ class Pump:
                     logger.error("The worker will keep trying. %s", error, exc_info=not isinstance(error, StoreError))
                 self._doubt_until = monotonic() + _DOUBT_SECONDS
                 self._claim_at, self._survey_at, self._has_backlog = 0.0, 0.0, False
+                self.slots.forget_pace()  # The claim may have failed because it was too large.
                 await asyncio.sleep(pause := min(2 * pause or 0.05, _LONGEST_ERROR_PAUSE))
                 continue
             if pause:
@@ -139,7 +139,7 @@ class Pump:
             await self._take(await outcomes.send(partial(self._trade, demand=demand)), demand)
             return
         # While quick jobs pour in, outcomes go in large batches beside the claims, and the database does both at once.
-        if outcomes.unsent.size >= _LARGE_BATCH:
+        if outcomes.fill_a_batch:
             await outcomes.send_aside(self._trade)
         await self._take(await self._trade(Endings([], []), demand), demand)
 

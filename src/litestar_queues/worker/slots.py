@@ -85,6 +85,10 @@ class Slots:
         if self.unstarted:
             self._hand_back_timer = self._loop.call_later(_HAND_BACK_AFTER, self._hand_back_unstarted)
 
+    def forget_pace(self) -> None:
+        """Claim only for free slots, until jobs prove quick again."""
+        self._finished_since_claim = self._next_batch = 0
+
     def start_suspect(self) -> None:
         """Start a job that may kill this worker, once nothing else would be lost with it or it has waited a lease."""
         if self._suspect is None or self._suspect_waits_until is None or self.unstarted or not self.outcomes.are_stored:
@@ -109,7 +113,7 @@ class Slots:
         self._hand_back_unstarted()
 
     def _hand_back_unstarted(self) -> None:
-        self._finished_since_claim = 0
+        self.forget_pace()
         while self.unstarted:
             self.hand_back(self.unstarted.popleft())
             self._on_change()
