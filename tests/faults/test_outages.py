@@ -27,21 +27,22 @@ def impatient(monkeypatch):
 async def outlast(url, outage):
     """Take two workers through an outage of two leases, with a job finishing, one running and a schedule due."""
     probes = finishing, long, tick = Probe("finishing", held=True), Probe("long", held=True), Probe(interval=0.3)
+    lease = 2 * LEASE  # Well above the second that a renewal waits for a silent server.
     async with (
-        service_on(url, *probes) as owner,
-        service_on(url, *probes) as rival,
+        service_on(url, *probes, lease=lease) as owner,
+        service_on(url, *probes, lease=lease) as rival,
         Worker(owner),
     ):
         jobs = [await owner.enqueue(each.task) for each in (finishing, long)]
         await asyncio.gather(finishing.started(), long.started(), tick.started())
         async with Worker(rival):
-            await asyncio.sleep(LEASE / 2)  # Until then, a new worker takes nobody's jobs anyway.
+            await asyncio.sleep(lease / 2)  # Until then, a new worker takes nobody's jobs anyway.
             await outage(True)
             finishing.gate.set()
-            await asyncio.sleep(2 * LEASE)
+            await asyncio.sleep(2 * lease)
             await outage(False)
             # A process that never saw the outage must not take the lapsed leases either.
-            async with service_on(url, lease=2 * LEASE) as newcomer:
+            async with service_on(url, lease=2 * lease) as newcomer:
                 await QueueMaintenanceService(newcomer).run(["stale"])
 
             assert (await jobs[0].wait(timeout=30)).status == "completed"

@@ -16,6 +16,7 @@ from litestar_queues.values import micros
 logger = logging.getLogger(__name__)
 
 _RENEWALS_PER_LEASE = 4
+_RETRY_INTERVAL = 0.5
 _FAREWELL_TIMEOUT = 1.0
 
 
@@ -96,8 +97,10 @@ class Presence:
             pause = self._interval
             while True:
                 await asyncio.sleep(pause)
+                # A try that ran out of time is followed at once: others wait only so long after an outage.
+                retry_at = time.monotonic() + min(self._interval, _RETRY_INTERVAL)
                 async with self._writing:
-                    pause = self._interval if await self._renew(twin) else min(self._interval, 0.5)
+                    pause = self._interval if await self._renew(twin) else retry_at - time.monotonic()
         finally:
             if twin is not self._database:
                 await twin.close()
