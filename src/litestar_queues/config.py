@@ -84,6 +84,20 @@ class RetentionConfig:
         }
 
 
+_OFF_BY_DEFAULT: dict[str, type] = {
+    "endpoints": EndpointConfig,
+    "dashboard": DashboardConfig,
+    "metrics": MetricsConfig,
+    "tracing": TracingConfig,
+}
+_KINDS = _OFF_BY_DEFAULT | {
+    "worker": WorkerConfig,
+    "retention": RetentionConfig,
+    "initialize_schedules": bool,
+    "auto_migrate": bool,
+}
+
+
 @dataclass(kw_only=True)
 class QueueConfig:
     """The settings of a queue. The defaults are a whole, durable deployment on one machine.
@@ -126,13 +140,10 @@ class QueueConfig:
                 "execution_backend must be 'local', a CloudTasksConfig or a CloudRunJobsConfig, "
                 f"not {values.brief(self.execution_backend)}."
             )
-        if not isinstance(self.endpoints, EndpointConfig | None):
-            raise ConfigurationError(f"endpoints must be an EndpointConfig, not a {type(self.endpoints).__name__}.")
-        if not isinstance(self.dashboard, DashboardConfig | None):
-            raise ConfigurationError(f"dashboard must be a DashboardConfig, not a {type(self.dashboard).__name__}.")
-        for option, feature in {"metrics": MetricsConfig, "tracing": TracingConfig}.items():
-            if (given := getattr(self, option)) is not None and not isinstance(given, feature):
-                raise ConfigurationError(f"{option} must be a {feature.__name__}, not a {type(given).__name__}.")
+        for option, kind in _KINDS.items():
+            given = getattr(self, option)
+            if not (isinstance(given, kind) or (given is None and option in _OFF_BY_DEFAULT)):
+                raise ConfigurationError(f"{option} must be of type {kind.__name__}, not {type(given).__name__}.")
         self.hooks = check_hooks(self.hooks)
         if self.endpoints and isinstance(self.cloud, CloudTasksConfig):
             self.cloud.check_endpoints(self.endpoints)
@@ -140,15 +151,6 @@ class QueueConfig:
             self.tasks = [self.tasks]
         if not isinstance(self.tasks, Collection | None):
             raise ConfigurationError(f"tasks must list tasks, modules or their names, not {values.brief(self.tasks)}.")
-        kinds = {
-            "worker": WorkerConfig,
-            "retention": RetentionConfig,
-            "initialize_schedules": bool,
-            "auto_migrate": bool,
-        }
-        for option, kind in kinds.items():
-            if not isinstance(given := getattr(self, option), kind):
-                raise ConfigurationError(f"{option} must be a {kind.__name__}, not {values.brief(given)}.")
 
     @property
     def cloud(self) -> CloudTasksConfig | CloudRunJobsConfig | None:

@@ -65,7 +65,7 @@ def test_settings_are_read_as_people_write_them():
     assert DashboardConfig(guards=print, path=" admin/queues/ ") == DashboardConfig(
         guards=[print], path="/admin/queues"
     )
-    with pytest.raises(ConfigurationError, match="must be a DashboardConfig"):
+    with pytest.raises(ConfigurationError, match="must be of type DashboardConfig"):
         QueueConfig(dashboard=True)
 
 

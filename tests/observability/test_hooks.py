@@ -188,7 +188,7 @@ def test_a_hook_that_cannot_work_is_refused_at_once():
         QueueConfig(hooks=[undecorated])
     with pytest.raises(ConfigurationError, match="list of functions"):
         QueueConfig(hooks=["sentry"])
-    with pytest.raises(ConfigurationError, match="must be a MetricsConfig"):
+    with pytest.raises(ConfigurationError, match="must be of type MetricsConfig"):
         QueueConfig(metrics=True)
 
 

@@ -14,7 +14,7 @@ from litestar_queues.schedules.config import Grid
 from litestar_queues.store import controls, processes, symptoms
 from litestar_queues.store.database import Connection
 from litestar_queues.store.store import Store
-from litestar_queues.store.symptoms import Lane
+from litestar_queues.store.symptoms import DueLane
 from litestar_queues.tasks.options import Limits
 from litestar_queues.tasks.registry import TaskRegistry
 
@@ -104,7 +104,7 @@ class _Checkup:
             ProblemKind.SCHEDULE_FAILING: await self._failing(db),
         }
 
-    def _unserved(self, lanes: list[Lane], workers: list[tuple[WorkerInfo, set[str]]]) -> Iterator[tuple[str, str]]:
+    def _unserved(self, lanes: list[DueLane], workers: list[tuple[WorkerInfo, set[str]]]) -> Iterator[tuple[str, str]]:
         for task_name, queue, *_ in lanes:
             serving = [tasks for worker, tasks in workers if worker.queues is None or queue in worker.queues]
             if not serving:
@@ -117,7 +117,7 @@ class _Checkup:
                     f"The queue {queue!r} has due jobs of {task_name!r}, which none of its workers knows. {remedy}",
                 )
 
-    async def _stuck(self, db: Connection, lanes: list[Lane]) -> dict[str, str]:
+    async def _stuck(self, db: Connection, lanes: list[DueLane]) -> dict[str, str]:
         late = [lane for lane in lanes if lane.due_at <= self._long_ago]
         moving = await symptoms.find_moving_queues(db, self._long_ago) if late else set()
         stuck: dict[str, str] = {}

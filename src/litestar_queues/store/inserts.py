@@ -36,7 +36,7 @@ async def insert_alike(db: Connection, template: JobTemplate, payloads: list[str
     return _ids_and_time(db, await db.fetch(_insert_alike.variant(is_timed), payloads=payloads, **fields))
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=16)
 def _spread(template: JobTemplate) -> tuple[bool, dict[str, Any]]:
     return bool(template.delay) or template.run_at is not None or template.expires is not None, template._asdict()
 

@@ -19,7 +19,7 @@ _SAMPLE = 1000
 _ENABLED = and_(EXISTS, ~schedules.c.paused)
 
 
-class Lane(NamedTuple):
+class DueLane(NamedTuple):
     """The due jobs of one task in one queue, as the first of them show it."""
 
     task_name: str
@@ -31,9 +31,9 @@ class Lane(NamedTuple):
     """When maintenance should have asked after their dispatches."""
 
 
-async def find_lanes(db: Connection, lease: int) -> list[Lane]:
+async def find_lanes(db: Connection, lease: int) -> list[DueLane]:
     """Return the lanes that have work for a worker: due jobs, or jobs whose worker is lost. The oldest come first."""
-    return [Lane(*row) for row in await db.fetch(_select_lanes, lease=lease)]
+    return [DueLane(*row) for row in await db.fetch(_select_lanes, lease=lease)]
 
 
 async def find_moving_queues(db: Connection, since: int) -> set[str]:
