@@ -1,8 +1,10 @@
 """A job's life: enqueueing, order, keys, retries, timeouts, expiry, and what an operator can do to it."""
 
 import asyncio
+import gc
 import random
 import threading
+import weakref
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
@@ -467,3 +469,20 @@ async def test_schedules_that_are_too_large_for_one_statement_each_get_their_occ
     texts = {name: name * 3_000_000 for name in "abcd"}
     await service.register_schedules(report, {name: {"interval": 60, "args": [text]} for name, text in texts.items()})
     assert {job.schedule_name: job.args[0] for job in await service.list_jobs()} == texts
+
+
+async def test_a_finished_attempt_is_freed_without_the_garbage_collector(open_service):
+    attempts = weakref.WeakSet()
+
+    @task
+    async def note():
+        attempts.add(current_job())
+
+    service = await open_service()
+    await service.enqueue_many(note, [()] * 20)
+    gc.disable()
+    try:
+        await drain(service)
+        assert (len(attempts), await service.count_jobs(status="completed")) == (0, 20)
+    finally:
+        gc.enable()

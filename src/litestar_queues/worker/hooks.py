@@ -61,12 +61,12 @@ class OpenHooks:
 
     async def _call(self, hook: AttemptHook, step: Callable[[], Awaitable[object]]) -> bool:
         """Run one half of a hook, and say whether the attempt was told to stop meanwhile."""
-        attempt = self._attempt
+        attempt, running = self._attempt, asyncio.current_task()
         try:
             async with asyncio.timeout(_PATIENCE):
                 await step()
         except BaseException as error:
-            if isinstance(error, asyncio.CancelledError) and attempt.running.cancelling():
+            if isinstance(error, asyncio.CancelledError) and running and running.cancelling():
                 return True
             if error is not attempt.error:
                 message = "The hook %r broke or took over %g seconds. Job %d of %r is not affected.\n%s"

@@ -177,6 +177,8 @@ class Runner:
             self.attempts.remove(attempt)
             if attempt.timer:
                 attempt.timer.cancel()
+            # Both lead back to the attempt. Left to the collector, such cycles make it pause the whole process.
+            del attempt.running, attempt.context
             outcome.progress = attempt.progress
             self._on_outcome(outcome)
 
