@@ -166,6 +166,18 @@ async def many_tasks(bench):
     yield enqueued
 
 
+async def many_limited(bench):
+    """200 task names over 20 queues, one in ten of them capped, enqueued in random order."""
+    runs, count = Runs(), bench.scaled(10_000)
+    tasks = [
+        runs.task(f"task_{each}", queue=f"queue_{each % 20}", max_concurrent=None if each % 10 else 3)
+        for each in range(200)
+    ]
+    async with bench.service(*tasks, settings="default") as service:
+        await asyncio.gather(*(service.enqueue(each, 0) for each in random.Random(0).choices(tasks, k=count)))
+        yield Figure("drain", await drain_rate(service, runs, count), "jobs/s")
+
+
 async def retry_storm(bench):
     """Every job raises on its first three attempts."""
     runs, count = Runs(), bench.scaled(5_000)
@@ -321,6 +333,7 @@ if __name__ == "__main__":
             transactional,
             limits,
             many_tasks,
+            many_limited,
             retry_storm,
             wait,
             catalog,

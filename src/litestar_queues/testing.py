@@ -17,7 +17,7 @@ from litestar_queues.plugin import QueuePlugin
 from litestar_queues.records import JobStatus, QueuedTaskRecord
 from litestar_queues.service import QueueService
 from litestar_queues.store import claims
-from litestar_queues.store.claimant import Claimant, Demand
+from litestar_queues.store.claimant import Claimant, Demand, Route
 from litestar_queues.store.database import Connection
 from litestar_queues.store.location import URL_VARIABLE
 from litestar_queues.tasks.definition import Task
@@ -27,7 +27,7 @@ from litestar_queues.worker.on_demand import OnDemand
 
 __all__ = ["QueueTester"]
 
-_ONE_JOB = Demand(most=1, free_slots=1, by_lane=True, promote=True)
+_ONE_JOB = Demand(most=1, free_slots=1, route=Route.BY_LANE, promote=True)
 
 
 class QueueTester:

@@ -22,7 +22,7 @@ from hypothesis.stateful import (
 
 from litestar_queues import QueueConfig, QueueService, task
 from litestar_queues.store import claims, controls
-from litestar_queues.store.claimant import Claimant, Demand
+from litestar_queues.store.claimant import Claimant, Demand, Route
 from litestar_queues.store.endings import Endings, Outcome, Verdict, store_endings
 from tests.properties.seeded import seeded
 
@@ -44,7 +44,7 @@ ARGUMENTS = {
     "priority": [-1, 0, 0, 1],
     "delay": [0, 0, 2],
     "most": [1, 2, 4],
-    "by_lane": [False, True],
+    "route": list(Route),
     "pick": range(20),
     "verdict": ["completed", "completed", "failed", "retry", "hand_back", "lost"],
 }
@@ -180,13 +180,14 @@ class Machine(RuleBasedStateMachine):
             else:
                 self.model.jobs.append(Job(name, self.model.later(delay), key, queue, priority, id=stored.id))
 
-    def claim(self, most, by_lane):
-        # A worker goes by lane whenever jobs of a limited task wait.
-        by_lane |= any(job.task == "capped" and job.state == "waiting" for job in self.model.jobs)
+    def claim(self, most, route):
+        # A worker never goes directly while jobs of a limited task wait.
+        if route is Route.DIRECT and any(job.task == "capped" and job.state == "waiting" for job in self.model.jobs):
+            route = Route.GATED
         limits = {name: each.limits for name, each in self.service.tasks.by_name.items()}
         claimant, taken = Claimant("worker", limits, None, 10**15), []
         while len(taken) < most:
-            demand = Demand(most - len(taken), most - len(taken), by_lane, promote=True)
+            demand = Demand(most - len(taken), most - len(taken), route, promote=True)
             claim = self.run(self.service.store.database.write(claims.claim, claimant, demand))
             taken += claim.jobs
             if not claim.more:

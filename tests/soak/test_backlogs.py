@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from litestar_queues import Worker, task
-from litestar_queues.store.claimant import Claimant, Demand
+from litestar_queues.store.claimant import Claimant, Demand, Route
 from litestar_queues.store.claims import claim
 from litestar_queues.tasks.options import Limits
 from tests.support.queue import run_sql, until
@@ -19,8 +19,21 @@ async def test_many_short_lanes_neither_ration_nor_reorder_the_long_ones(open_se
         jobs += await service.enqueue_many("also long", [()] * 3)
         jobs += await service.enqueue_many(name, [()])
     claimant = Claimant("worker", dict.fromkeys([*short, "long", "also long"], Limits()), None, 10**9)
-    taken = await service.store.database.write(claim, claimant, Demand(1000, 10, by_lane=True))
+    taken = await service.store.database.write(claim, claimant, Demand(1000, 10, Route.BY_LANE))
     assert [job.id for job in taken.jobs] == [job.id for job in jobs[:1000]]
+
+
+@pytest.mark.parametrize("blocked", [0, 50, 150, 199, 200, 450])
+async def test_a_gated_claim_keeps_the_order_however_many_jobs_at_the_head_must_wait(open_service, blocked):
+    service = await open_service()
+    capped = await service.enqueue_many("capped", [()] * (1 + blocked))
+    free = await service.enqueue_many("free", [()] * 300)
+    claimant = Claimant("worker", {"capped": Limits(max_concurrent=1), "free": Limits()}, None, 10**9)
+    taken, more = [], True
+    while more:
+        batch = await service.store.database.write(claim, claimant, Demand(1000, 10, Route.GATED))
+        taken, more = taken + batch.jobs, batch.more
+    assert [job.id for job in taken] == [job.id for job in [capped[0], *free]]
 
 
 async def test_a_long_job_does_not_keep_quick_ones_from_being_claimed_ahead(open_service):
@@ -52,7 +65,7 @@ async def test_a_claim_by_lane_never_sifts_the_backlog_whenever_it_was_planned(o
         service = await open_service()
         await service.enqueue_many("a long name makes the lanes index look dear" * 4, [()] * backlog)
         await service.enqueue("rare")
-        assert len((await service.store.database.write(claim, claimant, Demand(10, 10, by_lane=True))).jobs) == 1
+        assert len((await service.store.database.write(claim, claimant, Demand(10, 10, Route.BY_LANE))).jobs) == 1
         await service.__aexit__()
 
     def scans(index):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -44,12 +45,23 @@ class Claimant:
         return replace(self, tasks={name: self.tasks[name] for name in task_names if name in self.tasks})
 
 
+class Route(Enum):
+    """How a claim finds its jobs. All but the direct one need a transaction."""
+
+    DIRECT = auto()
+    """One statement takes the first jobs in order."""
+    GATED = auto()
+    """Limits apply, so the first jobs are read and chosen from."""
+    BY_LANE = auto()
+    """The way is blocked by many jobs that cannot be taken, so each task and queue gets a look of its own."""
+
+
 class Demand(NamedTuple):
     most: int
     """How many jobs to take."""
     free_slots: int
     """How many of those would start at once. Jobs of limited tasks are not taken ahead."""
-    by_lane: bool = False
+    route: Route = Route.DIRECT
     promote: bool = False
     """Whether some scheduled job has fallen due."""
 

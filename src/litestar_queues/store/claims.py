@@ -1,41 +1,36 @@
-"""Taking due jobs, by priority and then by due time.
-
-Usually one statement takes the first jobs in that order. When the way is blocked by jobs that this worker cannot
-take, or limits apply, the claim goes *by lane* instead: one look at each pair of task and queue that has jobs.
-"""
+"""Taking due jobs, by priority and then by due time, and surveying which route to them is open."""
 
 from typing import Any, NamedTuple
 
 from sqlalchemy import Select, func, select
 
 from litestar_queues.store.admission import admit
-from litestar_queues.store.claimant import Claim, Claimant, Demand, is_limited, is_served, promote, rank, take
+from litestar_queues.store.claimant import Claim, Claimant, Demand, Route, is_limited, is_served, promote, rank, take
 from litestar_queues.store.database import Connection
+from litestar_queues.store.gated_claims import claim_through_gate
 from litestar_queues.store.job_rows import has_status, to_jobs
-from litestar_queues.store.lane_claims import claim_by_lane
 from litestar_queues.store.lanes import in_order
 from litestar_queues.store.statements import Dialect, param, statement
 from litestar_queues.store.tables import jobs
 
-_SURVEYED = 1000
+_SURVEYED, _BLOCKING = 1000, 500
 
 
 class Outlook(NamedTuple):
     has_work: bool
-    by_lane: bool
+    route: Route
     next_due_in: int | None
 
 
 async def claim(db: Connection, claimant: Claimant, demand: Demand) -> Claim:
-    """Take jobs. A claim by lane needs a transaction."""
     if demand.promote:
         await db.fetch(promote)
-    if demand.by_lane:
-        taken = await claim_by_lane(db, claimant, demand)
-    else:
-        params = await _params_for_head(db, claimant, demand.most + _SURVEYED // 2)
+    if demand.route is Route.DIRECT:
+        params = await _params_for_head(db, claimant, demand.most + _BLOCKING)
         rows = to_jobs(await db.fetch(_take_in_order, count=demand.most, **params))
         taken = Claim(rows, more=len(rows) == demand.most)
+    else:
+        taken = await claim_through_gate(db, claimant, demand)
     taken.jobs.sort(key=rank)
     taken.jobs, refused = await admit(db, taken.jobs)
     taken.refused += refused
@@ -45,18 +40,19 @@ async def claim(db: Connection, claimant: Claimant, demand: Demand) -> Claim:
 async def survey(db: Connection, claimant: Claimant) -> Outlook:
     """Look at the head of the order, and at when the next scheduled job falls due."""
     [(seen, served, limited, next_due_in)] = await db.fetch(_survey, **await _params_for_head(db, claimant, _SURVEYED))
-    return Outlook(served > limited, limited > 0 or seen - served >= _SURVEYED // 2, next_due_in)
+    route = Route.BY_LANE if seen - served + limited >= _BLOCKING else Route.GATED if limited else Route.DIRECT
+    return Outlook(served > limited, route, next_due_in)
 
 
 async def _params_for_head(db: Connection, claimant: Claimant, depth: int) -> dict[str, Any]:
     """A statement pays for each task that it names. Past a point, it is cheaper to ask which ones are in question."""
     if len(claimant.tasks) > 2 * depth:
-        claimant = claimant.narrowed_to(name for name, _ in await db.fetch(_select_head, depth=depth))
+        claimant = claimant.narrowed_to(name for name, _ in await db.fetch(_select_first_names, depth=depth))
     return claimant.params
 
 
 @statement
-def _select_head(sql: Dialect) -> Any:
+def _select_first_names(sql: Dialect) -> Any:
     return _head().limit(param("depth"))
 
 
@@ -68,7 +64,7 @@ def _head() -> Select[Any]:
 def _take_in_order(sql: Dialect) -> Any:
     ready = jobs.alias("ready")
     first = select(ready.c.id).where(has_status("pending", ready), is_served(sql, ready)).order_by(*in_order(ready))
-    # A limited job keeps its place but is not taken: the short claim that results leads to one by lane.
+    # A limited job keeps its place but is not taken: the short claim that results leads to a gated one.
     return take(sql, first.limit(param("count")).with_for_update(skip_locked=True)).where(~is_limited(sql, jobs))
 
 

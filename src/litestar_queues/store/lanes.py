@@ -112,18 +112,25 @@ def pending_heads(sql: Dialect) -> Select[Any]:
     return _heads(sql, True, ("task_name", "queue"))
 
 
-def _heads(sql: Dialect, pending: bool, names: Sequence[str]) -> Select[Any]:
+def pending_tails(sql: Dialect) -> Select[Any]:
+    """Cheaper than the heads: until PostgreSQL vacuums, every job that was taken from a lane lies before its head."""
+    return _heads(sql, True, ("task_name", "queue"), backwards=True)
+
+
+def _heads(sql: Dialect, pending: bool, names: Sequence[str], *, backwards: bool = False) -> Select[Any]:
     """The id of the first job in each run of equal ``names`` in the index, found by hopping over what lies between."""
     head, other = jobs.alias("head"), jobs.alias("other")
     job = other.c
-    order = [job.task_name, job.queue, *in_order(other)] if pending else [job[name] for name in names]
+    order: list[Any] = [job[name].desc() if backwards else job[name] for name in names]
+    if pending and not backwards:
+        order = [job.task_name, job.queue, *in_order(other)]
 
     def first(*conditions: ColumnElement[bool]) -> Any:
         found = select(job.id).where(_is_indexed(other, pending), *conditions).correlate(head)
         return found.order_by(*order).limit(1).scalar_subquery()
 
     def is_past(name: str) -> ColumnElement[bool]:
-        return job[name] < head.c[name] if name == "priority" else job[name] > head.c[name]
+        return job[name] < head.c[name] if backwards or name == "priority" else job[name] > head.c[name]
 
     hops = [first(*_same(sql, other, head, names[:place]), is_past(name)) for place, name in enumerate(names)]
     heads = select(first().label("id")).cte("heads", recursive=True)

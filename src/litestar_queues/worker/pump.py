@@ -14,7 +14,7 @@ from litestar_queues import values
 from litestar_queues.errors import StoreError
 from litestar_queues.service import QueueService
 from litestar_queues.store import claims, holdings
-from litestar_queues.store.claimant import Claim, Claimant, Demand
+from litestar_queues.store.claimant import Claim, Claimant, Demand, Route
 from litestar_queues.store.database import Access, Connection
 from litestar_queues.store.endings import Endings, store_endings
 from litestar_queues.store.processes import Member, WorkerProfile
@@ -48,7 +48,8 @@ class Pump:
         self._tasks: object = None
         self._poll_interval = values.seconds(service.config.worker.poll_interval, "poll_interval")
         self._is_claiming = True
-        self._by_lane = self._has_work = self._has_backlog = False
+        self._route = Route.DIRECT
+        self._has_work = self._has_backlog = False
         self._claim_at = self._survey_at = self._progress_at = 0.0
         self._surveyed_at = self._doubt_until = 0.0
         self._promote_at = 0.0
@@ -120,12 +121,11 @@ class Pump:
     def _demand(self, endings: Endings) -> Demand | None:
         now = monotonic()
         # An ending can free a limit's slot, or leave a retry or an occurrence that is due at once.
-        is_worthwhile = (
-            now >= min(self._claim_at, self._promote_at) or endings.others or (self._by_lane and endings.size)
-        )
+        may_have_freed = endings.others or (endings.size and self._route is not Route.DIRECT)
+        is_worthwhile = may_have_freed or now >= min(self._claim_at, self._promote_at)
         if not (is_worthwhile and self._is_claiming and self.slots.wanted):
             return None
-        return Demand(self.slots.wanted, self.slots.free, self._by_lane, promote=now >= self._promote_at)
+        return Demand(self.slots.wanted, self.slots.free, self._route, promote=now >= self._promote_at)
 
     async def _exchange(self) -> None:
         outcomes = self.slots.outcomes
@@ -148,7 +148,7 @@ class Pump:
             await store_endings(db, endings)
             return await claims.claim(db, self._claimant, demand) if demand else Claim()
 
-        is_atomic = endings.others or (demand and demand.by_lane)
+        is_atomic = endings.others or (demand and demand.route is not Route.DIRECT)
         claim = await self._store.database.run(trade, Access.TRANSACTION if is_atomic else Access.STATEMENTS)
         if endings.size:
             self._store.waiters.nudge()
@@ -185,11 +185,11 @@ class Pump:
         self._survey_at = self._surveyed_at + self._poll_interval
         outlook = await self._store.database.read(claims.survey, self._claimant)
         now = monotonic()
-        if outlook.by_lane:
-            self._claim_at = min(self._claim_at, now + self._poll_interval if self._by_lane else 0.0)
+        if outlook.route is not Route.DIRECT:
+            self._claim_at = min(self._claim_at, 0.0 if self._route is Route.DIRECT else now + self._poll_interval)
         if outlook.has_work:
             self._claim_at = min(self._claim_at, now + _CONTENDED_PAUSE)
-        self._by_lane, self._has_work = outlook.by_lane, outlook.has_work
+        self._route, self._has_work = outlook.route, outlook.has_work
         self._promote_at = math.inf if outlook.next_due_in is None else now + outlook.next_due_in / SECOND
         if self.slots.runner.attempts or now < self._doubt_until:
             await self._compare_holdings()
