@@ -22,13 +22,12 @@ EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "cloud_run"
 
 
 @pytest.fixture
-def start(tmp_path, tmp_path_factory):
+def start(tmp_path):
     """Starts `python -m ...` beside the module `main`, and kills it if it outlives the block."""
-    compiled_once = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(tmp_path_factory.getbasetemp() / "pyc")}
 
     @asynccontextmanager
     async def start(*arguments, environment=None, **options):
-        variables = os.environ | compiled_once | {"LITESTAR_APP": "main:app", "PYTHONPATH": str(EXAMPLE)}
+        variables = os.environ | {"LITESTAR_APP": "main:app", "PYTHONPATH": str(EXAMPLE)}
         variables |= environment or {}
         pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
         process = await asyncio.create_subprocess_exec(

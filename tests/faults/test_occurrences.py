@@ -78,7 +78,7 @@ async def test_an_ending_is_not_stored_until_its_successor_can_be(url, open_serv
     async with Worker(service):
         await probe.started()
         first = await occurrence(service)
-        with refusing(url, "INSERT"):
+        async with refusing(url, "INSERT"):
             probe.gate.set()
             await until(lambda: "will keep trying" in caplog.text)
             assert [job.status for job in await service.list_jobs()] == ["running"]

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import resource
-from contextlib import contextmanager
+from contextlib import asynccontextmanager
 
 import asyncpg
 import pytest
@@ -77,6 +77,26 @@ async def test_workers_outlast_a_sqlite_file_that_stays_locked(sqlite_url):
         lock.__enter__() if begins else lock.__exit__(None, None, None)
 
     await outlast(sqlite_url, outage)
+
+
+async def test_renewals_that_wait_on_a_locked_table_do_not_pile_up_on_the_server(postgres_url):
+    renewing = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+    renewing += " AND query LIKE 'UPDATE litestar_queues_processes%'"
+    tries = set()
+
+    async def has_tried_four_times():
+        waiting = await asyncio.to_thread(run_sql, postgres_url, renewing)
+        assert len(waiting) < 3
+        tries.update(waiting)
+        return len(tries) >= 4
+
+    async with service_on(postgres_url) as service, Worker(service):
+        locker = await asyncpg.connect(postgres_url)
+        await locker.execute(f"BEGIN; LOCK TABLE {JOBS}")
+        try:
+            await until(has_tried_four_times)
+        finally:
+            await locker.close()
 
 
 async def test_a_locked_sqlite_file_does_not_hold_up_shutdown(sqlite_url):
@@ -199,8 +219,8 @@ async def test_four_processes_enqueue_and_work_while_another_holds_the_write_loc
     assert not [each.output for each in workers if "WARNING" in each.output or "ERROR" in each.output]
 
 
-@contextmanager
-def full_disk(url):
+@asynccontextmanager
+async def full_disk(url):
     """Fail writes as a full disk does: SQLite's files cannot grow, and PostgreSQL answers with `disk_full`."""
     if url.startswith("sqlite"):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -210,7 +230,7 @@ def full_disk(url):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         return
-    with refusing(url, "INSERT OR UPDATE", "(SELECT count(*) FROM litestar_queues_jobs) > 10"):
+    async with refusing(url, "INSERT OR UPDATE", "(SELECT count(*) FROM litestar_queues_jobs) > 10"):
         yield
 
 
@@ -221,7 +241,7 @@ async def test_a_full_disk_fails_enqueues_and_loses_nothing_that_was_acknowledge
     async with Worker(service):
         jobs = [await service.enqueue(probe.task, next(notes))]
         await probe.started()
-        with full_disk(url):
+        async with full_disk(url):
             with pytest.raises(StoreError, match="disk"):
                 for note in notes:
                     jobs.append(await service.enqueue(probe.task, note))

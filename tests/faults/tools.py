@@ -1,7 +1,7 @@
 """What the fault tests have in common."""
 
 import asyncio
-from contextlib import contextmanager
+from contextlib import asynccontextmanager
 from datetime import timedelta
 from itertools import pairwise
 
@@ -50,8 +50,8 @@ def service_on(url, *probes, **worker):
     return QueueService(QueueConfig(queue_backend=url, tasks=tasks, worker=WorkerConfig(**QUICK | worker)))
 
 
-@contextmanager
-def refusing(url, writes, when="true"):
+@asynccontextmanager
+async def refusing(url, writes, when="true"):
     """Have the database refuse these writes to the jobs' table, such as "INSERT", as if its disk were full."""
     if url.startswith("sqlite"):
         action, removal = f"WHEN {when} BEGIN SELECT RAISE(ABORT, 'disk full'); END", "DROP TRIGGER refuse"
@@ -59,9 +59,10 @@ def refusing(url, writes, when="true"):
         body = f"BEGIN IF {when} THEN RAISE disk_full; END IF; RETURN NEW; END"
         run_sql(url, f"CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ {body} $$")
         action, removal = "EXECUTE FUNCTION refuse()", "DROP FUNCTION refuse CASCADE"
-    run_sql(url, f"CREATE TRIGGER refuse BEFORE {writes} ON {JOBS} FOR EACH ROW {action}")
+    # These wait for the table's lock, which a worker on this very loop may hold.
+    await asyncio.to_thread(run_sql, url, f"CREATE TRIGGER refuse BEFORE {writes} ON {JOBS} FOR EACH ROW {action}")
     yield
-    run_sql(url, removal)
+    await asyncio.to_thread(run_sql, url, removal)
 
 
 def move_clock(service, by):

@@ -154,7 +154,7 @@ class Database(ABC):
 
     @abstractmethod
     def twin(self) -> Self:
-        """Return a database for the running loop that shares no connection with this one."""
+        """Return a database for renewing leases on the running loop, which shares no connection with this one."""
 
     @abstractmethod
     async def migrate(self, upgrade: Callable[["CoreConnection"], None]) -> None:

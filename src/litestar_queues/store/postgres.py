@@ -28,6 +28,9 @@ _POOL_SIZE = 4
 _CONNECT_TIMEOUT = 10.0
 _STATEMENT_TIMEOUT = 10.0
 _REPORT_TIMEOUT = 60.0
+# A server that waits for a lock does not notice a hang-up. Unless it gives up too, each retry takes one more session.
+_LOCK_WAIT_PAST_TIMEOUT = 5.0
+_RENEWAL_LOCK_TIMEOUT = 0.9
 # Large writes get longer, at a pace that any working database beats.
 _SLOWEST_ROWS_PER_SECOND = 2000
 # Firewalls and Cloud Run drop idle connections without a word.
@@ -99,8 +102,8 @@ class _PostgresConnection(Connection):
 
 
 class _Pool:
-    def __init__(self, settings: str, timeout: float) -> None:
-        self.settings = settings
+    def __init__(self, settings: str, timeout: float, lock_timeout: float | None = None) -> None:
+        self.settings = f"{settings}; SET lock_timeout = '{lock_timeout or timeout + _LOCK_WAIT_PAST_TIMEOUT}s'"
         self.timeout = timeout
         self.slots = asyncio.Semaphore(_POOL_SIZE)
         self.idle: list[_PostgresConnection] = []
@@ -120,17 +123,17 @@ class _Pool:
 
 
 class PostgresDatabase(Database):
-    def __init__(self, label: str, scope: Scope, connect: Connect) -> None:
+    def __init__(self, label: str, scope: Scope, connect: Connect, lock_timeout: float | None = None) -> None:
         super().__init__(label, scope)
         self._connect = connect
-        self._general = _Pool(_GENERAL_SETTINGS, _STATEMENT_TIMEOUT)
+        self._general = _Pool(_GENERAL_SETTINGS, _STATEMENT_TIMEOUT, lock_timeout)
         self._reports = _Pool(_REPORT_SETTINGS, _REPORT_TIMEOUT)
         self._behind_pooler: bool | None = None
         self._listening: asyncio.Task[None] | None = None
         self._closed = False
 
     def twin(self) -> Self:
-        return type(self)(self.label, self.scope, self._connect)
+        return type(self)(self.label, self.scope, self._connect, _RENEWAL_LOCK_TIMEOUT)
 
     def expect_more(self) -> None:
         """Notifications are pushed, so there is no pace to change."""
@@ -148,7 +151,7 @@ class PostgresDatabase(Database):
                         raise self._failure(TimeoutError())
                     return await self._run_once(pool, work, _BEGINNINGS.get(access))
             except asyncpg.LockNotAvailableError:
-                raise StoreBusyError("Another open transaction holds a row that this call needs.") from None
+                raise StoreBusyError("Another open transaction holds a lock that this call needs.") from None
             except asyncpg.TransactionRollbackError as error:
                 if not (tries_left := tries_left - 1):
                     raise self._failure(error) from None
