@@ -50,7 +50,7 @@ async def test_on_default_settings_a_killed_workers_job_and_an_older_schedule_ar
 
 async def test_a_worker_that_thaws_after_its_lease_stops_its_attempt_and_changes_nothing(fleet, client):
     frozen = await fleet.start(WORK)
-    finishing, endless = await client.enqueue_many("work", [("first",), ("never",)])
+    finishing, endless = await client.enqueue_many("work", [("first", 0, "deaf"), ("never",)])
     await fleet.seen("start", 2)
     frozen.freeze()
     heir = await fleet.start(WORK)
