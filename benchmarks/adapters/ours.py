@@ -43,7 +43,7 @@ class Queue(Adapter):
         return (await self.service.get_statistics()).pending
 
     async def count_completed(self):
-        return (await self.service.get_statistics()).completed
+        return await self.service.count_jobs(status="completed")
 
     async def count_schedules(self):
         counts = await self.service.get_statistics()

@@ -1,7 +1,6 @@
 """How PostgreSQL and SQLite each read a batch, tell the time and wake a worker."""
 
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -57,9 +56,6 @@ class PostgresDialect(Dialect):
         new = insert.returning(insert.table.c.id).cte("new")
         return select(func.array_agg(new.c.id), self.now, self.wake)
 
-    def read_ids(self, rows: Sequence[Sequence[Any]]) -> tuple[list[int], int]:
-        return [job_id for row in rows for job_id in row[0]], rows[0][1]
-
     def lock(self, name: ColumnElement[str]) -> ColumnElement[Any]:
         return func.pg_advisory_xact_lock(func.hashtext(constant(WAKE_CHANNEL)), func.hashtext(name))
 
@@ -103,10 +99,7 @@ class SqliteDialect(Dialect):
         return func.group_concat(text)
 
     def returning_ids(self, insert: Any) -> Any:
-        return insert.returning(insert.table.c.id, self.now)
-
-    def read_ids(self, rows: Sequence[Sequence[Any]]) -> tuple[list[int], int]:
-        return [row[0] for row in rows], rows[0][1]
+        return insert  # RETURNING costs more than reading the ids afterwards.
 
     def lock(self, name: ColumnElement[str]) -> ColumnElement[Any]:
         return null()  # A transaction already has the whole file to itself.

@@ -33,7 +33,8 @@ async def insert_alike(db: Connection, template: JobTemplate, payloads: list[str
         half = len(payloads) // 2
         first, now = await insert_alike(db, template, payloads[:half])
         return first + (await insert_alike(db, template, payloads[half:]))[0], now
-    return _ids_and_time(db, await db.fetch(_insert_alike.variant(is_timed), payloads=payloads, **fields))
+    returned = await db.fetch(_insert_alike.variant(is_timed), payloads=payloads, **fields)
+    return await _ids_and_time(db, returned, len(payloads))
 
 
 @lru_cache(maxsize=16)
@@ -48,7 +49,7 @@ def is_large(payloads: Sequence[str]) -> bool:
 
 async def insert_mixed(db: Connection, new: Sequence[NewJob]) -> tuple[list[int], int]:
     """Store any jobs whose keys are known to be free. Return their ids, in order, and the time."""
-    return _ids_and_time(db, await db.fetch(_insert_mixed.variant(False), rows=_flatten(new)))
+    return await _ids_and_time(db, await db.fetch(_insert_mixed.variant(False), rows=_flatten(new)), len(new))
 
 
 async def insert_keyed(db: Connection, new: Sequence[NewJob]) -> list[tuple[JobRow, int]]:
@@ -73,8 +74,12 @@ def _flatten(new: Sequence[NewJob]) -> list[tuple[Any, ...]]:
     return [job.template + job[1:] for job in new]
 
 
-def _ids_and_time(db: Connection, rows: Rows) -> tuple[list[int], int]:
-    ids, now = db.dialect.read_ids(rows)
+async def _ids_and_time(db: Connection, returned: Rows, count: int) -> tuple[list[int], int]:
+    if returned:
+        ids, now = [job_id for row in returned for job_id in row[0]], returned[0][1]
+    else:
+        [(joined, now)] = await db.fetch(_select_just_inserted, count=count)
+        ids = list(map(int, joined.split(",")))
     # Ids rise in the order of insertion, whichever order they come back in.
     return _left_waiting(db, sorted(ids)), now
 
@@ -99,6 +104,14 @@ def _insert(sql: Dialect, given: Mapping[str, ColumnElement[Any]], is_timed: boo
 def _insert_from_template(sql: Dialect, payload: ColumnElement[str], is_timed: bool) -> Any:
     given = {name: param(name, kind) for name, kind in _TEMPLATE.items()} | {"payload": payload}
     return _insert(sql, given, is_timed)
+
+
+@statement
+def _select_just_inserted(sql: Dialect) -> Any:
+    """For SQLite, where no other writer comes between the rows of one insert."""
+    ours = select(jobs.c.id, jobs.c.created_at).where(jobs.c.id <= func.last_insert_rowid())
+    job = ours.order_by(jobs.c.id.desc()).limit(param("count")).subquery().c
+    return select(sql.comma_separated(job.id), func.max(job.created_at))
 
 
 @statement

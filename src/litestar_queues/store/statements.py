@@ -107,11 +107,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def returning_ids(self, insert: Any) -> Any:
-        """Make an INSERT of many jobs wake workers, and return what ``read_ids`` reads."""
-
-    @abstractmethod
-    def read_ids(self, rows: Sequence[Sequence[Any]]) -> tuple[list[int], int]:
-        """Return the ids of inserted jobs, in any order, and their time."""
+        """Make an INSERT of many jobs wake workers. Where writers overlap, it also returns their ids and the time."""
 
     @abstractmethod
     def lock(self, name: ColumnElement[str]) -> ColumnElement[Any]:
