@@ -49,8 +49,12 @@ class _Server(uvicorn.Server):
 async def serve(app):
     """Serve an ASGI app over real HTTP on loopback, and give a client for it."""
     lifespan = "on" if isinstance(app, Litestar) else "off"
+    # By default both ends drop an idle connection after five seconds, and a request can fall between the two.
+    config = uvicorn.Config(
+        app, lifespan=lifespan, interface="asgi3", log_config=None, ws="none", timeout_keep_alive=600
+    )
     async with (
-        _Server(uvicorn.Config(app, lifespan=lifespan, interface="asgi3", log_config=None, ws="none")) as url,
+        _Server(config) as url,
         httpx.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=30) as client,
     ):
         yield client

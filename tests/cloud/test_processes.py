@@ -65,7 +65,9 @@ async def test_the_example_app_runs_a_job_in_a_request_and_a_long_one_in_an_exec
         settings = {"SERVICE_URL": url, "DATABASE_URL": postgres_url, "INVOKER_ACCOUNT": INVOKER}
         settings |= {"QUEUE_PATH": QUEUE, "JOB_PATH": RUN_JOB}
         async with (
-            start("uvicorn", "main:app", "--fd", str(fd), environment=settings, pass_fds=[fd]),
+            start(
+                "uvicorn", "main:app", "--fd", str(fd), "--timeout-keep-alive=600", environment=settings, pass_fds=[fd]
+            ),
             httpx.AsyncClient(base_url=url, trust_env=False, timeout=30) as client,
         ):
             order = (await client.post("/orders", json={"number": 7, "email": "ada@example.com"})).json()["job"]
