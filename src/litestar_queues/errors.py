@@ -29,5 +29,9 @@ class StoreBusyError(StoreError):
     """Another transaction held a lock for too long. Nothing was written."""
 
 
+class StoreRefusedError(StoreError):
+    """The database answered, and rejected a statement or its values. Other statements may still succeed."""
+
+
 class SchemaError(StoreError):
     """The database's schema is one that this version cannot use."""

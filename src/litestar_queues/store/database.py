@@ -1,6 +1,7 @@
 """What an operation runs on."""
 
 import asyncio
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
@@ -9,9 +10,11 @@ from enum import IntEnum, auto
 from itertools import chain
 from operator import length_hint
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
+from weakref import WeakSet
 
 from sqlalchemy import Text, select
 
+from litestar_queues.errors import StoreError
 from litestar_queues.store.statements import NAMESPACE, Compiled, Dialect, Statement, param, statement
 
 if TYPE_CHECKING:
@@ -106,8 +109,23 @@ class Database(ABC):
     def __init__(self, label: str, scope: Scope) -> None:
         self.label = label
         self.scope = scope
-        self.loop = asyncio.get_running_loop()
+        self._loop: asyncio.AbstractEventLoop | None = asyncio.get_running_loop()
         self._listeners: list[Callable[[], None]] = []
+        _databases.add(self)
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """The loop that it was opened on. In a forked child that loop never runs, so asking for it raises."""
+        if self._loop is None:
+            raise StoreError(
+                f"{self.label} was opened before this process was forked, and its connections belong to the parent. "
+                "Enqueue from the parent, or start the child with multiprocessing's 'spawn' and open a service there."
+            )
+        return self._loop
+
+    def disown(self) -> None:
+        """In a forked child, let go of what belongs to the parent, without disturbing the parent's use of it."""
+        self._loop = None
 
     def read(self, operation: Operation[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         return self.run(lambda db: operation(db, *args, **kwargs), Access.READ)
@@ -162,6 +180,18 @@ class Database(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+
+_databases: WeakSet[Database] = WeakSet()
+
+
+def _disown_all() -> None:
+    for database in list(_databases):
+        database.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
 
 
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:

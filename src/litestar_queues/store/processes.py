@@ -92,7 +92,7 @@ async def live_declarations(db: Connection) -> set[tuple[str, str]]:
 def _announce(sql: Dialect) -> Any:
     given = sql.rows(id=Text, worker=Text, declares=Text)
     rows = select(given.c.id, NAMESPACE, sql.now, sql.now + param("lease"), given.c.worker, given.c.declares)
-    insert = sql.insert(processes).from_select(list(processes.c), rows.where(true()))
+    insert = sql.insert(processes).from_select(list(processes.c)[:6], rows.where(true()))
     changes = {name: insert.excluded[name] for name in ("lease_until", "worker", "declares")}
     return insert.on_conflict_do_update(index_elements=["id"], set_=changes)
 

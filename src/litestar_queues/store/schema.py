@@ -17,7 +17,7 @@ from litestar_queues.store.tables import meta
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 
 # Alembic keeps its context in globals, so one process can run only one migration at a time.
 _alembic_lock = threading.Lock()

@@ -58,6 +58,10 @@ jobs = Table(
     Column("result", Text),
     Column("failures", Text),
     Column("payload", Text, nullable=False),
+    # Of a running job: it was claimed ahead of a free slot, and its worker has not yet said that it has started.
+    Column("prefetched", Boolean),
+    # How often it was put off because it did not fit its task.
+    Column("unfit_count", Integer),
     sqlite_autoincrement=True,
 )
 
@@ -140,6 +144,10 @@ processes = Table(
     Column("lease_until", BigInteger, nullable=False),
     Column("worker", Text),
     Column("declares", Text),
+    # What keeps a worker from making progress.
+    Column("problem", Text),
+    # Where it can hold no life lock: its sync tasks, which may keep it from renewing.
+    Column("sync_tasks", Text),
 )
 
 paused_queues = Table(
