@@ -1,8 +1,8 @@
 """A database that, after each commit, has the jobs which that commit left waiting dispatched."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Collection, Coroutine
+from typing import Any, Self, TypeVar, cast
 
 from sqlalchemy import Connection as CoreConnection
 from sqlalchemy import event
@@ -85,6 +85,15 @@ class Outbox(Database):
 
     def expect_more(self) -> None:
         self._inner.expect_more()
+
+    async def hold_life_lock(self, name: str) -> bool:
+        return bool(await cast(Any, self._inner).hold_life_lock(name))
+
+    async def release_life_lock(self, name: str) -> None:
+        await cast(Any, self._inner).release_life_lock(name)
+
+    async def held_life_locks(self, names: Collection[str]) -> set[str]:
+        return set(await cast(Any, self._inner).held_life_locks(names))
 
     def twin(self) -> Self:
         return type(self)(self._inner.twin())
