@@ -6,7 +6,7 @@ import random
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import closing, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -16,9 +16,10 @@ from sqlalchemy import Connection as CoreConnection
 from sqlalchemy import StaticPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
-from litestar_queues.errors import StoreBusyError, StoreError
+from litestar_queues.errors import StoreBusyError, StoreError, StoreRefusedError
 from litestar_queues.store.database import Access, Connection, Database, Rows, Scope, Work, run_to_end
 from litestar_queues.store.dialects import SQLITE
+from litestar_queues.store.sqlite_life import LifeLocks
 from litestar_queues.store.statements import Compiled
 
 T = TypeVar("T")
@@ -28,6 +29,9 @@ _READS = (Access.READ, Access.REPORT)
 # Other processes' commits are looked for at a pace that slackens with the time since a job last arrived.
 _QUICKEST_WATCH, _SLOWEST_WATCH, _WATCH_PER_IDLE_SECOND = 0.0002, 0.025, 0.02
 _SETTINGS = ("journal_mode = WAL", "synchronous = FULL", "temp_store = MEMORY", "cache_size = -8000")
+_REFUSALS = (sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_FULL, sqlite3.SQLITE_MISMATCH)
+# SQLite keeps one record of each file's locks for the whole process. A forked child's copy claims locks that it lacks.
+_open_in_parent: set[Path] = set()
 
 
 class _SqliteConnection(Connection):
@@ -110,17 +114,47 @@ class SqliteDatabase(Database):
     def __init__(self, label: str, scope: Scope, path: Path | None, patience: float) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
             raise StoreError(f"This Python has SQLite {sqlite3.sqlite_version}. Use 3.35 or later, or PostgreSQL.")
+        if path in _open_in_parent:
+            raise StoreError(
+                f"{label} was open when this process was forked, and SQLite cannot safely use it in the child. "
+                "Start the child with multiprocessing's 'spawn', or fork before the service opens."
+            )
         super().__init__(label, scope)
         self.path = path
         self._patience = patience
         self._writer = _ConnectionThread(self._connect)
         self._readers = {each: _ConnectionThread(self._connect) for each in _READS} if path else {}
+        self._life_locks = LifeLocks(path)
         self._closed = False
 
+    def disown(self) -> None:
+        super().disown()
+        if self.path and not self._closed:
+            _open_in_parent.add(self.path)
+
+    async def hold_life_lock(self, name: str) -> bool:
+        """Show that this process lives, until it releases the name, closes this database or dies."""
+        self._check_usable()
+        try:
+            return self._life_locks.hold(name)
+        except OSError as error:
+            raise StoreError(f"{self.label} could not lock a file beside it: {error}. Check its folder.") from None
+
+    async def release_life_lock(self, name: str) -> None:
+        _ = self.loop
+        self._life_locks.release(name)
+
+    async def held_life_locks(self, names: Collection[str]) -> set[str]:
+        """Return the names that a live process holds."""
+        self._check_usable()
+        return self._life_locks.held(names)
+
     def twin(self) -> Self:
+        _ = self.loop
         return type(self)(self.label, self.scope, self.path, self._patience) if self.path else self
 
     def listen(self, listener: Callable[[], None]) -> None:
+        _ = self.loop
         super().listen(listener)
         if self.path:
             self._writer.on_change = self.wake
@@ -156,13 +190,20 @@ class SqliteDatabase(Database):
         await self._submit(self._writer, call)
 
     async def close(self) -> None:
+        if self._loop is None or self._closed:  # A forked child has none of the threads, and nothing of its own.
+            return
         self._closed = True
+        self._life_locks.release_all()
         for thread in (*self._readers.values(), self._writer):
             await thread.close()
 
-    def _submit(self, thread: _ConnectionThread, call: Callable[[], T]) -> "asyncio.Future[T]":
+    def _check_usable(self) -> None:
+        _ = self.loop
         if self._closed:
             raise StoreError(f"{self.label} has been closed.")
+
+    def _submit(self, thread: _ConnectionThread, call: Callable[[], T]) -> "asyncio.Future[T]":
+        self._check_usable()
         deadline = time.monotonic() + self._patience
         return thread.submit(lambda: self._when_unlocked(call, deadline))
 
@@ -173,10 +214,12 @@ class SqliteDatabase(Database):
                 return call()
             except (sqlite3.Error, DBAPIError, OSError) as error:
                 cause = getattr(error, "orig", error)
-                if getattr(cause, "sqlite_errorcode", 0) & 0xFF != sqlite3.SQLITE_BUSY:
-                    raise StoreError(
-                        f"{self.label} did not do the work: {cause}. Check the file and its disk."
-                    ) from None
+                code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+                if code != sqlite3.SQLITE_BUSY:
+                    kind = StoreRefusedError if code in _REFUSALS else StoreError
+                    raise kind(f"{self.label} did not do the work: {cause}. Check the file and its disk.") from None
+            except (OverflowError, UnicodeEncodeError) as error:  # The driver's refusal of a value.
+                raise StoreRefusedError(f"{self.label} cannot store a value: {type(error).__name__}.") from None
             if self._closed:
                 raise StoreError(f"{self.label} was closed while another writer had it locked.")
             if time.monotonic() > deadline:
