@@ -2,17 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from sqlalchemy import URL
 from sqlalchemy.ext.asyncio import AsyncEngine
-from sqlalchemy.util import greenlet_spawn
 
 from litestar_queues.config import QueueBackend
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.store.database import Database, Scope
+from litestar_queues.store.sources import Source
 from litestar_queues.store.sqlite import SqliteDatabase
-from litestar_queues.store.urls import PostgresUrl, describe, parse_url
+from litestar_queues.store.urls import PostgresUrl, parse_url
 
 URL_VARIABLE = "LITESTAR_QUEUES_DATABASE_URL"
 _DEFAULT_FILE = "litestar-queues.db"
@@ -40,7 +39,7 @@ def open_database(backend: QueueBackend, scope: Scope) -> Database:
     if isinstance(backend, str):
         target = parse_url(backend)
         if isinstance(target, PostgresUrl):
-            return _postgres(target.label, scope, target.connect)
+            return _postgres(target, scope)
         return _sqlite(target, scope, _PATIENCE)
     if isinstance(backend, Path):
         return _sqlite(backend, scope, _PATIENCE)
@@ -71,26 +70,21 @@ def _sqlite(path: Path | None, scope: Scope, patience: float) -> Database:
     return SqliteDatabase(f"SQLite at {path}", scope, path, patience)
 
 
-def _postgres(label: str, scope: Scope, connect: Any) -> Database:
-    from litestar_queues.store.postgres import PostgresDatabase  # Spares SQLite's users the import of asyncpg.
+def _postgres(source: Source, scope: Scope) -> Database:
+    # Spares SQLite's users the import of asyncpg.
+    from litestar_queues.store.connector import Connector
+    from litestar_queues.store.postgres import PostgresDatabase
 
-    return PostgresDatabase(label, scope, connect)
+    return PostgresDatabase(scope, Connector(source))
 
 
 def _borrow(engine: AsyncEngine, scope: Scope) -> Database:
     """Reach the engine's database as the engine does, but on connections outside its pool."""
-    url = engine.url
-    if engine.dialect.name == "postgresql" and engine.dialect.driver == "asyncpg":
-        return _postgres(describe(url), scope, lambda prepare: greenlet_spawn(_detached_connection, engine))
-    target = parse_url(url.render_as_string(hide_password=False))
+    if engine.dialect.name == "postgresql":
+        from litestar_queues.store.engines import source_of
+
+        return _postgres(source_of(engine), scope)
+    target = parse_url(engine.url.render_as_string(hide_password=False))
     if isinstance(target, PostgresUrl):
-        return _postgres(target.label, scope, target.connect)
+        return _postgres(target, scope)
     return _sqlite(target, scope, _PATIENCE_WHEN_SHARED)
-
-
-def _detached_connection(engine: AsyncEngine) -> Any:
-    pooled = engine.pool.recreate().connect()
-    pooled.commit()  # Keeps what the engine's connect hooks have set.
-    raw = pooled.driver_connection
-    pooled.detach()
-    return raw

@@ -1,7 +1,6 @@
 """Database URLs as people paste them. No error here repeats a URL, since it may hold a password."""
 
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlencode
@@ -11,6 +10,7 @@ from sqlalchemy.exc import ArgumentError
 
 from litestar_queues import values
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.store.sources import Source
 
 _EXPECTED = "Expected 'memory', sqlite:///path/to/file.db or postgresql://user:password@host:5432/database."
 _PASSED_ON = {
@@ -28,15 +28,16 @@ _FREE_TEXT = re.compile(r"[?&](user|password|sslpassword|application_name|option
 _SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
 
 
-@dataclass(frozen=True)
-class PostgresUrl:
-    label: str
-    dsn: str = field(repr=False)
+class PostgresUrl(Source):
+    def __init__(self, label: str, dsn: str) -> None:
+        self.label = label
+        self.dsn = dsn
+        self.hosts = [self._connect]
 
-    async def connect(self, *, prepare: bool) -> Any:
+    async def _connect(self) -> Any:
         import asyncpg
 
-        return await asyncpg.connect(self.dsn, statement_cache_size=500 if prepare else 0)
+        return await asyncpg.connect(self.dsn, statement_cache_size=500, timeout=None)
 
 
 def parse_url(text: str) -> PostgresUrl | Path | None:

@@ -1,0 +1,21 @@
+"""Where connections to PostgreSQL come from."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+Connect: TypeAlias = Callable[[], Awaitable[Any]]
+
+
+class Source:
+    """A URL or an app's engine."""
+
+    label: str
+    hosts: Sequence[Connect]
+    """Each opens an asyncpg connection. They are tried in turn."""
+    settings: Mapping[str, str] = {}
+    """What must be set on the server for every statement, such as ``search_path``."""
+    app_loop: asyncio.AbstractEventLoop | None = None
+    """The app's event loop, if the app's own code takes part in connecting."""
+    only_loop: asyncio.AbstractEventLoop | None = None
+    """That loop again, once it is known that connections can be made on no other."""
