@@ -12,6 +12,7 @@ from sqlalchemy import inspect, select
 
 from litestar_queues.errors import SchemaError
 from litestar_queues.store.database import Connection, Database
+from litestar_queues.store.privileges import revoke_from_api_roles
 from litestar_queues.store.statements import Dialect, statement
 from litestar_queues.store.tables import meta
 
@@ -71,6 +72,7 @@ def _upgrade(connection: CoreConnection) -> None:
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(_scripts()).replace("%", "%%"))
         command.upgrade(config, "head")
+    revoke_from_api_roles(connection)
 
 
 @contextmanager
