@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -26,7 +26,17 @@ _ALWAYS_EXACT = frozenset({str, int, bool, type(None)})
 
 def _is_pydantic(kind: type) -> bool:
     pydantic = sys.modules.get("pydantic")
-    return pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
+    is_model = pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
+    if is_model and not hasattr(kind, "model_dump"):
+        raise TypeError("a model of pydantic 1 cannot be stored; upgrade to pydantic 2, or use plain data")
+    return is_model
+
+
+@cache
+def _by_either_name() -> dict[str, bool]:
+    """Before 2.11, pydantic reads a field only under the names that its model allows."""
+    version = tuple(map(int, sys.modules["pydantic"].VERSION.split(".")[:2]))
+    return {"by_alias": True, "by_name": True} if version >= (2, 11) else {}
 
 
 def _encode_model(value: Any) -> Any:
@@ -41,7 +51,7 @@ def _decode_model(kind: Any, value: Any) -> Any:
     if isinstance(value, kind):
         return value
     try:
-        return kind.model_validate_json(encode(value), by_alias=True, by_name=True)
+        return kind.model_validate_json(encode(value), **_by_either_name())
     except sys.modules["pydantic"].ValidationError as error:
         # pydantic's own message quotes the input, which may be a secret.
         faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
