@@ -6,16 +6,15 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import repeat
 from operator import itemgetter
-from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
-from litestar.di import NamedDependency
 
 from litestar_queues.errors import ConfigurationError, PayloadError
 from litestar_queues.tasks.encoding import Codec, to_text, to_texts
+from litestar_queues.tasks.needs import is_dependency, need_of
 from litestar_queues.tasks.options import where_it_belongs
 
-_DEPENDENCY_MARKER = type(get_args(NamedDependency)[1])
 _split_payload = msgspec.json.Decoder(tuple[list[msgspec.Raw], dict[str, msgspec.Raw]]).decode
 
 
@@ -39,7 +38,11 @@ class Signature:
         self._whole = inspect.signature(function)
         self._hints = _type_hints(function, task_name)
         parameters = self._whole.parameters
-        self.dependencies = tuple(name for name in parameters if _is_dependency(self._hints.get(name)))
+        self.dependencies = {
+            name: need_of(each, self._hints.get(name, Any))
+            for name, each in parameters.items()
+            if is_dependency(each, self._hints.get(name))
+        }
         self._given = self._whole.replace(
             parameters=[each for name, each in parameters.items() if name not in self.dependencies]
         )
@@ -115,12 +118,6 @@ class Signature:
             for place in (places if isinstance(places, tuple | dict) else [places])
         }
         return _Shape([codecs[index] for index in range(count)], {name: codecs[name] for name in keywords})
-
-
-def _is_dependency(annotation: Any) -> bool:
-    return get_origin(annotation) is Annotated and any(
-        isinstance(marker, _DEPENDENCY_MARKER) for marker in get_args(annotation)[1:]
-    )
 
 
 def _type_hints(function: Callable[..., Any], task_name: str) -> dict[str, Any]:
