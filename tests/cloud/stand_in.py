@@ -117,6 +117,10 @@ class Google:
     def fail(self, call, *faults):
         self._faults[call].extend(faults)
 
+    def end_silence(self):
+        """Drop the calls that are waiting for an answer."""
+        self._closing.set()
+
     def id_token(self, audience, *, signed_by=None, **changes):
         """A token as Google mints it. A claim changed to `None` is left out."""
         issued = int(time.time())

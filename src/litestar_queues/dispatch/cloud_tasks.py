@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hashlib
 import time
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 import msgspec
@@ -30,8 +31,8 @@ class CloudTasks:
         digest = hashlib.sha256(msgspec.json.encode([self.config.service_url, *identity])).hexdigest()
         return f"{self.queue_path(queue)}/tasks/{digest}"
 
-    async def create(self, name: str, route: str, message: msgspec.Struct, at: datetime) -> None:
-        """See that a task of this name has been created, now or earlier. The name makes a second try harmless."""
+    async def create(self, name: str, route: str, message: msgspec.Struct, at: datetime) -> bool:
+        """Create a task, or return ``False`` if its name has been used. The name makes a second try harmless."""
         task = {
             "name": name,
             "scheduleTime": at.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
@@ -44,16 +45,12 @@ class CloudTasks:
                 "oidcToken": {"serviceAccountEmail": self.config.service_account, "audience": self.config.audience},
             },
         }
-        for is_last_try in (False, True):
-            await self._wait_turn()
-            try:
-                await self.api.call("POST", name.rpartition("/")[0], {"task": task})
-            except GoogleError as error:
-                if error.is_transient and not is_last_try:
-                    continue
-                if error.status != "ALREADY_EXISTS":
-                    raise
-            return
+        try:
+            return await self._post(name, task)
+        except GoogleError as error:
+            if not error.is_transient:
+                raise
+        return await self._post(name, task)
 
     async def is_alive(self, name: str) -> bool:
         """Whether Google still means to deliver this task."""
@@ -61,6 +58,16 @@ class CloudTasks:
             await self.api.call("GET", name)
         except GoogleError as error:
             if error.status == "NOT_FOUND":
+                return False
+            raise
+        return True
+
+    async def _post(self, name: str, task: Mapping[str, object]) -> bool:
+        await self._wait_turn()
+        try:
+            await self.api.call("POST", name.rpartition("/")[0], {"task": task})
+        except GoogleError as error:
+            if error.status == "ALREADY_EXISTS":
                 return False
             raise
         return True

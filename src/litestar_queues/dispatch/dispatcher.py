@@ -33,6 +33,8 @@ BATCH = 500
 # Cloud Tasks takes times up to 30 days off and keeps a task for 31. A later job is reached in hops.
 _LONGEST_HOP = 28 * 86_400 * SECOND
 _LONGEST_PATIENCE = 3600 * SECOND
+# Google refuses a purged task's name for up to a day, so its replacement takes the next of these endings.
+_NAME_ENDINGS = [(), (1,), (2,), (3,), (4,)]
 
 
 @dataclass
@@ -51,7 +53,6 @@ class Dispatcher:
         self.cloud_run = CloudRunJobs(platform.jobs) if platform.jobs else None
         self._installation = store.schema.installation
         self._tasks = tasks
-        self._armed: set[int] = set()
         cast(Outbox, store.database).send = self.send_committed
 
     async def close(self) -> None:
@@ -107,7 +108,7 @@ class Dispatcher:
     async def arm_maintenance(self) -> list[str]:
         """Have Cloud Tasks call for maintenance at the next two times of a fixed grid. Return what stood in the way.
 
-        A time has one name, so however many processes arm it, it comes once. Arming two carries the chain past a
+        A time has one live name, so however many processes arm it, it comes once. Arming two carries the chain past a
         task that is lost, or comes so early that the next time is still its own.
         """
         client = self.cloud_tasks
@@ -116,14 +117,22 @@ class Dispatcher:
         interval = values.micros(values.seconds(client.config.maintenance_interval, "maintenance_interval"))
         current = await self.database.read(Connection.now) // interval
         times = {(current + ahead) * interval for ahead in (1, 2)}
-        self._armed &= times
 
         async def arm(at: int) -> None:
-            name = client.task_name(None, self._installation, self.database.scope.namespace, "maintenance", at)
-            await client.create(name, MAINTENANCE_PATH, MaintenanceMessage(chained=True), values.to_datetime(at))
-            self._armed.add(at)
+            identity = (self._installation, self.database.scope.namespace, "maintenance", at)
+            for ending in _NAME_ENDINGS:
+                name = client.task_name(None, *identity, *ending)
+                if await client.create(
+                    name, MAINTENANCE_PATH, MaintenanceMessage(chained=True), values.to_datetime(at)
+                ):
+                    return
+                try:
+                    if await client.is_alive(name):
+                        return
+                except GoogleError:  # Asking takes the viewer role. Without it, the next time of the grid mends a loss.
+                    return
 
-        errors = list(dict.fromkeys(await for_each(times - self._armed, arm)))
+        errors = list(dict.fromkeys(await for_each(times, arm)))
         for error in errors:
             logger.warning("Cloud Tasks was not asked to trigger the next maintenance. %s", error)
         return errors

@@ -4,6 +4,8 @@ import asyncio
 import inspect
 import math
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -55,16 +57,17 @@ class GoogleApi:
         # A client for each call under way: one pool of many connections costs several times the CPU.
         self._idle: list[httpx.AsyncClient] = []
         self._slots = asyncio.Semaphore(CONCURRENT_CALLS)
+        self._answered_at = -math.inf
         self._token_lock = asyncio.Lock()
         self._token = ""
         self._renew_token_at = -math.inf
 
     async def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        """Make one call, within `api_timeout` all told. Every failure is a `GoogleError`."""
+        """Make one call, within `api_timeout` of its turn. Every failure is a `GoogleError`."""
         import httpx  # Here, so that only those who call Google pay for the import.
 
         try:
-            async with asyncio.timeout(self._timeout), self._slots:
+            async with self._turn(), asyncio.timeout(self._timeout):
                 headers = {"authorization": f"Bearer {await self._access_token()}"}
                 client = self._idle.pop() if self._idle else http_client(timeout=None)
                 try:
@@ -72,6 +75,7 @@ class GoogleApi:
                     response = await unlogged(client.request(method, url, json=body, headers=headers))
                 finally:
                     self._idle.append(client)
+            self._answered_at = time.monotonic()
             if response.is_success:
                 return msgspec.json.decode(response.content, type=dict[str, Any])
             if response.status_code == httpx.codes.UNAUTHORIZED:
@@ -85,6 +89,22 @@ class GoogleApi:
     async def close(self) -> None:
         while self._idle:
             await self._idle.pop().aclose()
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Wait behind other calls for as long as Google answers them. A burst is slow then, and an outage is not."""
+        while True:
+            try:
+                async with asyncio.timeout(self._timeout):
+                    await self._slots.acquire()
+                break
+            except TimeoutError:
+                if time.monotonic() - self._answered_at >= self._timeout:
+                    raise
+        try:
+            yield
+        finally:
+            self._slots.release()
 
     async def _access_token(self) -> str:
         provider = self._access.token_provider

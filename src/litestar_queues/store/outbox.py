@@ -1,7 +1,7 @@
 """A database that, after each commit, has the jobs which that commit left waiting dispatched."""
 
 import asyncio
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from typing import Any, Self, TypeVar, cast
 
 from sqlalchemy import Connection as CoreConnection
@@ -28,7 +28,7 @@ class Outbox(Database):
     def __init__(self, inner: Database) -> None:
         super().__init__(inner.label, inner.scope)
         self._inner = inner
-        self._sending: set[asyncio.Task[bool]] = set()
+        self._sending: set[asyncio.Task[Any]] = set()
 
     async def run(self, work: Work[T], access: Access) -> T:
         return (await self.run_and_send(work, access))[0]
@@ -36,6 +36,31 @@ class Outbox(Database):
     async def run_and_send(self, work: Work[T], access: Access) -> tuple[T, bool]:
         result, waiting = await self._inner.run(lambda db: _noting(work, db), access)
         return result, not waiting or await on_loop(self.loop, self.send(waiting))
+
+    @property
+    def inner(self) -> Database:
+        """The real database. What is written there is not dispatched."""
+        return self._inner
+
+    async def store_and_send(self, store: Callable[[], Awaitable[T]], id_of: Callable[[T], int]) -> T:
+        """Store one job in ``inner`` and dispatch it. A caller that is cancelled leaves no stored job undispatched."""
+
+        async def both() -> T:
+            stored = await store()
+            await self.send([id_of(stored)])
+            return stored
+
+        async def shielded() -> T:
+            return await asyncio.shield(self._start(both()))
+
+        loop = self.loop
+        return await on_loop(loop, shielded())
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start work that closing waits for."""
+        self._sending.add(started := self.loop.create_task(work))
+        started.add_done_callback(self._sending.discard)
+        return started
 
     def in_session(self, session: Session, work: Work[T]) -> Work[T]:
         async def until_commit(db: Connection) -> T:
@@ -71,8 +96,7 @@ class Outbox(Database):
         elif asyncio._get_running_loop() is not self.loop:
             asyncio.run_coroutine_threadsafe(self.send(waiting), self.loop).result()
         else:  # A blocking commit on our own loop cannot wait for that loop.
-            self._sending.add(sending := self.loop.create_task(self.send(waiting)))
-            sending.add_done_callback(self._sending.discard)
+            self._start(self.send(waiting))
 
     def listen(self, listener: Callable[[], None]) -> None:
         self._inner.listen(listener)
@@ -102,7 +126,7 @@ class Outbox(Database):
         await self._inner.migrate(upgrade)
 
     async def close(self) -> None:
-        await asyncio.gather(*self._sending)
+        await asyncio.gather(*self._sending, return_exceptions=True)
         await self._inner.close()
 
 

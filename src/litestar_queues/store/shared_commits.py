@@ -8,13 +8,15 @@ from contextvars import Context
 from itertools import accumulate
 from typing import Generic, TypeVar
 
-from litestar_queues.errors import StoreBusyError
+from litestar_queues.errors import StoreBusyError, StoreRefusedError
 from litestar_queues.records import JobRow, NewJob
 from litestar_queues.store import inserts
 from litestar_queues.store.database import TEXT_PER_STATEMENT, Access, Connection, Database
+from litestar_queues.store.outbox import Outbox
 from litestar_queues.store.sqlite import SqliteDatabase
 
 T = TypeVar("T")
+Insert = Callable[[NewJob], Awaitable[T]]
 
 _MOST_JOBS = 2000
 _KEY_PATIENCE = 30.0
@@ -59,20 +61,27 @@ class _Line(Generic[T]):
     async def _write_all(self) -> None:
         try:
             while self._waiting:
-                batch = self._next_batch()
-                try:
-                    results = await self._write([job for job, _ in batch])
-                except Exception as error:
-                    for _, stored in batch:
-                        if not stored.cancelled():
-                            stored.set_exception(error)
-                    continue
-                for (_, stored), result in zip(batch, results, strict=True):
-                    if not stored.cancelled():
-                        stored.set_result(result)
-                self._database.wake()
+                await self._write_batch(self._next_batch())
         finally:
             self.writing, self._is_busy = None, False
+
+    async def _write_batch(self, batch: list[tuple[NewJob, "asyncio.Future[T]"]]) -> None:
+        try:
+            results = await self._write([job for job, _ in batch])
+        except Exception as error:
+            if isinstance(error, StoreRefusedError) and (half := len(batch) // 2):
+                # Nothing was stored, and one job's values may be the cause. Halving finds it.
+                await self._write_batch(batch[:half])
+                await self._write_batch(batch[half:])
+                return
+            for _, stored in batch:
+                if not stored.cancelled():
+                    stored.set_exception(error)
+            return
+        for (_, stored), result in zip(batch, results, strict=True):
+            if not stored.cancelled():
+                stored.set_result(result)
+        self._database.wake()
 
     def _next_batch(self) -> list[tuple[NewJob, "asyncio.Future[T]"]]:
         """Take as many as one statement stores."""
@@ -88,24 +97,24 @@ class SharedCommits:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._plain = _Line(database, lambda new: database.write_each(_insert_plain, new))
-        self._keyed = _Line(
-            database, lambda new: database.run(lambda db: inserts.insert_keyed(db, new), Access.IMPATIENT)
-        )
+        real = database.inner if isinstance(database, Outbox) else database
+        self._plain = _Line(real, lambda new: real.write_each(_insert_plain, new))
+        self._keyed = _Line(real, lambda new: real.run(lambda db: inserts.insert_keyed(db, new), Access.IMPATIENT))
         self._held_up = asyncio.Semaphore(2)
-        self.insert = self._plain.join
+        self.insert = self._with_dispatch(self._plain.join, lambda stored: stored[0])
+        self._join_keyed = self._with_dispatch(self._keyed.join, lambda stored: stored[0].id)
+        self._retry_keyed = self._with_dispatch(self._insert_held_up, lambda stored: stored[0].id)
 
     async def insert_keyed(self, job: NewJob) -> tuple[JobRow, int]:
         try:
-            return await self._keyed.join(job)
+            return await self._join_keyed(job)
         except StoreBusyError:
             if isinstance(self._database, SqliteDatabase):
                 raise  # The whole file is locked, so going alone would not help.
         deadline = time.monotonic() + _KEY_PATIENCE
         while time.monotonic() < deadline:
             try:
-                async with self._held_up:
-                    return await self._keyed.alone(job)
+                return await self._retry_keyed(job)
             except StoreBusyError:
                 continue
         raise StoreBusyError(
@@ -115,6 +124,17 @@ class SharedCommits:
 
     async def finish(self) -> None:
         await asyncio.gather(*(line.writing for line in (self._plain, self._keyed) if line.writing))
+
+    async def _insert_held_up(self, job: NewJob) -> tuple[JobRow, int]:
+        async with self._held_up:
+            return await self._keyed.alone(job)
+
+    def _with_dispatch(self, insert: Insert[T], id_of: Callable[[T], int]) -> Insert[T]:
+        """Under a cloud back end each job is dispatched after it leaves the line, so a slow call holds up no other."""
+        outbox = self._database
+        if not isinstance(outbox, Outbox):
+            return insert
+        return lambda job: outbox.store_and_send(lambda: insert(job), id_of)
 
 
 async def _insert_plain(db: Connection, new: Sequence[NewJob]) -> list[tuple[int, int]]:
