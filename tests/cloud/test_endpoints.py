@@ -8,11 +8,12 @@ from datetime import UTC, datetime, timedelta
 
 import jwt
 import pytest
-from litestar import Litestar, get
+from litestar import Litestar, Response, get
 from litestar.config.csrf import CSRFConfig
 from litestar.exceptions import NotAuthorizedException, PermissionDeniedException
 from litestar.middleware import AbstractAuthenticationMiddleware, ASGIMiddleware, DefineMiddleware
 from litestar.middleware.session.server_side import ServerSideSessionConfig
+from litestar.params import HeaderParameter
 from litestar.response import Redirect
 from litestar.security.jwt import JWTAuth
 from litestar.security.session_auth import SessionAuth
@@ -273,6 +274,30 @@ async def test_the_routes_work_in_an_app_with_its_own_login_and_csrf(login):
         assert (await client.post("/api" + RUN, content=naming(job))).status_code == 401
         assert (await signed_post(client, "/api" + RUN, naming(job))).status_code == 204
         assert (await job.refresh()).result == 42
+
+
+async def answer_early(request):
+    return {"closed": True}
+
+
+async def wrap_as_success(response):
+    return Response({"data": None}, status_code=200)
+
+
+@pytest.mark.parametrize(
+    "app_wide",
+    [
+        {"before_request": answer_early},
+        {"after_request": wrap_as_success},
+        {"parameters": {"tenant": HeaderParameter(annotation=str, name="X-Tenant")}},
+    ],
+)
+async def test_app_wide_hooks_and_parameters_leave_the_routes_alone(app_wide):
+    async with running(by_signature(), **app_wide) as (client, _, job):
+        assert (await client.post(RUN, content=naming(job))).status_code == 401
+        assert (await signed_post(client, RUN, naming(job))).status_code == 204
+        assert (await job.refresh()).result == 42
+        assert "schedules" in (await signed_post(client, MAINTENANCE)).json()
 
 
 async def test_no_route_is_mounted_or_advertised_unless_asked_for():

@@ -1,3 +1,5 @@
+import asyncio
+
 import httpx
 import pytest
 from litestar import Litestar, post
@@ -8,7 +10,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import SpanKind, StatusCode
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
-from litestar_queues import QueueConfig, QueuePlugin, TracingConfig, current_job, task
+from litestar_queues import PayloadError, QueueConfig, QueuePlugin, TracingConfig, current_job, task
 from tests.support.queue import async_url, drain
 
 
@@ -118,6 +120,7 @@ async def test_each_attempt_has_a_span_and_untraced_jobs_start_their_own_trace(o
     first, second = traces.named("process flaky")
     assert first.parent == second.parent
     assert (first.status.status_code, second.status.status_code) == (StatusCode.ERROR, StatusCode.UNSET)
+    assert [each.attributes.get("error.type") for each in (first, second)] == ["AssertionError", None]
     assert first.events[0].attributes["exception.type"] == "AssertionError"
     assert [each.attributes["litestar_queues.outcome"] for each in (first, second)] == ["retry", "completed"]
     assert {
@@ -125,4 +128,27 @@ async def test_each_attempt_has_a_span_and_untraced_jobs_start_their_own_trace(o
     } == {
         (None, None),
         (None, "nightly"),
+    }
+
+
+async def test_every_failed_span_names_the_type_of_its_error(open_service, traces):
+    @task
+    def leave(code: int):
+        raise SystemExit(code)
+
+    @task(timeout=0.05)
+    async def hang():
+        await asyncio.Event().wait()
+
+    service = await open_service(tracing=traces.config)
+    with pytest.raises(PayloadError):
+        await service.enqueue(leave)
+    await service.enqueue(leave, 1)
+    await service.enqueue(hang)
+    await drain(service)
+    failed = [each for each in traces.exporter.get_finished_spans() if each.status.status_code == StatusCode.ERROR]
+    assert {each.name: each.attributes["error.type"] for each in failed} == {
+        "send leave": "litestar_queues.errors.PayloadError",
+        "process leave": "SystemExit",
+        "process hang": "TimeoutError",
     }

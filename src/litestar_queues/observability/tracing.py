@@ -36,7 +36,11 @@ class Tracing:
             with self._tracer.start_as_current_span(
                 f"send {task.name}", kind=trace.SpanKind.PRODUCER, attributes=attributes
             ) as span:
-                stored = await enqueue(_carrying_the_trace(task), *args[1:], **kwargs)
+                try:
+                    stored = await enqueue(_carrying_the_trace(task), *args[1:], **kwargs)
+                except Exception as error:
+                    _mark_failed(span, error)
+                    raise
                 if isinstance(stored, TaskResult):
                     span.set_attribute("messaging.message.id", str(stored.id))
                 else:
@@ -61,8 +65,19 @@ class Tracing:
         ) as span:
             try:
                 yield
+            except BaseException as error:
+                if isinstance(error, Exception) or job.outcome in ("failed", "retry"):
+                    _mark_failed(span, error)
+                raise
             finally:
                 span.set_attribute("litestar_queues.outcome", str(job.outcome))
+
+
+def _mark_failed(span: trace.Span, error: BaseException) -> None:
+    """The messaging conventions require ``error.type`` of a failed operation, and the SDK does not set it."""
+    kind = type(error)
+    span.set_attribute("error.type", f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins."))
+    span.set_status(trace.StatusCode.ERROR)
 
 
 def _attributes(operation: str, task_name: str, queue: str) -> dict[str, str | int]:

@@ -13,6 +13,7 @@ from litestar.exceptions import ClientException
 from litestar.handlers import HTTPRouteHandler
 from litestar.middleware import DefineMiddleware
 from litestar.types import Guard
+from litestar.typing import FieldDefinition
 
 from litestar_queues import values
 from litestar_queues.blocking import on_loop
@@ -43,9 +44,16 @@ class _Refusal(Exception):
 
 
 class _SelfGuardedHandler(HTTPRouteHandler):
+    """App-wide guards, hooks and parameters are meant for the app's users, which these callers are not."""
+
     def resolve_guards(self) -> list[Guard]:
-        """App-wide guards ask for one of the app's users, which these callers are not."""
         return []
+
+    def resolve_before_request(self) -> None:
+        return None
+
+    def resolve_layered_parameters(self) -> dict[str, FieldDefinition]:
+        return {}
 
 
 class Endpoints:
@@ -80,6 +88,7 @@ class Endpoints:
             ],
             opt=dict.fromkeys(_opt_out_keys(app_config), True) | dict(self._config.opt),
             exception_handlers={_Refusal: _answer_refusal},
+            after_request=_unchanged,
             request_max_body_size=LARGEST_BODY,
             include_in_schema=False,
             return_dto=None,
@@ -146,6 +155,11 @@ def _store_errors() -> Iterator[None]:
     except StoreError as error:
         logger.error("A call to the queue's endpoints failed: %s", error)
         raise _Refusal(500, "The queue's database did not do the work. Call again.") from None
+
+
+async def _unchanged(response: Response[Any]) -> Response[Any]:
+    """Replaces the app's ``after_request``. If that made a 200 of a failure, Cloud Tasks would not call again."""
+    return response
 
 
 def _answer_refusal(request: Request[Any, Any, Any], refusal: _Refusal) -> Response[Any]:
