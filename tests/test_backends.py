@@ -62,6 +62,7 @@ async def test_postgres_urls_work_as_providers_print_them(postgres_url):
         *("sslmode=disable", "sslmode=Prefer", "ssl=false", "application_name=my%20shop", "connect_timeout=10"),
         *("options=-c%20statement_timeout%3D9000", "channel_binding=prefer", "pgbouncer=true&connection_limit=1"),
         *("statement_cache_size=0", "schema=public", "target_session_attrs=read-write"),
+        *("keepalives=1&keepalives_idle=30&tcp_user_timeout=9000", "gssencmode=disable", "client_encoding=latin1"),
     ]
     forms = [f"{scheme}://{rest}" for scheme in ("postgres", "POSTGRESQL", "postgresql+psycopg2")]
     forms += [f"{postgres_url}{'&' if '?' in rest else '?'}{query}" for query in queries]
@@ -115,7 +116,14 @@ async def test_sockets_and_awkward_passwords_work_as_people_write_them(guarded_p
         ("postgresql://app:{secret}@127.0.0.1/db?port=five", "the port must be"),
         ("postgresql://app:{secret}@{place}/db?sslmod=require", "Did you mean 'sslmode'"),
         ("postgresql://app:{secret}@{place}/db?sslmode=yes", "'verify-full'"),
-        ("postgresql://app:{secret}@{place}/db?channel_binding=require", "Remove it"),
+        ("postgresql://app:{secret}@{place}/db?channel_binding=require&sslmode=disable", "needs TLS"),
+        ("postgresql://app:{secret}@{place}/db?channel_binding=requir", "'require'"),
+        ("postgresql://app:{secret}@{place}/db?gssencmode=require", "gssencmode.*cannot honour"),
+        ("postgresql://app:{secret}@{place}/db?require_auth=scram-sha-256", "require_auth.*cannot honour"),
+        ("postgresql://app:{secret}@{place},127.0.0.1:five/db", "the port must be"),
+        ("postgresql://app:{secret}@/db?host=127.0.0.1,127.0.0.1&port=1,2,3", "one port for all hosts"),
+        ("postgresql://app:{secret},b", "the port must be"),
+        ("postgresql://app:a@{secret},b@{place}/db", "%40"),
         ("postgresql://app:{secret}@{place}/db", r"PostgreSQL at 127\.0\.0\.1:\d+/db.*Check that it is running"),
         ("postgresql://app@{place}/db?password={secret}", "Check that it is running"),
         ("postgresql://app:{secret}@{place}/db?sslmode=verify-full&sslrootcert=none.pem", "No such file"),

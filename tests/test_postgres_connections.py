@@ -50,6 +50,14 @@ async def test_a_life_lock_is_held_until_it_is_released_and_is_taken_again_after
         assert await database.held_life_locks("abc") == {"b"}
 
 
+async def test_the_server_probes_the_machine_that_holds_a_life_lock(postgres_url):
+    names = ("tcp_keepalives_idle", "tcp_keepalives_interval", "tcp_keepalives_count")
+    async with database_and_twin(postgres_url) as (_, twin):
+        await twin.hold_life_lock("a")
+        idle, interval, count = [int(await twin.read(lambda db, n=n: db.raw.fetchval(f"SHOW {n}"))) for n in names]
+    assert 0 < idle + interval * count <= 10
+
+
 async def test_a_life_lock_outlasts_idleness(postgres_url, monkeypatch):
     monkeypatch.setattr(postgres, "_LONGEST_IDLE", 0)
     run_sql(postgres_url, f"ALTER DATABASE {make_url(postgres_url).database} SET idle_session_timeout = 300")

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from uuid import uuid4
 
 import pytest
 from advanced_alchemy.extensions.litestar import SQLAlchemyAsyncConfig
@@ -168,3 +169,53 @@ async def test_a_key_in_an_open_transaction_holds_up_no_other_enqueue(postgres_u
         await session.commit()
         assert (await same_key).id == held.id
     await engine.dispose()
+
+
+async def write_in_every_way(service, session, echo):
+    await service.enqueue(echo.using(session=session))
+    await service.enqueue(echo.using(session=session, key="k"))
+    await service.enqueue_many(echo, [(1,), (2,)], session=session)
+    for interval in (60, 90):
+        await service.register_schedule("sync", echo, interval=interval, session=session)
+    await session.commit()
+    assert await service.count_jobs(status="pending") == 4
+    assert [each.name for each in await service.list_schedules()] == ["sync"]
+
+
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
+async def test_a_session_under_a_tenants_search_path_writes_to_the_queues_own_schema(postgres_url, echo, driver):
+    for schema in ('"Queue"', "tenant"):
+        run_sql(postgres_url, f"CREATE SCHEMA {schema}")
+    run_sql(postgres_url, "CREATE TABLE tenant.litestar_queues_jobs ()")
+    engine = create_async_engine(postgres_url.replace("postgresql://", f"postgresql+{driver}://"))
+    async with (
+        QueueService(QueueConfig(queue_backend=f"{postgres_url}?schema=Queue")) as service,
+        AsyncSession(engine.execution_options(schema_translate_map={None: "tenant"})) as session,
+    ):
+        await session.execute(text("SET search_path TO tenant"))
+        await write_in_every_way(service, session, echo)
+        assert await session.scalar(text("SHOW search_path")) == "tenant"
+    await engine.dispose()
+
+
+@pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
+async def test_a_role_without_rights_is_told_the_grants_that_make_it_work(postgres_url, echo, driver):
+    role = f"tenant_{uuid4().hex}"
+    run_sql(postgres_url, f"CREATE ROLE {role}")
+    run_sql(postgres_url, "REVOKE ALL ON SCHEMA public FROM PUBLIC")
+    engine = create_async_engine(postgres_url.replace("postgresql://", f"postgresql+{driver}://"))
+    async with QueueService(QueueConfig(queue_backend=engine)) as service, AsyncSession(engine) as session:
+        for _ in ("on an engine that is new to the queue", "on one that it has checked"):
+            await session.execute(text(f"SET LOCAL ROLE {role}"))
+            with pytest.raises(ConfigurationError, match="GRANT") as refusal:
+                await service.enqueue(echo.using(session=session))
+            await session.rollback()
+            await service.enqueue(echo.using(session=session))
+            await session.rollback()
+        for grant in str(refusal.value).partition("name: ")[2].split(";")[:-1]:
+            run_sql(postgres_url, grant.replace("<role>", role))
+        await session.execute(text(f"SET LOCAL ROLE {role}"))
+        await write_in_every_way(service, session, echo)
+    await engine.dispose()
+    run_sql(postgres_url, f"DROP OWNED BY {role}")
+    run_sql(postgres_url, f"DROP ROLE {role}")

@@ -1,9 +1,11 @@
 """Our own parsers, given anything: a right answer or a clear refusal, and never another exception."""
 
+import asyncio
 import re
 from contextlib import suppress
 from datetime import UTC, datetime
-from urllib.parse import parse_qs, quote, unquote, urlsplit
+from unittest.mock import AsyncMock, patch
+from urllib.parse import parse_qs, quote, urlsplit
 
 import pytest
 from hypothesis import given
@@ -75,16 +77,19 @@ def test_a_url_is_refused_or_has_a_printable_label(start, rest):
 @given(*[st.text(min_size=1).filter(str.isprintable)] * 3)
 def test_quoted_parts_of_a_url_reach_the_driver_whole(user, password, database):
     user_, password_, database_ = (quote(each, safe="") for each in (user, password, database))
-    dsn = urlsplit(parse_url(f"postgres://{user_}:{password_}@127.0.0.1:6543/{database_}").dsn)
-    assert parse_qs(dsn.query) == {"host": ["127.0.0.1"], "port": ["6543"], "user": [user], "password": [password]}
-    assert unquote(dsn.path) == f"/{database}"
+    with patch("asyncpg.connect", AsyncMock()) as connect:
+        asyncio.run(parse_url(f"postgres://{user_}:{password_}@127.0.0.1:6543/{database_}").hosts[0]())
+    (dsn,), place = connect.call_args
+    assert parse_qs(urlsplit(dsn).query) == {"user": [user], "password": [password], "dbname": [database]}
+    assert (place["host"], place["port"]) == ("127.0.0.1", 6543)
 
 
 @seeded(400)
-@given(st.lists(st.sampled_from([*"@:/?=&#% ", "XQ", "XQ"]), max_size=8).map("".join))
+@given(st.lists(st.sampled_from([*"@:/?=&#%, ", "XQ", "XQ"]), max_size=8).map("".join))
 def test_no_part_of_an_unquoted_password_is_ever_shown(password):
     try:
-        shown = repr(parse_url(f"postgres://me:{password}@127.0.0.1/shop"))
+        target = parse_url(f"postgres://me:{password}@127.0.0.1/shop")
+        shown = f"{target!r} {target.label}"
     except ConfigurationError as refusal:
         shown = str(refusal)
     assert "XQ" not in shown.upper()

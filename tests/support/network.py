@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -22,10 +23,11 @@ def _through(port, url):
 class Relay:
     """Passes bytes between its `url` and a database. A connection that loses any stays silent for good."""
 
-    def __init__(self, target):
+    def __init__(self, target, invents_process_ids=False):
         self.is_silent = False
         self.replies_dropped = 0
         self._target = target
+        self._invents_process_ids = invents_process_ids
         self._marker = None
         self._connections = set()
 
@@ -60,6 +62,8 @@ class Relay:
                     if source is from_server and self._marker and self._marker in data:
                         self._marker, is_cut = None, True
                         self.replies_dropped += 1
+                    if source is from_server and self._invents_process_ids:  # As Neon's proxy does.
+                        data = re.sub(rb"(?s)(?<=K\0\0\0\x0c)....(?=....Z)", b"\xf0\x01\x02\x03", data)
                     if not (is_cut := is_cut or self.is_silent):
                         sink.write(data)
             if not (is_cut or self.is_silent):
@@ -76,7 +80,7 @@ def find_pgbouncer():
 
 
 @asynccontextmanager
-async def pgbouncer(url, directory):
+async def pgbouncer(url, directory, round_robin=True):
     """Run PgBouncer in transaction mode before a database, and give the URL that goes through it."""
     target, port = make_url(url), free_port()
     password = f"password={target.password}" if target.password else ""
@@ -85,7 +89,7 @@ async def pgbouncer(url, directory):
         f"[databases]\n* = host={target.host} port={target.port or 5432} user={target.username} {password}\n"
         f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
         # Few server connections, taken in turn, so that a client seldom gets the same one twice.
-        "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+        f"pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = {round_robin:d}\n"
     )
 
     def is_listening():

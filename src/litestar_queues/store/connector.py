@@ -24,6 +24,16 @@ class Connector:
         self._hosts = list(source.hosts)
         self._sockets: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
 
+    @property
+    def only_loop(self) -> asyncio.AbstractEventLoop | None:
+        """The loop that all connections must be on, if there is one.
+
+        While a task blocks that loop, only a life lock keeps a lease. A pooler allows none, so there we try others.
+        """
+        source = self.source
+        is_bound = source.needs_app_loop or (source.prefers_app_loop and not self.is_behind_pooler)
+        return source.app_loop if is_bound else None
+
     async def open(self, timeout: float) -> Any:
         """Return an asyncpg connection. Behind a pooler, it leaves nothing on the server between transactions."""
         try:

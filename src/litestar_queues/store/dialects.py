@@ -4,7 +4,19 @@ import time
 from typing import Any
 
 import msgspec
-from sqlalchemy import BigInteger, ColumnElement, FromClause, Select, Table, any_, cast, func, null, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    FromClause,
+    Select,
+    Table,
+    any_,
+    cast,
+    func,
+    literal_column,
+    null,
+    select,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 
@@ -27,6 +39,12 @@ class PostgresDialect(Dialect):
     up_since = _as_micros(func.pg_postmaster_start_time())
     database_name = select(func.current_database())
     wake = select(func.pg_notify(constant(WAKE_CHANNEL), NAMESPACE).is_(None)).scalar_subquery()
+
+    def schema_of(self, table: Table) -> Select[Any]:
+        address = func.pg_identify_object_as_address(
+            func.to_regclass(constant("pg_class")), func.to_regclass(constant(table.name)), constant(0)
+        )
+        return select(literal_column("object_names[1]")).select_from(address)
 
     def insert(self, table: Table) -> Any:
         return postgresql.insert(table)
@@ -75,6 +93,9 @@ class SqliteDialect(Dialect):
     up_since = constant(0)
     database_name = select(func.pragma_database_list().table_valued("file").c.file)
     wake = null()
+
+    def schema_of(self, table: Table) -> Select[Any]:
+        return select(null())
 
     def insert(self, table: Table) -> Any:
         return sqlite.insert(table)

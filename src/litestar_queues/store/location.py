@@ -11,7 +11,7 @@ from litestar_queues.errors import ConfigurationError
 from litestar_queues.store.database import Database, Scope
 from litestar_queues.store.sources import Source
 from litestar_queues.store.sqlite import SqliteDatabase
-from litestar_queues.store.urls import PostgresUrl, parse_url
+from litestar_queues.store.urls import parse_url
 
 URL_VARIABLE = "LITESTAR_QUEUES_DATABASE_URL"
 _DEFAULT_FILE = "litestar-queues.db"
@@ -38,7 +38,7 @@ def open_database(backend: QueueBackend, scope: Scope) -> Database:
         backend = backend.render_as_string(hide_password=False)
     if isinstance(backend, str):
         target = parse_url(backend)
-        if isinstance(target, PostgresUrl):
+        if isinstance(target, Source):
             return _postgres(target, scope)
         return _sqlite(target, scope, _PATIENCE)
     if isinstance(backend, Path):
@@ -85,6 +85,6 @@ def _borrow(engine: AsyncEngine, scope: Scope) -> Database:
 
         return _postgres(source_of(engine), scope)
     target = parse_url(engine.url.render_as_string(hide_password=False))
-    if isinstance(target, PostgresUrl):
+    if isinstance(target, Source):
         return _postgres(target, scope)
     return _sqlite(target, scope, _PATIENCE_WHEN_SHARED)

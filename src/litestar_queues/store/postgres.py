@@ -217,7 +217,7 @@ class PostgresDatabase(Database):
 
     async def run(self, work: Work[T], access: Access) -> T:
         own_loop = self.loop
-        if asyncio.get_running_loop() is not (loop := self._source.only_loop or own_loop):
+        if asyncio.get_running_loop() is not (loop := self._connector.only_loop or own_loop):
             return await on_loop(loop, self.run(work, access))
         pool = self._reports if access is Access.REPORT else self._general
         tries_left, asked_at = _DEADLOCK_TRIES, time.monotonic()
@@ -228,7 +228,11 @@ class PostgresDatabase(Database):
                     if pool.timed_out_at - asked_at > pool.timeout:
                         raise connection_failure(self.label, TimeoutError())
                     return await self._run_once(pool, work, _BEGINNINGS.get(access))
-            except FAILURES as error:
+            except (StoreError, *FAILURES) as error:
+                if (self._connector.only_loop or loop) is not loop:  # Connecting has just failed for want of it.
+                    return await self.run(work, access)
+                if isinstance(error, StoreError):
+                    raise
                 if isinstance(error, asyncpg.TransactionRollbackError) and (tries_left := tries_left - 1):
                     continue
                 if not spares_connection(error):
@@ -346,14 +350,14 @@ class PostgresDatabase(Database):
         if self._listening:
             self._listening.cancel()
             await asyncio.wait([self._listening])
-        if self._source.only_loop is None:
+        if (loop := self._connector.only_loop) is None:
             self._close_connections()
-        elif self._source.only_loop is asyncio.get_running_loop():
+        elif loop is asyncio.get_running_loop():
             for database in (self, *self._twins):  # This loop may be gone by the time a twin is closed.
                 database._close_connections()
         else:
             with suppress(RuntimeError):  # The loop has closed.
-                self._source.only_loop.call_soon_threadsafe(self._close_connections)
+                loop.call_soon_threadsafe(self._close_connections)
 
     def _close_connections(self) -> None:
         self._closed = True

@@ -16,31 +16,47 @@ from litestar_queues.store.dialects import POSTGRES, SQLITE
 from litestar_queues.store.schema import read_schema
 from litestar_queues.store.sqlite import SqliteDatabase
 from litestar_queues.store.statements import PARAMETER_PREFIX, Compiled, Dialect, statement
+from litestar_queues.store.tables import jobs, meta, metadata
 
 T = TypeVar("T")
 
 _DIALECTS = {"postgresql": POSTGRES, "sqlite": SQLITE}
-# An app's schema per tenant does not apply to the queue's tables.
-_AS_WRITTEN = {"schema_translate_map": None}
+_NO_PRIVILEGE = "42501"
 
 
 class _SessionConnection(Connection):
-    def __init__(self, scope: Scope, connection: CoreConnection) -> None:
+    def __init__(self, scope: Scope, connection: CoreConnection, schema: str | None) -> None:
         super().__init__(scope)
+        self._schema = schema
+        # Neither a tenant's search path nor an app's own map of schemas applies to the queue's tables.
+        self._options = {"schema_translate_map": schema and {None: schema}}
         self.dialect = _DIALECTS[connection.dialect.name]
         self._connection = connection
 
     async def execute(self, compiled: Compiled, params: dict[str, Any]) -> Rows:
         given = {PARAMETER_PREFIX + name: params[name] for name in compiled.names if name not in compiled.defaults}
         try:
-            result = self._connection.execute(compiled.core, given, execution_options=_AS_WRITTEN)
+            result = self._connection.execute(compiled.core, given, execution_options=self._options)
         except StatementError as error:
             error.hide_parameters = True
+            if self._schema and _NO_PRIVILEGE in (getattr(error.orig, name, None) for name in ("sqlstate", "pgcode")):
+                raise self._missing_grants(self._schema) from error
             raise
         return result.all() if result.returns_rows else []
 
     async def has_table(self, name: str) -> bool:
-        return inspect(self._connection).has_table(name)
+        return inspect(self._connection).has_table(name, self._schema)
+
+    def _missing_grants(self, schema: str) -> ConfigurationError:
+        schema = self._connection.dialect.identifier_preparer.quote_schema(schema)
+        tables = ", ".join(f"{schema}.{name}" for name in metadata.tables)
+        return ConfigurationError(
+            "This session's role has no right to use the queue's tables. Roll back, and then leave session= out, "
+            "enqueue before SET ROLE, or have their owner run this with the role's name: "
+            f"GRANT USAGE ON SCHEMA {schema} TO <role>; "
+            f"GRANT SELECT, INSERT, UPDATE, DELETE ON {tables} TO <role>; "
+            f"GRANT USAGE ON SEQUENCE {schema}.{jobs.name}_id_seq TO <role>;"
+        )
 
 
 class Sessions:
@@ -49,6 +65,7 @@ class Sessions:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._identity: tuple[str, str] | None = None
+        self._schema: str | None = None
         self._checked: WeakSet[Engine] = WeakSet()
 
     async def run(self, session: object, work: Work[T]) -> T:
@@ -56,14 +73,17 @@ class Sessions:
             session = session()
         if not isinstance(session, AsyncSession | Session):
             raise ConfigurationError(f"session must be a SQLAlchemy session, not a {type(session).__name__}.")
-        self._identity = self._identity or await self._database.read(_identify)
+        if self._identity is None:
+            self._schema = (await self._database.read(lambda db: db.fetch(_schema_of_tables)))[0][0]
+            self._identity = await self._database.read(_identify)
         if isinstance(session, AsyncSession):
             return await session.run_sync(self._run, work)
         return await asyncio.to_thread(self._run, session, work)
 
     def _run(self, session: Session, work: Work[T]) -> T:
         core = session.connection()
-        connection = _SessionConnection(self._database.scope, core) if core.dialect.name in _DIALECTS else None
+        is_same_kind = core.dialect.name == ("postgresql" if self._schema else "sqlite")
+        connection = _SessionConnection(self._database.scope, core, self._schema) if is_same_kind else None
         if connection is None or (
             core.engine not in self._checked and run_to_end(_identify(connection)) != self._identity
         ):
@@ -86,3 +106,8 @@ async def _identify(db: Connection) -> tuple[str, str] | None:
 @statement
 def _database_name(sql: Dialect) -> Any:
     return sql.database_name
+
+
+@statement
+def _schema_of_tables(sql: Dialect) -> Any:
+    return sql.schema_of(meta)

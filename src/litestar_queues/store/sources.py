@@ -16,6 +16,8 @@ class Source:
     settings: Mapping[str, str] = {}
     """What must be set on the server for every statement, such as ``search_path``."""
     app_loop: asyncio.AbstractEventLoop | None = None
-    """The app's event loop, if the app's own code takes part in connecting."""
-    only_loop: asyncio.AbstractEventLoop | None = None
-    """That loop again, once it is known that connections can be made on no other."""
+    """The app's event loop, if the app's own code may take part in connecting."""
+    prefers_app_loop = False
+    """That code is of a kind that often works on no other loop."""
+    needs_app_loop = False
+    """It has failed on another."""

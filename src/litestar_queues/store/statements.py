@@ -66,6 +66,10 @@ class Dialect(ABC):
     database_name: Select[Any]
 
     @abstractmethod
+    def schema_of(self, table: Table) -> Select[Any]:
+        """The name of the schema in which this connection finds a table, where the database has schemas."""
+
+    @abstractmethod
     def insert(self, table: Table) -> Any:
         """An INSERT that offers ``on_conflict_do_nothing`` and ``on_conflict_do_update``."""
 

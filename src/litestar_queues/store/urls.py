@@ -2,45 +2,30 @@
 
 import re
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, unquote, urlencode
+from urllib.parse import unquote
 
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from litestar_queues import values
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.store.sources import Source
+from litestar_queues.store.libpq import LibpqSource
 
 _EXPECTED = "Expected 'memory', sqlite:///path/to/file.db or postgresql://user:password@host:5432/database."
-_PASSED_ON = {
-    *("host", "port", "user", "password", "dbname", "passfile", "application_name", "options", "search_path"),
-    *("sslmode", "sslcert", "sslkey", "sslrootcert", "sslcrl", "sslpassword", "sslnegotiation", "target_session_attrs"),
-}
-# We find out about poolers ourselves, and have our own pools and time limits.
+# Other drivers' parameters. We find out about poolers ourselves, and have our own pools and time limits.
 _NOT_NEEDED = {
-    *("pgbouncer", "statement_cache_size", "prepared_statement_cache_size", "supa"),
-    *("connect_timeout", "connection_limit", "pool_timeout"),
+    *("pgbouncer", "statement_cache_size", "prepared_statement_cache_size", "supa", "workaround"),
+    *("connection_limit", "pool_timeout", "socket_timeout"),
 }
-_RENAMED = {"ssl": "sslmode", "unix_sock": "host", "schema": "search_path"}
+_RENAMED = {"ssl": "sslmode", "unix_sock": "host"}
+_SSL_SWITCH = {"true": "require", "1": "require", "false": "disable", "0": "disable"}
 _CREDENTIALS = re.compile(r"://[^:/]*(:[^@]*)?@")
 _FREE_TEXT = re.compile(r"[?&](user|password|sslpassword|application_name|options|host)=[^&]*", re.IGNORECASE)
-_SSL_MODES = ("disable", "allow", "prefer", "require", "verify-ca", "verify-full")
+# libpq's list of hosts, which SQLAlchemy cannot parse.
+_HOST_LIST = re.compile(r"(postgres[^:]*://(?:[^:/@]*(?::[^@]*)?@)?)([^/?@]*,[^/?@]*)((?:[/?][^@]*)?)", re.IGNORECASE)
 
 
-class PostgresUrl(Source):
-    def __init__(self, label: str, dsn: str) -> None:
-        self.label = label
-        self.dsn = dsn
-        self.hosts = [self._connect]
-
-    async def _connect(self) -> Any:
-        import asyncpg
-
-        return await asyncpg.connect(self.dsn, statement_cache_size=500, timeout=None)
-
-
-def parse_url(text: str) -> PostgresUrl | Path | None:
+def parse_url(text: str) -> LibpqSource | Path | None:
     """Return a PostgreSQL database, a SQLite file, or ``None`` for SQLite in memory."""
     text = text.strip().strip("'\"")
     if values.printable(unquote(text)) != unquote(text):
@@ -50,7 +35,8 @@ def parse_url(text: str) -> PostgresUrl | Path | None:
     if "://" not in text and text.lower().endswith((".db", ".sqlite", ".sqlite3")):
         return Path(text)
     try:
-        url = make_url(text)
+        listed = _HOST_LIST.fullmatch(text)
+        url = make_url(listed[1] + listed[3]).set(host=listed[2]) if listed else make_url(text)
     except (ArgumentError, ValueError):
         given = repr(text) if text.isalnum() else "the text given"
         raise ConfigurationError(f"queue_backend: {given} is not a database URL. {_EXPECTED}") from None
@@ -72,31 +58,24 @@ def parse_url(text: str) -> PostgresUrl | Path | None:
 
 
 def describe(url: URL) -> str:
-    place = unquote(url.host or "") or url.query.get("host") or "the default host"
+    place = ",".join(url.normalized_query.get("host", ())) or unquote(url.host or "") or "the default host"
     return values.printable(f"PostgreSQL at {place}{f':{url.port}' if url.port else ''}/{url.database or ''}")
 
 
-def _postgres(url: URL) -> PostgresUrl:
+def _postgres(url: URL) -> LibpqSource:
     parts = {"host": url.host and unquote(url.host), "port": url.port, "user": url.username, "password": url.password}
-    settings = {name: str(value) for name, value in parts.items() if value not in (None, "")}
-    for given, (*_, value) in url.normalized_query.items():
-        name = _RENAMED.get(given.lower(), given.lower())
-        if name == "channel_binding" and value.lower() == "require":
-            raise ConfigurationError(
-                "queue_backend: the driver cannot honour channel_binding=require. Remove it from the URL; "
-                "sslmode=verify-full with sslrootcert= guards against the same attack."
-            )
-        if name == "sslmode":
-            value = {"true": "require", "1": "require", "false": "disable", "0": "disable"}.get(value.lower(), value)
-            value = values.choice(value, "queue_backend: sslmode", _SSL_MODES)
-        if name in _PASSED_ON:
-            settings[name] = value
-        elif name not in _NOT_NEEDED and name != "channel_binding":
-            hint = values.suggestion(name, _PASSED_ON) or " Remove it."
-            raise ConfigurationError(f"queue_backend: the URL's parameter {values.brief(given)} is unknown.{hint}")
-    for port in settings["port"].split(",") if "port" in settings else ():
-        if not (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65_536):
-            raise ConfigurationError("queue_backend: the port must be a number from 1 to 65535.")
-    if ":" in settings.get("host", "") and settings["host"][0] not in "/[" and url.host:
-        settings["host"] = f"[{settings['host']}]"
-    return PostgresUrl(describe(url), f"postgresql:///{quote(url.database or '', safe='')}?{urlencode(settings)}")
+    parameters = {name: str(value) for name, value in parts.items() if value not in (None, "")}
+    for given, every in url.normalized_query.items():
+        name, value = _RENAMED.get(given.lower(), given.lower()), every[-1]
+        if name in ("host", "port"):
+            value = ",".join(every)
+        elif name == "sslmode":
+            value = _SSL_SWITCH.get(value.lower(), value)
+        elif name == "schema":
+            # Prisma means the name as it is spelt. A search path folds one that has no quotes to lower case.
+            name, value = "search_path", f'"{value}",{value}' if re.fullmatch(r"[\w-]*[A-Z][\w-]*", value) else value
+        if name not in _NOT_NEEDED:
+            parameters[name] = value
+    if url.database:
+        parameters["dbname"] = url.database
+    return LibpqSource(describe(url), parameters, "the URL")
