@@ -178,7 +178,7 @@ async def test_an_engine_that_connects_on_one_loop_only_migrates_and_renews(post
 
     async def connect():
         await check_loop()
-        return await asyncpg.connect(url)
+        return await asyncpg.connect(url, statement_cache_size=0 if "pooler" in way else 100)
 
     async with AsyncExitStack() as opened:
         url = await opened.enter_async_context(pgbouncer(postgres_url, tmp_path)) if "pooler" in way else postgres_url
