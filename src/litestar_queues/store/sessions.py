@@ -51,8 +51,9 @@ class _SessionConnection(Connection):
         schema = self._connection.dialect.identifier_preparer.quote_schema(schema)
         tables = ", ".join(f"{schema}.{name}" for name in metadata.tables)
         return ConfigurationError(
-            "This session's role has no right to use the queue's tables. Roll back, and then leave session= out, "
-            "enqueue before SET ROLE, or have their owner run this with the role's name: "
+            "This session's role has no right to use the queue's tables. Roll back, and enqueue before SET ROLE or "
+            "after RESET ROLE. Or, unless a public API uses the role, as Supabase's does 'authenticated', "
+            "have the tables' owner run this with the role's name: "
             f"GRANT USAGE ON SCHEMA {schema} TO <role>; "
             f"GRANT SELECT, INSERT, UPDATE, DELETE ON {tables} TO <role>; "
             f"GRANT USAGE ON SEQUENCE {schema}.{jobs.name}_id_seq TO <role>;"
