@@ -7,20 +7,25 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Collection
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from sqlalchemy import Connection as CoreConnection
-from sqlalchemy import StaticPool, create_engine
+from sqlalchemy import StaticPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
 from litestar_queues.errors import StoreBusyError, StoreError, StoreRefusedError
 from litestar_queues.store.database import Access, Connection, Database, Rows, Scope, Work, run_to_end
 from litestar_queues.store.dialects import SQLITE
+from litestar_queues.store.sqlite_files import SqliteFiles
 from litestar_queues.store.sqlite_life import LifeLocks
+from litestar_queues.store.sqlite_links import Link, open_link
 from litestar_queues.store.statements import Compiled
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
 
 T = TypeVar("T")
 
@@ -28,7 +33,6 @@ _OLDEST_SQLITE = (3, 35)
 _READS = (Access.READ, Access.REPORT)
 # Other processes' commits are looked for at a pace that slackens with the time since a job last arrived.
 _QUICKEST_WATCH, _SLOWEST_WATCH, _WATCH_PER_IDLE_SECOND = 0.0002, 0.025, 0.02
-_SETTINGS = ("journal_mode = WAL", "synchronous = FULL", "temp_store = MEMORY", "cache_size = -8000")
 _REFUSALS = (sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_FULL, sqlite3.SQLITE_MISMATCH)
 # SQLite keeps one record of each file's locks for the whole process. A forked child's copy claims locks that it lacks.
 _open_in_parent: set[Path] = set()
@@ -37,9 +41,10 @@ _open_in_parent: set[Path] = set()
 class _SqliteConnection(Connection):
     dialect = SQLITE
 
-    def __init__(self, scope: Scope, raw: sqlite3.Connection) -> None:
+    def __init__(self, scope: Scope, link: Link) -> None:
         super().__init__(scope)
-        self.raw = raw
+        self.link = link
+        self.raw = link.raw
 
     async def execute(self, compiled: Compiled, params: dict[str, Any]) -> Rows:
         return self.raw.execute(compiled.sql, [params[name] for name in compiled.names]).fetchall()
@@ -72,7 +77,7 @@ class _ConnectionThread:
         return answer
 
     async def close(self) -> None:
-        closed = self.submit(lambda: self._connection.raw.close() if self._connection else None)
+        closed = self.submit(lambda: self._connection.link.close() if self._connection else None)
         self._calls.put(None)
         await closed
 
@@ -101,7 +106,7 @@ class _ConnectionThread:
             answer.get_loop().call_soon_threadsafe(lambda: answer.cancelled() or settle(value))
 
     def _watch(self) -> None:
-        with suppress(sqlite3.Error, OSError):
+        with suppress(sqlite3.Error, OSError, StoreError):
             version = self.connection.raw.execute("PRAGMA data_version").fetchone()
             if version != self._data_version and self.on_change:
                 self._data_version = version
@@ -122,6 +127,7 @@ class SqliteDatabase(Database):
         super().__init__(label, scope)
         self.path = path
         self._patience = patience
+        self._files = SqliteFiles(path) if path else None
         self._writer = _ConnectionThread(self._connect)
         self._readers = {each: _ConnectionThread(self._connect) for each in _READS} if path else {}
         self._life_locks = LifeLocks(path)
@@ -151,7 +157,22 @@ class SqliteDatabase(Database):
 
     def twin(self) -> Self:
         _ = self.loop
-        return type(self)(self.label, self.scope, self.path, self._patience) if self.path else self
+        if not self.path:
+            return self
+        twin = type(self)(self.label, self.scope, self.path, self._patience)
+        twin._files = self._files
+        return twin
+
+    def in_session(self, session: "Session", work: Work[T]) -> Work[T]:
+        self._check_files()
+        if self not in session.info:
+            session.info[self] = True
+            event.listen(session, "before_commit", lambda session: self._check_files())
+        return work
+
+    def _check_files(self) -> None:
+        if self._files and not self._closed:
+            self._files.check()
 
     def listen(self, listener: Callable[[], None]) -> None:
         _ = self.loop
@@ -172,20 +193,18 @@ class SqliteDatabase(Database):
         thread = self._readers.get(access, self._writer)
 
         def call() -> T:
+            db = thread.connection
             if access in _READS:
-                return run_to_end(work(thread.connection))
-            with thread.connection.raw as raw:
-                raw.execute("BEGIN IMMEDIATE")
-                return run_to_end(work(thread.connection))
+                return db.link.read(lambda: run_to_end(work(db)), is_long=access is Access.REPORT)
+            return db.link.write(lambda: run_to_end(work(db)))
 
         return await self._submit(thread, call)
 
     async def migrate(self, upgrade: Callable[[CoreConnection], None]) -> None:
         def call() -> None:
-            raw = self._writer.connection.raw
-            with raw, create_engine("sqlite://", creator=lambda: raw, poolclass=StaticPool).begin() as connection:
-                raw.execute("BEGIN IMMEDIATE")
-                upgrade(connection)
+            link = self._writer.connection.link
+            with create_engine("sqlite://", creator=lambda: link.raw, poolclass=StaticPool).begin() as connection:
+                link.write(lambda: upgrade(connection))
 
         await self._submit(self._writer, call)
 
@@ -212,6 +231,8 @@ class SqliteDatabase(Database):
         while True:
             try:
                 return call()
+            except BlockingIOError:
+                pass
             except (sqlite3.Error, DBAPIError, OSError) as error:
                 cause = getattr(error, "orig", error)
                 code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
@@ -230,14 +251,4 @@ class SqliteDatabase(Database):
             time.sleep(random.uniform(0.0001, 0.002))
 
     def _connect(self) -> _SqliteConnection:
-        if self.path:
-            with suppress(FileExistsError):
-                self.path.touch(mode=0o600, exist_ok=False)
-        raw = sqlite3.connect(self.path or ":memory:", timeout=0, isolation_level=None, cached_statements=512)
-        try:
-            for setting in _SETTINGS:
-                raw.execute(f"PRAGMA {setting}").fetchall()
-        except sqlite3.Error:
-            with closing(raw):
-                raise
-        return _SqliteConnection(self.scope, raw)
+        return _SqliteConnection(self.scope, open_link(self._files))
