@@ -294,3 +294,26 @@ async def test_a_session_neither_enqueues_nor_commits_into_a_deleted_file(file, 
             await echo.using(session=session).enqueue()
         with pytest.raises(StoreError, match="was deleted"):
             await session.commit()
+
+
+@on_linux
+async def test_writers_lose_nothing_amid_constant_stray_closes(url, file, open_service):
+    await open_service()
+    body = f"""
+        import threading
+        def stray():
+            while True:
+                open({f"{file}-shm"!r}, "rb").close()
+                time.sleep(0.0001)
+        threading.Thread(target=stray, daemon=True).start()
+        await echo.enqueue()
+        while await service.count_jobs() < 2:
+            await asyncio.sleep(0.001)
+        for value in range(499):
+            await echo.enqueue(value)
+        print("enqueued")
+        time.sleep(60)
+    """
+    async with running(url, body) as first, running(url, body) as second:
+        assert [await said(first), await said(second)] == ["enqueued"] * 2
+    assert contents(file) == (1000, "ok")
