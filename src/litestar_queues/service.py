@@ -1,12 +1,15 @@
 """``QueueService``: everything that an app or a script asks of the queue."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
+
+import msgspec
 
 from litestar_queues import values
 from litestar_queues.blocking import Blocking, on_loop
@@ -21,14 +24,14 @@ from litestar_queues.observability.insights import Insights
 from litestar_queues.records import JobPage, JobRow, NewJob, QueuedTaskRecord
 from litestar_queues.reports import ScheduleInfo, Statistics
 from litestar_queues.results import TaskResult, TaskResults
-from litestar_queues.store import catalog, controls, inserts, job_rows, listings, search
-from litestar_queues.store.database import Access, Operation
-from litestar_queues.store.declarations import Standing
+from litestar_queues.store import catalog, controls, inserts, job_rows, listings, missed_slots, search, task_options
+from litestar_queues.store.database import Access, Connection, Operation
 from litestar_queues.store.listings import JobFilter
+from litestar_queues.store.precedence import Standing
 from litestar_queues.store.store import Store
 from litestar_queues.tasks.context import open_services
 from litestar_queues.tasks.definition import ScheduleOptions, Task
-from litestar_queues.tasks.options import check_options
+from litestar_queues.tasks.options import check_options, options_text
 from litestar_queues.tasks.registry import TaskRegistry
 
 if TYPE_CHECKING:
@@ -41,6 +44,7 @@ R = TypeVar("R")
 
 _CHANGED_AT_ONCE = 500
 _CANCEL_WAIT = 2.0
+_OPTIONS_REREAD_AFTER = 1.0
 
 
 class QueueService:
@@ -55,6 +59,7 @@ class QueueService:
         self._platform = self.config.cloud and Platform(self.config.cloud)
         self._store: Store | None = None
         self._metrics: Metrics | None = None
+        self._stored_options: dict[str, tuple[float, dict[str, Any]]] = {}
         self.hooks: list[AttemptHook] = [*self.config.hooks]
         if self.config.tracing:
             from litestar_queues.observability.tracing import Tracing
@@ -90,7 +95,10 @@ class QueueService:
         store, self._store = self._store, None
         if store:
             open_services.remove(self)
-            await store.close()
+            try:
+                await store.declarer.leave()
+            finally:
+                await store.close()
             if self.dispatcher:
                 await self.dispatcher.close()
 
@@ -132,6 +140,8 @@ class QueueService:
     async def enqueue(self, task: Task[..., Any] | str, /, *args: Any, **kwargs: Any) -> TaskResult[Any]:
         """Store a job. On return it is on disk, or part of the transaction of ``using(session=)``."""
         task = self._resolve(task)
+        if task.is_stand_in:
+            task = await self._with_stored_options(task)
         job = NewJob(task.template, task.signature.encode(args, kwargs), task.key)
         if task.session is not None:
             return (await self._insert_all(task, [job.payload], task.session))[0]
@@ -149,6 +159,8 @@ class QueueService:
     ) -> Sequence[TaskResult[Any]]:
         """Store a job for each tuple of arguments: all of them, or none."""
         task = self._resolve(task)
+        if task.is_stand_in:
+            task = await self._with_stored_options(task)
         payloads = task.signature.encode_many(calls)
         if task.key is not None and len(payloads) > 1:
             raise ConfigurationError(
@@ -221,7 +233,13 @@ class QueueService:
     async def resume_queue(self, queue: str) -> bool:
         """Let workers start this queue's jobs again. Return ``False`` if it was not paused."""
         name = values.name(queue, "queue")
-        return await self.store.change(lambda db: controls.set_paused(db, name, False))
+
+        async def resume(db: Connection) -> bool:
+            if was_paused := await controls.set_paused(db, name, False):
+                await missed_slots.after_pause(db, name)
+            return was_paused
+
+        return await self.store.change(resume)
 
     async def get_statistics(self) -> Statistics:
         return await self.store.database.report(listings.statistics)
@@ -261,7 +279,7 @@ class QueueService:
         session: "AsyncSession | Session | None" = None,
         **options: Unpack[ScheduleOptions],
     ) -> ScheduleInfo:
-        """Create a schedule, or change the one of this name. Its jobs take their options from ``task.using(...)``."""
+        """Create a schedule, or change the one of this name. Its jobs follow the task, but for ``task.using(...)``."""
         return (await self.register_schedules(task, {name: options}, session=session))[0]
 
     async def register_schedules(
@@ -284,7 +302,8 @@ class QueueService:
                 raise catalog.name_is_declared(definition.name)
         if not definitions:
             return []
-        return await self.store.change(lambda db: catalog.register(db, definitions), session or task.session)
+        options = task.options_text, options_text(task.overrides)
+        return await self.store.change(lambda db: catalog.register(db, definitions, *options), session or task.session)
 
     async def list_schedules(self, *, after: str | None = None, limit: int | None = None) -> list[ScheduleInfo]:
         """Return the schedules in order of name: all, or up to ``limit`` whose names come after ``after``."""
@@ -326,6 +345,17 @@ class QueueService:
         if self._platform:
             self._platform.check([task])
         return task
+
+    async def _with_stored_options(self, task: Task[..., Any]) -> Task[..., Any]:
+        """Give a task that this process knows only by name the options that its own code stored."""
+        read_at, options = self._stored_options.get(task.name, (0.0, None))
+        if options is None or time.monotonic() - read_at > _OPTIONS_REREAD_AFTER:
+            stored = await self.store.database.read(task_options.get, task.name)
+            if stored is None:
+                return task.with_template(task_options.lacking_options(task.template, task.overrides))
+            options = msgspec.json.decode(stored)
+            self._stored_options[task.name] = time.monotonic(), options
+        return task.with_template(task.template.with_options(options | task.overrides))
 
     def _result_of(self, row: JobRow, now: int) -> TaskResult[Any]:
         return TaskResult(self, row.id, self.record_of(row, now))

@@ -13,6 +13,7 @@ from litestar_queues.reports import WorkerInfo
 from litestar_queues.schedules.config import Grid
 from litestar_queues.store import controls, processes, symptoms
 from litestar_queues.store.database import Connection
+from litestar_queues.store.declarations import FLIPS_FORGOTTEN_AFTER
 from litestar_queues.store.store import Store
 from litestar_queues.store.symptoms import DueLane
 from litestar_queues.tasks.options import Limits
@@ -21,6 +22,10 @@ from litestar_queues.tasks.registry import TaskRegistry
 OVERDUE_AFTER = 300.0
 _MOST_OF_A_KIND = 20
 _FAILURES_IN_A_ROW = 3
+# A rollback, a second try and a second rollback make three.
+_FLIPS_IN_A_ROW = 4
+# An instance of a replaced revision may linger, and its lease is long.
+_CLOUD_DEPLOY = 3600 * values.SECOND
 # One more than is shown, to learn whether any are left out.
 _LIMIT = _MOST_OF_A_KIND + 1
 
@@ -35,6 +40,7 @@ class ProblemKind(StrEnum):
     SCHEDULE_ORPHANED = "schedule_orphaned"
     SCHEDULE_OVERDUE = "schedule_overdue"
     SCHEDULE_FAILING = "schedule_failing"
+    SCHEDULE_DISPUTED = "schedule_disputed"
 
 
 class Problem(msgspec.Struct, frozen=True):
@@ -102,6 +108,7 @@ class _Checkup:
             ProblemKind.SCHEDULE_ORPHANED: await self._orphaned(db),
             ProblemKind.SCHEDULE_OVERDUE: {name: text for name, text in overdue.items() if name not in unreadable},
             ProblemKind.SCHEDULE_FAILING: await self._failing(db),
+            ProblemKind.SCHEDULE_DISPUTED: await self._disputed(db),
         }
 
     def _unserved(self, lanes: list[DueLane], workers: list[tuple[WorkerInfo, set[str]]]) -> Iterator[tuple[str, str]]:
@@ -166,6 +173,20 @@ class _Checkup:
         return {
             name: f"The schedule {name!r} has failed {count} times in a row. Its latest job shows the cause."
             for name, count in await symptoms.find_failing(db, _FAILURES_IN_A_ROW, _LIMIT)
+        }
+
+    async def _disputed(self, db: Connection) -> dict[str, str]:
+        before = min(self._long_ago, self._now - _CLOUD_DEPLOY) if self._in_cloud else self._long_ago
+        disputed = {
+            name: f"Live processes define the schedule {name!r} differently, and only the newer definition runs. "
+            "Stop the version that should not run or, if they are two apps, give each its own namespace."
+            for name in await symptoms.find_disputed(db, before, _LIMIT)
+        }
+        flipping = await symptoms.find_flipping(db, _FLIPS_IN_A_ROW, self._now - FLIPS_FORGOTTEN_AFTER, _LIMIT)
+        return disputed | {
+            name: f"The schedule {name!r} has gone back and forth between definitions {count} times. Stop what still "
+            "runs the wrong version, such as a timer, and run `litestar queues schedules sync` from the right one."
+            for name, count in flipping
         }
 
     def _ago(self, time: int) -> str:

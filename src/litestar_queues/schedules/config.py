@@ -110,7 +110,7 @@ class Grid:
     """The slots of a schedule, as timestamps. An interval's grid runs through whichever slot it is given."""
 
     def __init__(self, config: ScheduleConfig) -> None:
-        self._catch_up = config.catch_up
+        self.catch_up = config.catch_up
         self._cron = config.cron and parse_cron(config.cron).text
         self._zone = str(config.timezone)
         self._interval = micros(values.seconds(config.interval or 0, "interval"))
@@ -122,8 +122,17 @@ class Grid:
         """Read a stored definition. Raises ``ConfigurationError`` for one that this machine cannot follow."""
         return _shared_grid(StoredTiming.read(definition))
 
-    def has_same_slots(self, other: "Grid") -> bool:
-        return (self._cron, self._interval, self._zone) == (other._cron, other._interval, other._zone)
+    @property
+    def key(self) -> str:
+        """Equal for two grids with the same slots."""
+        return f"{self._cron or self._interval} {self._zone}"
+
+    def first_in_place_of(self, old: "Grid", old_slot: int, now: int) -> int:
+        """Return the first slot after a change. From one interval to another, the time already waited counts."""
+        if self._initial_delay or not (self._interval and old._interval):
+            return self.first(now)
+        waiting_since = old_slot if old_slot <= now else min(now, old_slot - old._interval)
+        return max(now, waiting_since + self._interval)
 
     def first(self, now: int) -> int:
         if self._interval:
@@ -143,13 +152,13 @@ class Grid:
 
     def caught_up(self, slot: int, now: int, lateness_allowed: int = 0) -> int:
         """Return the slot to run: ``slot`` itself, unless it was missed because the one after it is due too."""
-        if self._catch_up == "all" or slot >= now or self.after(slot) > now - lateness_allowed:
+        if self.catch_up == "all" or slot >= now or self.after(slot) > now - lateness_allowed:
             return slot
-        if self._catch_up == "skip":
+        if self.catch_up == "skip":
             return self.first_from(now + 1, slot)
-        return self._newest_due(slot, now)
+        return self.newest_due(slot, now)
 
-    def _newest_due(self, slot: int, now: int) -> int:
+    def newest_due(self, slot: int, now: int) -> int:
         if self._interval:
             return now - (now - slot) % self._interval
         # Look back over a growing span, so that a long outage costs no walk through all of its slots.

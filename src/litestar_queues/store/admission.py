@@ -4,13 +4,10 @@ from collections.abc import Mapping
 from copy import copy
 from typing import Any, Self
 
-import msgspec
 from sqlalchemy import func, select
 
-from litestar_queues.errors import ConfigurationError
 from litestar_queues.records import JobRow
-from litestar_queues.schedules.config import Grid
-from litestar_queues.store import limits
+from litestar_queues.store import limits, missed_slots
 from litestar_queues.store.database import Connection
 from litestar_queues.store.endings import Outcome, Verdict
 from litestar_queues.store.job_rows import has_status
@@ -86,44 +83,21 @@ class Gate:
 async def admit(db: Connection, claimed: list[JobRow]) -> tuple[list[JobRow], list[Outcome]]:
     """Return the claimed jobs that may run, and the outcomes of the rest. A missed occurrence moves to its new slot."""
     refused: dict[int, Outcome] = {}
-    moved: list[JobRow] = []
-    for job in claimed:
-        if job.key is None and job.expires_at is None:
-            continue
-        now = job.started_at or 0
-        if job.is_occurrence and not (job.retry_count or job.lost_count) and _catch_up(job, now):
-            if (job.scheduled_for or 0) > now:
-                refused[job.id] = Outcome(job, Verdict.SKIP)
-                continue
+    timed = [job for job in claimed if job.key is not None or job.expires_at is not None]
+    if not timed:
+        return claimed, []
+    now, moved = max(job.started_at or 0 for job in timed), []
+    for job in await missed_slots.catch_up(db, [job for job in timed if job.is_occurrence], now):
+        if (job.scheduled_for or 0) > now:
+            refused[job.id] = Outcome(job, Verdict.SKIP)
+        else:
             moved.append(job)
+    for job in timed:
         if job.expires_at is not None and job.expires_at <= now:
             refused[job.id] = Outcome(job, Verdict.EXPIRED, error=EXPIRY_REASON)
     if moved:
         await db.fetch(_move, rows=[[getattr(job, name) for name in _MOVED] for job in moved])
     return [job for job in claimed if job.id not in refused] if refused else claimed, list(refused.values())
-
-
-class _Metadata(msgspec.Struct):
-    schedule: msgspec.Raw
-
-
-_read_metadata = msgspec.json.Decoder(_Metadata).decode
-
-
-def _catch_up(occurrence: JobRow, now: int) -> bool:
-    slot = occurrence.scheduled_for or occurrence.scheduled_at
-    try:
-        grid = Grid.stored(_read_metadata(occurrence.metadata or "").schedule)
-        # Lateness that jitter caused never makes a slot count as missed.
-        new_slot = grid.caught_up(slot, now, lateness_allowed=occurrence.scheduled_at - slot)
-    except (ConfigurationError, msgspec.DecodeError):
-        return False  # Run it as it stands. Its ending reports the problem.
-    if new_slot == slot:
-        return False
-    due = grid.due_time(new_slot) if new_slot > now else new_slot
-    occurrence.expires_at = occurrence.expires_at and occurrence.expires_at + due - occurrence.scheduled_at
-    occurrence.scheduled_for, occurrence.scheduled_at = new_slot, due
-    return True
 
 
 @statement

@@ -12,15 +12,17 @@ from litestar_queues.errors import ConfigurationError, UnknownScheduleError
 from litestar_queues.records import JobRow, JobStatus, NewJob
 from litestar_queues.reports import ScheduleInfo
 from litestar_queues.schedules.config import Grid, StoredTiming, checked_config
-from litestar_queues.store import inserts, job_rows, occurrences, processes
+from litestar_queues.store import inserts, job_rows, occurrences, processes, task_options
 from litestar_queues.store.database import Connection
 from litestar_queues.store.occurrences import COLUMNS, EXISTS, FIELDS, RETIRED, ScheduleRow, is_its_occurrence
 from litestar_queues.store.statements import NAMESPACE, Dialect, in_namespace, param, statement, types_of
 from litestar_queues.store.tables import jobs, schedules
 from litestar_queues.tasks.definition import ScheduleDefinition
+from litestar_queues.tasks.identity import template_text
 from litestar_queues.values import suggestion, to_datetime, to_datetime_or_none
 
 MAX_BACKFILL = 10_000
+_GRIDS_REMEMBERED = 10
 
 
 async def lock_or_create(db: Connection, names: list[str], now: int) -> list[ScheduleRow]:
@@ -32,16 +34,31 @@ async def lock_or_create(db: Connection, names: list[str], now: int) -> list[Sch
 
 def redefine(schedule: ScheduleRow, definition: ScheduleDefinition, now: int, *, declared: bool) -> None:
     """Give a schedule a definition. It keeps its slot unless cron, interval or zone change, and it keeps a pause."""
-    grid = Grid.stored(definition.timing)
-    keeps_slot = False
-    with suppress(ConfigurationError):
-        keeps_slot = schedule.exists and grid.has_same_slots(Grid.stored(schedule.timing))
-    if not keeps_slot:
-        schedule.slot, schedule.spent_slot = grid.first(now), None
+    _move_to_grid(schedule, Grid.stored(definition.timing), now)
     schedule.task_name, schedule.timing = definition.template.task_name, definition.timing
-    schedule.template, schedule.payload = msgspec.json.encode(definition.template).decode(), definition.payload
+    schedule.template, schedule.payload = template_text(definition.template), definition.payload
     schedule.fingerprint, schedule.declared = definition.fingerprint, declared
     schedule.deleted, schedule.outvoted = False, 0
+
+
+def _move_to_grid(schedule: ScheduleRow, grid: Grid, now: int) -> None:
+    """A grid that comes back gets the slot that it was waiting for, so that no run of changes starves a schedule."""
+    slot, displaced = grid.first(now), {}
+    with suppress(ConfigurationError, msgspec.DecodeError):  # It is new, or cannot be read.
+        old = Grid.stored(schedule.timing)
+        if schedule.exists and old.key == grid.key:
+            return
+        if not schedule.deleted:
+            displaced = msgspec.json.decode(schedule.displaced or "{}", type=dict[str, int])
+            # Only a schedule that is not enabled can rest on a slot that has run.
+            if schedule.slot > (schedule.spent_slot or 0):
+                displaced[old.key] = schedule.slot
+        if (own := displaced.pop(grid.key, None)) and grid.after(own) > now:
+            slot = own
+        elif schedule.exists:
+            slot = grid.first_in_place_of(old, schedule.slot, now)
+    schedule.slot, schedule.spent_slot = slot, None
+    schedule.displaced = msgspec.json.encode(dict(list(displaced.items())[-_GRIDS_REMEMBERED:])).decode()
 
 
 def name_is_declared(name: str) -> ConfigurationError:
@@ -50,16 +67,23 @@ def name_is_declared(name: str) -> ConfigurationError:
     )
 
 
-async def register(db: Connection, definitions: Sequence[ScheduleDefinition]) -> list[ScheduleInfo]:
+async def register(
+    db: Connection, definitions: Sequence[ScheduleDefinition], options: str, overrides: str
+) -> list[ScheduleInfo]:
+    """Store schedules of one task. ``options`` are the task's in this code, and count only if none are stored."""
     now = await db.now()
+    options = await task_options.get(db, definitions[0].template.task_name) or options
     by_name = {each.name: each for each in definitions}
     locked = await lock_or_create(db, list(by_name), now)
     changed = []
     for schedule in locked:
         if schedule.declared and schedule.fingerprint != RETIRED:
             raise name_is_declared(schedule.name)
-        if schedule.fingerprint != by_name[schedule.name].fingerprint:
+        before = msgspec.structs.astuple(schedule)
+        if not schedule.is_defined_as(by_name[schedule.name]):
             redefine(schedule, by_name[schedule.name], now, declared=False)
+        task_options.follow(schedule, options, overrides)
+        if msgspec.structs.astuple(schedule) != before:
             changed.append(schedule)
     await occurrences.save(db, changed, now)
     return await describe(db, names=list(by_name))

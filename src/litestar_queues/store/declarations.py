@@ -1,50 +1,44 @@
 """Bringing the stored schedules into line with what a process's code declares, when other versions may be running.
 
-The definition that was first stored later is the newer, and holds. An older one returns when nothing vouches for
-the newer any more. Having no schedule counts as a definition too, which is how a schedule is retired.
+``precedence`` says whose definition holds. Having no schedule counts as a definition too, which is how a schedule is
+retired.
 """
 
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import Any
 
-from sqlalchemy import Text, select, true
+from sqlalchemy import select
 
 from litestar_queues.records import JobRow
-from litestar_queues.store import catalog, job_rows, occurrences, processes
+from litestar_queues.store import catalog, job_rows, occurrences, precedence
 from litestar_queues.store.database import Connection
-from litestar_queues.store.occurrences import RETIRED, ScheduleRow, with_occurrences
-from litestar_queues.store.statements import NAMESPACE, Dialect, in_namespace, statement
-from litestar_queues.store.tables import declarations, schedules
+from litestar_queues.store.occurrences import COLUMNS, RETIRED, ScheduleRow, with_occurrences
+from litestar_queues.store.precedence import Precedence, Standing
+from litestar_queues.store.statements import Dialect, in_namespace, statement
+from litestar_queues.store.tables import schedules
 from litestar_queues.tasks.definition import ScheduleDefinition
+from litestar_queues.values import SECOND
 
 logger = logging.getLogger(__name__)
 
 Code = Mapping[str, ScheduleDefinition | None]
 """What a process declares for each of its tasks."""
 
-_VOTES_TO_RETURN = 3
-
-
-class Standing(Enum):
-    """What it takes for this code's definition to replace a newer one."""
-
-    NEVER = auto()
-    UNOPPOSED = auto()
-    """No live process declares the newer."""
-    BY_VOTE = auto()
-    """Several maintenance runs in a row come from this code. For deployments where nothing stays alive."""
-    IMPOSED = auto()
+FLIPS_FORGOTTEN_AFTER = 3600 * SECOND
 
 
 @dataclass
 class Declared:
     now: int = 0
     occurrences: list[JobRow] = field(default_factory=list)
+    stored: list[str] = field(default_factory=list)
+    """Tasks that have, or once had, a declared schedule in the store."""
     unsettled: list[str] = field(default_factory=list)
     """Tasks whose stored schedule differs from this code's, or lacks its occurrence."""
+    aliases: dict[str, str] = field(default_factory=dict)
+    """Where this code's definition is stored under another release's fingerprint, that fingerprint."""
     deleted: list[str] = field(default_factory=list)
     settled: int = 0
     problems: list[str] = field(default_factory=list)
@@ -56,82 +50,68 @@ def fingerprints(code: Code) -> dict[str, str]:
 
 async def compare(db: Connection, code: Code) -> Declared:
     """Read how the store stands against the code, in one statement."""
-    ours, found = fingerprints(code), Declared()
-    for row in await db.fetch(_select_declared):
-        name, fingerprint, paused, deleted, outvoted, found.now, job_id = row[:7]
-        if (our_fingerprint := ours.pop(name, None)) is None:
+    unseen, found = dict(code), Declared()
+    for *row, found.now in await db.fetch(_select_declared):
+        schedule, job = ScheduleRow(*row[: len(COLUMNS)]), row[len(COLUMNS) :]
+        if schedule.name not in unseen:
             continue
-        is_enabled = fingerprint != RETIRED and not paused and not deleted
-        if fingerprint != our_fingerprint or outvoted or (is_enabled and job_id is None):
-            found.unsettled.append(name)
-        if is_enabled and job_id is not None and our_fingerprint != RETIRED:
-            found.occurrences.append(JobRow(*row[6:]))
-        if deleted and our_fingerprint != RETIRED:
-            found.deleted.append(name)
-    found.unsettled += [name for name, fingerprint in ours.items() if fingerprint != RETIRED]
+        definition, has_job = unseen.pop(schedule.name), job[0] is not None
+        found.stored.append(schedule.name)
+        is_same = schedule.is_defined_as(definition)
+        if not is_same or schedule.outvoted or (schedule.enabled and not has_job):
+            found.unsettled.append(schedule.name)
+        if definition is None:
+            continue
+        if is_same and schedule.fingerprint != definition.fingerprint:
+            found.aliases[schedule.name] = schedule.fingerprint
+        if schedule.enabled and has_job:
+            found.occurrences.append(JobRow(*job))
+        if schedule.deleted:
+            found.deleted.append(schedule.name)
+    found.unsettled += [name for name, definition in unseen.items() if definition]
     return found
 
 
 async def note_unscheduled(db: Connection, code: Code) -> None:
     """Record which tasks have no schedule, so that this code counts as older than code that later gives them one."""
-    if rows := [(name, RETIRED) for name in sorted(code) if code[name] is None]:
-        await db.fetch(_record.variant(False), rows=rows)
+    await precedence.record(db, [(name, RETIRED) for name in sorted(code) if code[name] is None])
 
 
 async def reconcile(db: Connection, code: Code, standing: Standing) -> list[str]:
     """Store those of the code's definitions that hold, and repair their occurrences. Return what stood in the way."""
-    await db.lock("declarations")
-    ours, now = fingerprints(code), await db.now()
-    await db.fetch(_record.variant(standing is Standing.IMPOSED), rows=sorted(ours.items()))
-    ages = {(name, fingerprint): age for name, fingerprint, age in await db.fetch(_select_ages, names=list(code))}
-    vouched_for = await processes.live_declarations(db) if standing is Standing.UNOPPOSED else set()
+    versions = await Precedence.lock(db, fingerprints(code), standing)
+    now = await db.now()
     locked = await catalog.lock_or_create(db, list(code), now)
-
-    def holds(schedule: ScheduleRow) -> bool:
-        theirs = schedule.name, schedule.fingerprint
-        if not schedule.declared or ages[schedule.name, ours[schedule.name]] >= ages.get(theirs, 0):
-            return True
-        schedule.outvoted += standing is Standing.BY_VOTE
-        return schedule.outvoted >= _VOTES_TO_RETURN or (standing is Standing.UNOPPOSED and theirs not in vouched_for)
-
     problems = []
     for schedule in locked:
-        definition = code[schedule.name]
-        if not schedule.declared and schedule.exists and (definition is None or schedule.task_name != schedule.name):
+        name, definition = schedule.name, code[schedule.name]
+        if not schedule.declared and schedule.exists and (definition is None or schedule.task_name != name):
             if definition:
                 problems.append(
-                    f"The schedule of task {schedule.name!r} is not stored, because a registered schedule of "
+                    f"The schedule of task {name!r} is not stored, because a registered schedule of "
                     f"{schedule.task_name!r} has that name. Delete that one, or rename the task."
                 )
                 logger.error("%s", problems[-1])
-        elif schedule.declared and schedule.fingerprint == ours[schedule.name]:
+        elif schedule.declared and schedule.is_defined_as(definition):
             schedule.outvoted = 0
-        elif holds(schedule):
+        elif not schedule.declared or versions.replaces(name, schedule.fingerprint, schedule):
+            if schedule.declared and name not in versions.first_seen:
+                _count_flip(schedule, now)
             if definition:
                 catalog.redefine(schedule, definition, now, declared=True)
             else:
                 schedule.fingerprint, schedule.outvoted = RETIRED, 0
+        if standing is Standing.IMPOSED:
+            schedule.flips = None
     return problems + await occurrences.save(db, locked, now)
+
+
+def _count_flip(schedule: ScheduleRow, now: int) -> None:
+    is_recent = now - (schedule.flipped_at or 0) < FLIPS_FORGOTTEN_AFTER
+    schedule.flips, schedule.flipped_at = (schedule.flips or 0) + 1 if is_recent else 1, now
 
 
 @statement
 def _select_declared(sql: Dialect) -> Any:
-    state = (schedules.c[name] for name in ("name", "fingerprint", "paused", "deleted", "outvoted"))
-    query = select(*state, sql.now, *job_rows.COLUMNS).select_from(with_occurrences(sql))
+    query = select(*COLUMNS, *job_rows.COLUMNS, sql.now).select_from(with_occurrences(sql))
     return query.where(in_namespace(schedules), schedules.c.declared)
-
-
-@statement
-def _record(sql: Dialect, as_newest: bool) -> Any:
-    given = select(NAMESPACE, *sql.rows(task_name=Text, fingerprint=Text).c, sql.now).where(true())
-    insert = sql.insert(declarations).from_select(["namespace", "task_name", "fingerprint", "first_stored"], given)
-    if as_newest:
-        return insert.on_conflict_do_update(index_elements=declarations.primary_key, set_={"first_stored": sql.now})
-    return insert.on_conflict_do_nothing()
-
-
-@statement
-def _select_ages(sql: Dialect) -> Any:
-    known = declarations.c
-    is_named = sql.among(known.task_name, sql.values("names", Text))
-    return select(known.task_name, known.fingerprint, known.first_stored).where(in_namespace(declarations), is_named)

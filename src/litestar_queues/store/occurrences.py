@@ -11,15 +11,19 @@ from sqlalchemy import ColumnElement, FromClause, Text, and_, func, select
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.records import ENDINGS, JobRow, NewJob
 from litestar_queues.schedules.config import Grid
+from litestar_queues.schedules.spent import first_unspent
 from litestar_queues.store import inserts, job_rows
 from litestar_queues.store.database import Connection
 from litestar_queues.store.statements import Dialect, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs, schedules
+from litestar_queues.tasks.definition import ScheduleDefinition
 from litestar_queues.tasks.options import OCCURRENCE_PREFIX, JobTemplate
 
 logger = logging.getLogger(__name__)
 
 RETIRED = ""
+WITHDRAWN = "The schedule was"
+"""How the error of an occurrence begins that its own schedule cancelled."""
 
 
 class ScheduleRow(msgspec.Struct, gc=False):
@@ -38,6 +42,13 @@ class ScheduleRow(msgspec.Struct, gc=False):
     last_status: str | None = None
     outvoted: int = 0
     failure_streak: int = 0
+    overrides: str | None = None
+    follows: str | None = None
+    displaced: str | None = None
+    flips: int | None = None
+    flipped_at: int | None = None
+    written_at: int | None = None
+    spent_early: str | None = None
 
     @property
     def exists(self) -> bool:
@@ -51,8 +62,20 @@ class ScheduleRow(msgspec.Struct, gc=False):
     def job_template(self) -> JobTemplate:
         return _job_template(self.template, self.timing)
 
+    def is_defined_as(self, definition: ScheduleDefinition | None) -> bool:
+        if definition is None or self.fingerprint == RETIRED:
+            return definition is None and self.fingerprint == RETIRED
+        return self.fingerprint == definition.fingerprint or definition.matches(
+            self.timing, self.template, self.payload
+        )
+
+    def note_time(self, time: int) -> None:
+        self.written_at = max(self.written_at or 0, time)
+
     def note_ending(self, occurrence: JobRow) -> None:
-        self.spent_slot = occurrence.scheduled_for
+        self.spent_slot, self.displaced = occurrence.scheduled_for, None
+        if occurrence.started_at:
+            self.note_time(occurrence.scheduled_for or 0)  # It started, so the clock has shown its slot.
         if occurrence.started_at or occurrence.status == "expired":
             self.last_run, self.last_status = occurrence.started_at or occurrence.scheduled_at, occurrence.status
         if occurrence.status != "cancelled":
@@ -61,9 +84,16 @@ class ScheduleRow(msgspec.Struct, gc=False):
 
 FIELDS = ScheduleRow.__struct_fields__
 COLUMNS = [schedules.c[name] for name in FIELDS]
-_ADVANCING = ("name", "slot", "spent_slot", "last_run", "last_status", "failure_streak")
+_ADVANCING = ("name", "slot", "spent_slot", "last_run", "last_status", "failure_streak", "displaced", "written_at")
 
 EXISTS = and_(in_namespace(schedules), ~schedules.c.deleted, schedules.c.fingerprint != constant(RETIRED))
+# As a range of keys, so that an index finds all active occurrences.
+IS_OCCURRENCE = and_(
+    in_namespace(jobs),
+    jobs.c.key > constant(OCCURRENCE_PREFIX),
+    jobs.c.key < constant(OCCURRENCE_PREFIX[:-1] + chr(ord(OCCURRENCE_PREFIX[-1]) + 1)),
+    jobs.c.finished_at.is_(None),
+)
 
 
 def with_occurrences(sql: Dialect) -> FromClause:
@@ -101,6 +131,7 @@ async def align(db: Connection, locked: Sequence[ScheduleRow], active: Iterable[
     problems: list[str] = []
     for schedule in locked:
         job = occurrences.get(schedule.name)
+        schedule.note_time(now)
         try:
             if job and job.status != "running" and _revise(job, schedule, now):
                 changed.append(job)
@@ -136,7 +167,7 @@ def _revise(job: JobRow, schedule: ScheduleRow, now: int) -> bool:
         return True
     if not schedule.enabled or job.metadata != schedule.job_template.metadata:
         reason = "changed" if schedule.enabled else "paused" if schedule.exists else "removed"
-        job.status, job.finished_at, job.error = "cancelled", now, f"The schedule was {reason}."
+        job.status, job.finished_at, job.error = "cancelled", now, f"{WITHDRAWN} {reason}."
         return True
     if job.retry_count or job.lost_count:
         return False
@@ -152,7 +183,7 @@ def _next_occurrence(schedule: ScheduleRow, now: int) -> NewJob:
     slot = schedule.slot
     if schedule.spent_slot is not None and schedule.spent_slot >= slot:
         slot = grid.after(schedule.spent_slot)
-    schedule.slot = slot = grid.caught_up(slot, now)
+    schedule.slot = slot = first_unspent(schedule.spent_early, grid.caught_up(slot, now), grid)
     template = schedule.job_template._replace(run_at=grid.due_time(slot))
     return NewJob(template, schedule.payload, OCCURRENCE_PREFIX + schedule.name, schedule.name, slot)
 
@@ -188,10 +219,8 @@ def _write_payloads(sql: Dialect) -> Any:
 def _select_vacant(sql: Dialect) -> Any:
     """One pass over each of two indexes, which is several times quicker than a look-up per schedule."""
     enabled = select(schedules.c.name).where(EXISTS, ~schedules.c.paused, schedules.c.name > param("after", Text))
-    past_prefix = OCCURRENCE_PREFIX[:-1] + chr(ord(OCCURRENCE_PREFIX[-1]) + 1)
-    is_occurrence = and_(jobs.c.key > constant(OCCURRENCE_PREFIX), jobs.c.key < constant(past_prefix))
     name = func.substr(jobs.c.key, constant(len(OCCURRENCE_PREFIX) + 1))
-    occupied = select(name).where(in_namespace(jobs), is_occurrence, jobs.c.finished_at.is_(None))
+    occupied = select(name).where(IS_OCCURRENCE)
     status = select(jobs.c.status).where(is_its_occurrence(jobs)).scalar_subquery()
     ended_by_hand = enabled.where(schedules.c.slot <= sql.now, status.in_([constant(each.value) for each in ENDINGS]))
     vacant = select(enabled.except_(occupied).subquery()).union(ended_by_hand).subquery()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import msgspec
 from sqlalchemy import ColumnElement, Text, and_, func, or_, select, union_all
 
 from litestar_queues.store.database import Connection
@@ -12,7 +13,7 @@ from litestar_queues.store.limits import Window
 from litestar_queues.store.occurrences import EXISTS, with_occurrences
 from litestar_queues.store.processes import is_lost
 from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
-from litestar_queues.store.tables import jobs, rate_windows, schedules
+from litestar_queues.store.tables import jobs, processes, rate_windows, schedules
 from litestar_queues.tasks.options import Limits
 
 _SAMPLE = 1000
@@ -67,6 +68,23 @@ async def find_orphaned(db: Connection, known_tasks: list[str], limit: int) -> l
 
 async def find_failing(db: Connection, streak: int, limit: int) -> list[tuple[str, int]]:
     return [(name, count) for name, count in await db.fetch(_select_failing, streak=streak, limit=limit)]
+
+
+async def find_flipping(db: Connection, flips: int, since: int, limit: int) -> list[tuple[str, int]]:
+    """Return the declared schedules that have lately gone back and forth between definitions, and how often."""
+    return [(name, count) for name, count in await db.fetch(_select_flipping, flips=flips, since=since, limit=limit)]
+
+
+async def find_disputed(db: Connection, started_before: int, limit: int) -> list[str]:
+    """Return the declared schedules on which live processes, all started before a time, disagree."""
+    seen: dict[str, str] = {}
+    disputed = set()
+    for (declares,) in await db.fetch(_select_declares, before=started_before):
+        for name, fingerprint in msgspec.json.decode(declares).items():
+            if seen.setdefault(name, fingerprint) != fingerprint:
+                disputed.add(name)
+    rows = await db.fetch(_select_declared, names=sorted(disputed), limit=limit) if disputed else ()
+    return [name for (name,) in rows]
 
 
 async def find_overdue(
@@ -140,6 +158,30 @@ def _select_orphaned(sql: Dialect) -> Any:
 @statement
 def _select_failing(sql: Dialect) -> Any:
     return _enabled(schedules.c.failure_streak >= param("streak"), schedules.c.failure_streak)
+
+
+def _declared(*conditions: ColumnElement[bool]) -> Any:
+    """Retired ones too: that one version has no schedule may be the disagreement."""
+    is_declared = and_(in_namespace(schedules), schedules.c.declared)
+    return select(schedules.c.name).where(is_declared, *conditions).limit(param("limit"))
+
+
+@statement
+def _select_declared(sql: Dialect) -> Any:
+    return _declared(sql.among(schedules.c.name, sql.values("names", Text)))
+
+
+@statement
+def _select_flipping(sql: Dialect) -> Any:
+    flips = schedules.c.flips
+    return _declared(flips >= param("flips"), schedules.c.flipped_at > param("since")).add_columns(flips)
+
+
+@statement
+def _select_declares(sql: Dialect) -> Any:
+    process = processes.c
+    is_live = and_(in_namespace(processes), process.lease_until >= sql.now, process.declares.is_not(None))
+    return select(process.declares).where(is_live, process.started_at <= param("before")).distinct()
 
 
 @statement

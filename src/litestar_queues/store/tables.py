@@ -92,6 +92,9 @@ _index("finished_key", _job.key, where="key IS NOT NULL AND finished_at IS NOT N
 _index("by_schedule", _job.schedule_name, _job.id, where="schedule_name IS NOT NULL")
 _index("expiring", _job.expires_at, where="expires_at IS NOT NULL AND finished_at IS NULL")
 _index("own_ttl", _job.finished_at + _job.result_ttl, where="result_ttl IS NOT NULL AND finished_at IS NOT NULL")
+# Jobs that were enqueued by name before any process had stored their task's options.
+LACKS_OPTIONS = """substr(options, 1, 8) = '{"using"' AND finished_at IS NULL"""
+_index("lacking_options", where=LACKS_OPTIONS)
 
 schedules = Table(
     f"{PREFIX}schedules",
@@ -116,6 +119,18 @@ schedules = Table(
     Column("outvoted", Integer, nullable=False),
     # How many occurrences have failed or expired since one completed.
     Column("failure_streak", Integer, nullable=False),
+    # Of a registered schedule: the options that using(...) set, and its fingerprint followed by the task's options
+    # as they were when `template` was made from the two.
+    Column("overrides", Text),
+    Column("follows", Text),
+    # The slots that earlier definitions were waiting for, by grid. An ending clears them.
+    Column("displaced", Text),
+    # How often in a row an earlier definition has come back, and when it last did.
+    Column("flips", Integer),
+    Column("flipped_at", BigInteger),
+    # The latest time that the clock showed at a write, and the slots that ran while it was ahead.
+    Column("written_at", BigInteger),
+    Column("spent_early", Text),
 )
 Index(
     f"{schedules.name}_declared",
@@ -124,7 +139,18 @@ Index(
     sqlite_where=text("declared = 1"),
 )
 
-# When each definition of a declared schedule was first stored. The empty fingerprint stands for "no schedule".
+# The job options of each task, as JSON, from the version of the code that holds.
+task_options = Table(
+    f"{PREFIX}task_options",
+    metadata,
+    Column("task_name", Name, primary_key=True),
+    Column("namespace", Name, primary_key=True),
+    Column("options", Text, nullable=False),
+    Column("outvoted", Integer, nullable=False),
+)
+
+# When each version of a declared schedule, or of a task's options, was first stored. The empty fingerprint stands for
+# "no schedule".
 declarations = Table(
     f"{PREFIX}declarations",
     metadata,
@@ -148,6 +174,8 @@ processes = Table(
     Column("problem", Text),
     # Where it can hold no life lock: its sync tasks, which may keep it from renewing.
     Column("sync_tasks", Text),
+    # When it last renewed a lease that had lapsed: the end of its latest outage.
+    Column("back_at", BigInteger),
 )
 
 paused_queues = Table(

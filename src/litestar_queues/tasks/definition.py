@@ -1,6 +1,5 @@
 """The ``@task`` decorator and the ``Task`` that it makes."""
 
-import hashlib
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,10 +10,19 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from litestar_queues import values
-from litestar_queues.errors import ConfigurationError
+from litestar_queues.errors import ConfigurationError, PayloadError
 from litestar_queues.schedules.config import CatchUp, ScheduleConfig
+from litestar_queues.tasks import identity
 from litestar_queues.tasks.context import running_service
-from litestar_queues.tasks.options import CallOptions, JobOptions, JobTemplate, LimitOptions, Limits, check_options
+from litestar_queues.tasks.options import (
+    CallOptions,
+    JobOptions,
+    JobTemplate,
+    LimitOptions,
+    Limits,
+    check_options,
+    options_text,
+)
 from litestar_queues.tasks.signature import Signature, UnresolvedAnnotationError
 from litestar_queues.values import Duration
 
@@ -56,6 +64,15 @@ class ScheduleDefinition(NamedTuple):
     template: JobTemplate
     payload: str
     fingerprint: str
+    signature: Signature
+
+    def matches(self, timing: str, template: str, payload: str) -> bool:
+        """Whether a stored definition is this one, however the process that stored it ordered its sets and dicts."""
+        try:
+            stored = msgspec.json.decode(template, type=JobTemplate)
+            return identity.fingerprint(timing, stored, payload, self.signature) == self.fingerprint
+        except (PayloadError, msgspec.DecodeError):
+            return False
 
 
 imported_tasks: dict[tuple[str, str, str], "Task[..., Any]"] = {}
@@ -67,6 +84,8 @@ class Task(Generic[P, R]):
 
     key: str | None = None
     session: Any = None
+    is_stand_in = False
+    """Whether this is only the name of a task that another process defines."""
 
     def __init__(self, function: Callable[P, R], name: str, options: Mapping[str, Any]) -> None:
         update_wrapper(self, function, updated=())
@@ -75,6 +94,9 @@ class Task(Generic[P, R]):
         self.is_async = inspect.iscoroutinefunction(function)
         checked = check_options(options, TaskOptions.__optional_keys__)
         self._job_options = _pick(checked, JobOptions.__optional_keys__)
+        self.options_text = options_text(self._job_options)
+        self.overrides: dict[str, Any] = {}
+        """The job options that ``using`` set."""
         self._schedule_options = _pick(checked, ScheduleOptions.__optional_keys__)
         self.limits = Limits(**_pick(checked, LimitOptions.__optional_keys__))
         self.template = JobTemplate.build(self.name, self._job_options)
@@ -98,8 +120,14 @@ class Task(Generic[P, R]):
         variant.key = checked.pop("key", self.key)
         variant.session = checked.pop("session", self.session)
         if checked:
+            variant.overrides = self.overrides | _pick(checked, JobOptions.__optional_keys__)
             variant._job_options = self._job_options | checked
             variant.template = JobTemplate.build(self.name, variant._job_options)
+        return variant
+
+    def with_template(self, template: JobTemplate) -> Self:
+        variant = self.using()
+        variant.template = template
         return variant
 
     @overload
@@ -131,9 +159,9 @@ class Task(Generic[P, R]):
                 f"args must be a tuple and kwargs a dict, not {type(args).__name__} and {type(kwargs).__name__}. "
                 "Write one argument as args=(value,)."
             )
-        timing, payload = msgspec.json.encode(config).decode(), self.signature.encode(args, kwargs)
-        fingerprint = hashlib.sha256(repr((timing, tuple(self.template), payload)).encode()).hexdigest()[:20]
-        return ScheduleDefinition(name, timing, self.template, payload, fingerprint)
+        timing, payload = identity.timing_text(config), self.signature.encode(args, kwargs)
+        fingerprint = identity.fingerprint(timing, self.template, payload, self.signature)
+        return ScheduleDefinition(name, timing, self.template, payload, fingerprint, self.signature)
 
 
 class _Decorator:

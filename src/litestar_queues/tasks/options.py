@@ -135,6 +135,27 @@ class JobTemplate(NamedTuple):
             checked.get("run_at"),
         )
 
+    def with_options(self, options: Mapping[str, Any]) -> "JobTemplate":
+        """Return this template with other ``JobOptions``."""
+        built = JobTemplate.build(self.task_name, options)
+        return built._replace(metadata=self.metadata, delay=self.delay, run_at=self.run_at)
+
+    def job_options(self) -> dict[str, Any]:
+        """Return the ``JobOptions`` that build this template."""
+        durations = {"expires": self.expires, "result_ttl": self.result_ttl}
+        in_seconds = {name: None if each is None else each / values.SECOND for name, each in durations.items()}
+        return {
+            "queue": self.queue,
+            "priority": self.priority,
+            **in_seconds,
+            **msgspec.json.decode(self.options or "{}"),
+        }
+
+
+def options_text(checked: Mapping[str, Any]) -> str:
+    """Return the ``JobOptions`` among these as they are stored. Equal options give equal text."""
+    return msgspec.json.encode({name: checked[name] for name in sorted(checked.keys() & _JOB_OPTIONS)}).decode()
+
 
 def check_options(given: Mapping[str, Any], allowed: frozenset[str]) -> dict[str, Any]:
     """Return options in their plain form, refusing any that is unknown or wrong."""
@@ -178,6 +199,7 @@ def _key(value: object, option: str) -> str:
     return key
 
 
+_JOB_OPTIONS = JobOptions.__optional_keys__
 _positive_seconds = partial(values.seconds, positive=True)
 _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "queue": values.name,

@@ -71,7 +71,9 @@ def _refuse_namesakes(one: Task[..., Any], other: Task[..., Any]) -> None:
 
 @lru_cache(maxsize=1024)
 def _stand_in(name: str) -> Task[..., Any]:
-    return Task(_defined_elsewhere, name, {})
+    task = Task(_defined_elsewhere, name, {})
+    task.is_stand_in = True
+    return task
 
 
 def _defined_elsewhere(*args: Any, **kwargs: Any) -> Any:

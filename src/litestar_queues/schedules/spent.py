@@ -1,0 +1,28 @@
+"""Slots that ran before their time, while the clock was ahead. They are kept as JSON pairs of first and last slot."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from litestar_queues.schedules.config import Grid
+
+_read = msgspec.json.Decoder(list[tuple[int, int]]).decode
+
+
+def with_spent(stored: str | None, slots: Iterable[int], grid: Grid, now: int) -> str | None:
+    """Add slots to the stored ones, and forget those that have passed."""
+    spans: list[list[int]] = []
+    for first, last in sorted([*_read(stored or "[]"), *((slot, slot) for slot in slots)]):
+        if spans and first <= grid.after(spans[-1][1]):
+            spans[-1][1] = max(spans[-1][1], last)
+        elif last > now:
+            spans.append([first, last])
+    return msgspec.json.encode(spans).decode() if spans else None
+
+
+def first_unspent(stored: str | None, slot: int, grid: Grid) -> int:
+    """Return ``slot``, or the first one after it that has not run."""
+    for first, last in _read(stored) if stored else ():
+        if first <= slot <= last:
+            slot = grid.first_from(last + 1, slot)
+    return slot
