@@ -87,3 +87,22 @@ async def test_every_job_and_schedule_of_version_1_is_whole(filled, open_service
         await service.resume_queue("held")
         await service.trigger_schedule("weekly bill")
         assert [job.result for job in await queue.run_due()] == [Decimal("19.90"), Decimal(5)]
+
+
+async def test_a_definition_has_the_fingerprint_and_the_occurrence_that_version_1_stored(filled, open_service):
+    service = await open_service()
+    [waiting] = await service.list_jobs(key="scheduled:reports.nightly", status="scheduled")
+    assert service.tasks.by_name["reports.nightly"].declaration.fingerprint == "332c090f8be40f60f161"
+    assert await service.initialize_schedules() == [waiting]
+
+
+async def test_a_schedule_that_version_1_registered_follows_its_task_from_then_on(filled, open_service):
+    async with QueueTester(await open_service()):
+        pass
+
+    @task("bills.charge", retries=9, queue="billing")
+    async def charge(bill: Bill) -> None: ...
+
+    async with QueueTester(service := await open_service(tasks=[charge])):
+        job = (await service.trigger_schedule("weekly bill")).record
+    assert (job.max_retries, job.queue) == (9, "billing")

@@ -219,6 +219,7 @@ async def test_a_restart_keeps_an_occurrence_that_waits_for_its_third_retry(open
         await queue.advance(45 * MINUTE)
         before = await occurrence(queue.service)
     restarted = await open_service()
+    move_clock(restarted, 45 * MINUTE)
     await drain(restarted)
     assert await restarted.initialize_schedules() == [before]
     assert (before.retry_count, before.max_retries) == (3, 5)
