@@ -169,12 +169,15 @@ async def test_going_back_and_forth_is_a_health_problem_until_a_sync_ends_it(url
 
 
 @pytest.mark.parametrize("other", [JULY, {}], ids=["another schedule", "no schedule"])
-async def test_two_apps_that_disagree_for_longer_than_a_deploy_are_a_health_problem(url, open_service, other):
+async def test_two_apps_that_disagree_for_longer_than_a_deploy_are_a_health_problem(url, open_service, caplog, other):
     observer = await open_service(tasks=[])
     async with service_on(url, Probe(interval=HOUR), Probe("agreed", **JULY), **LONG_LEASE) as shop:
         await shop.initialize_schedules()
         async with service_on(url, Probe(**other), Probe("agreed", **JULY), **LONG_LEASE) as blog:
             await blog.initialize_schedules()
+            await shop.initialize_schedules()
+            await shop.initialize_schedules()
+            assert caplog.text.count("defines the schedule 'tick' differently") == 1
             assert await problems(observer) == []
             move_clock(observer, 6 * MINUTE)
             assert await problems(observer) == [("schedule_disputed", "tick")]

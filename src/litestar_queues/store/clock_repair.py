@@ -96,7 +96,6 @@ def _select_spent_early(sql: Dialect) -> Any:
     is_occurrence = job.key == constant(OCCURRENCE_PREFIX).concat(job.schedule_name)
     return select(job.schedule_name, job.scheduled_for).where(
         in_namespace(jobs),
-        job.schedule_name.is_not(None),
         sql.among(job.schedule_name, sql.values("names", Text)),
         as_filter(and_(is_occurrence, is_spent, job.scheduled_for > sql.now)),
     )

@@ -37,6 +37,8 @@ class Declared:
     """Tasks that have, or once had, a declared schedule in the store."""
     unsettled: list[str] = field(default_factory=list)
     """Tasks whose stored schedule differs from this code's, or lacks its occurrence."""
+    overruled: set[str] = field(default_factory=set)
+    """Those of them whose stored schedule differs."""
     aliases: dict[str, str] = field(default_factory=dict)
     """Where this code's definition is stored under another release's fingerprint, that fingerprint."""
     deleted: list[str] = field(default_factory=list)
@@ -58,6 +60,8 @@ async def compare(db: Connection, code: Code) -> Declared:
         definition, has_job = unseen.pop(schedule.name), job[0] is not None
         found.stored.append(schedule.name)
         is_same = schedule.is_defined_as(definition)
+        if not is_same:
+            found.overruled.add(schedule.name)
         if not is_same or schedule.outvoted or (schedule.enabled and not has_job):
             found.unsettled.append(schedule.name)
         if definition is None:

@@ -37,6 +37,7 @@ class Declarer:
         self._id = uuid4().hex
         self._introduced: declarations.Code | None = None
         self._aliases: dict[str, str] = {}
+        self._overruled: set[str] = set()
         self._member: Member | None = None
         self._announced_at = 0.0
         self._declarers_seen: tuple[int, int] | None = None
@@ -77,6 +78,13 @@ class Declarer:
             found = await self._database.read(declarations.compare, code)
             found.settled, found.problems = unsettled - len(found.unsettled), problems
         self._is_settled = not (found.unsettled or other_options)
+        for name in sorted(found.overruled - self._overruled):
+            logger.warning(
+                "Newer code defines the schedule %r differently, and its definition holds. Outside a deploy, look for "
+                "another app in this namespace.",
+                name,
+            )
+        self._overruled = found.overruled
         for name in found.deleted if is_new else ():
             logger.warning("The declared schedule %r was deleted, and stays so until it is resumed or changed.", name)
         return found
