@@ -7,6 +7,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import asynccontextmanager, closing, suppress
 from textwrap import dedent
 
@@ -317,3 +318,40 @@ async def test_writers_lose_nothing_amid_constant_stray_closes(url, file, open_s
     async with running(url, body) as first, running(url, body) as second:
         assert [await said(first), await said(second)] == ["enqueued"] * 2
     assert contents(file) == (1000, "ok")
+
+
+@on_linux
+async def test_a_stray_close_just_as_a_transaction_begins_lets_no_second_one_in(url, file, echo, open_service):
+    database = (await open_service()).store.database
+    await echo.enqueue()
+    go = file.with_name("go")
+    body = f"""
+        async def slowly(db):
+            db.raw.execute("UPDATE {JOBS} SET priority = priority + 1")
+            time.sleep(0.4)
+        print("ready")
+        while not os.path.exists({str(go)!r}):
+            time.sleep(0.001)
+        await database.write(slowly)
+        print("written")
+    """
+
+    async def interrupt_the_next_begin(db):
+        def interrupt(frame, event, function):
+            if event == "c_return" and function == db.raw.execute and db.raw.in_transaction:
+                sys.setprofile(None)
+                open_and_close_all(file)
+                go.touch()
+                time.sleep(0.2)
+
+        sys.setprofile(interrupt)
+
+    async def quickly(db):
+        db.raw.execute(f"UPDATE {JOBS} SET priority = priority + 1")
+
+    async with running(url, body) as process:
+        assert await said(process) == "ready"
+        await database.write(interrupt_the_next_begin)
+        await database.write(quickly)
+        assert await said(process) == "written"
+    assert outsider(file, f"SELECT priority FROM {JOBS}") == ["(2,)"]
