@@ -15,7 +15,7 @@ from litestar_queues.maintenance import QueueMaintenanceService
 from litestar_queues.service import QueueService
 from litestar_queues.store.processes import Renewal, WorkerProfile
 from litestar_queues.worker.banner import log_banner
-from litestar_queues.worker.pump import Pump
+from litestar_queues.worker.poller import Pump
 
 if TYPE_CHECKING:
     from litestar import Litestar

@@ -20,8 +20,8 @@ from litestar_queues.store.endings import Endings, store_endings
 from litestar_queues.store.processes import Member, WorkerProfile
 from litestar_queues.values import SECOND
 from litestar_queues.worker import watch
+from litestar_queues.worker.active_jobs import Slots
 from litestar_queues.worker.attempt import Attempt
-from litestar_queues.worker.slots import Slots
 
 if TYPE_CHECKING:
     from litestar import Litestar

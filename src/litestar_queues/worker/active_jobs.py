@@ -14,7 +14,7 @@ from litestar_queues.records import JobRow
 from litestar_queues.service import QueueService
 from litestar_queues.store.endings import Outcome, Verdict
 from litestar_queues.store.upkeep import is_suspect
-from litestar_queues.worker.outcomes import Outcomes
+from litestar_queues.worker.completer import Outcomes
 from litestar_queues.worker.runner import Runner
 
 if TYPE_CHECKING:
