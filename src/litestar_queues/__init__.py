@@ -10,6 +10,7 @@ from litestar_queues.errors import (
     SchemaError,
     StoreBusyError,
     StoreError,
+    StoreRefusedError,
     UnknownScheduleError,
     UnknownTaskError,
 )
@@ -62,6 +63,7 @@ __all__ = [
     "Statistics",
     "StoreBusyError",
     "StoreError",
+    "StoreRefusedError",
     "Task",
     "TaskResult",
     "TracingConfig",

@@ -32,9 +32,10 @@ class WorkerConfig:
         placement: ``"asgi"`` runs a worker inside each web process; ``"external"`` leaves jobs to other processes.
         queues: The queues to serve; by default all.
         concurrency: How many jobs one worker runs at a time.
-        shutdown_grace: How long running jobs may go on after SIGTERM, and how long a job is held for an attempt
-            that cannot be stopped.
-        lease: How long a worker may stay silent before its jobs are given to another.
+        shutdown_grace: How long running jobs may go on after SIGTERM.
+        lease: How long a worker that is gone keeps its jobs.
+        stall_limit: How long a job is held for a worker that lives but is silent, or for an attempt that was told
+            to stop and has not. By default 30 leases.
         poll_interval: How often a worker looks for jobs when no wake-up reaches it.
         maintenance_interval: How often a worker runs maintenance.
     """
@@ -44,6 +45,7 @@ class WorkerConfig:
     concurrency: int = 10
     shutdown_grace: Duration = 8
     lease: Duration = 10
+    stall_limit: Duration | None = None
     poll_interval: Duration = 3
     maintenance_interval: Duration = 40
 
@@ -61,8 +63,15 @@ class WorkerConfig:
         values.integer(self.concurrency, "concurrency", 1, 100_000)
         self.shutdown_grace = values.seconds(self.shutdown_grace, "shutdown_grace")
         self.lease = values.seconds(self.lease, "lease", positive=True)
+        if self.stall_limit is not None:
+            self.stall_limit = values.seconds(self.stall_limit, "stall_limit", positive=True)
         self.poll_interval = values.seconds(self.poll_interval, "poll_interval", positive=True)
         self.maintenance_interval = values.seconds(self.maintenance_interval, "maintenance_interval", positive=True)
+
+    @property
+    def longest_stall(self) -> float:
+        """``stall_limit`` in seconds, with its default filled in."""
+        return values.seconds(self.stall_limit or 30 * self.lease, "stall_limit")
 
 
 @dataclass(kw_only=True)

@@ -1,5 +1,6 @@
 """Repairs that keep the queue's promises when processes die or rows go missing."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -12,7 +13,7 @@ from litestar_queues.errors import StoreError
 from litestar_queues.observability.logs import fields_of
 from litestar_queues.records import JobRow
 from litestar_queues.service import QueueService
-from litestar_queues.store import endings, processes, tallies, upkeep
+from litestar_queues.store import endings, processes, recovery, tallies, upkeep
 from litestar_queues.store.endings import Outcome
 from litestar_queues.values import Duration
 
@@ -96,16 +97,21 @@ class QueueMaintenanceService:
 
     async def _stale(self, summary: PhaseSummary) -> bool:
         store = self._service.store
-        lease = values.micros(store.lease)
-        lost = await store.database.read(upkeep.find_lost, lease)
-        # An instance in the cloud is often new, and cannot afford the wait.
-        if lost and store.presence.is_steady and not self._service.dispatcher:
-            await store.presence.let_owners_renew()
-            lost = await store.database.read(upkeep.find_lost, lease)
-        if lost and store.presence.is_steady:
-            for job in await self._settle(lost, summary):
-                fate = job.error if job.finished_at else "It will run again."
-                logger.warning("Job %d of %r lost its worker. %s", job.id, job.task_name, fate, extra=fields_of(job))
+        lapses = await store.database.read(recovery.find_lapses)
+        if lapses and store.presence.is_steady:
+            # The store may have come back only just now, so owners get their time to renew. A server that sleeps
+            # between calls is always that young, so this waits and does not leave the jobs to a later run.
+            wait = store.lease - lapses[0].server_age / values.SECOND
+            # An instance in the cloud is often new, and cannot afford to wait for that reason as well.
+            await asyncio.sleep(wait if self._service.dispatcher else max(wait, store.presence.time_to_settle))
+            lapses = await store.database.read(recovery.find_lapses)
+        if lapses and store.presence.is_steady:
+            stall_limit = values.micros(self._service.config.worker.longest_stall)
+            for job in await self._settle(await recovery.find_lost(store.database, lapses, stall_limit), summary):
+                if job.started_at:
+                    fate = job.error if job.finished_at else "It will run again."
+                    message = "Job %d of %r lost its worker. %s"
+                    logger.warning(message, job.id, job.task_name, fate, extra=fields_of(job))
         await store.database.write_each(processes.forget_departed)
         return False
 

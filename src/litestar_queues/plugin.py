@@ -20,6 +20,7 @@ from litestar_queues.results import TaskResult, TaskResults
 from litestar_queues.service import QueueService
 from litestar_queues.tasks.context import active_service
 from litestar_queues.worker.dependencies import Injector
+from litestar_queues.worker.signals import StopSignals
 from litestar_queues.worker.worker import Worker
 
 if TYPE_CHECKING:
@@ -129,7 +130,10 @@ class QueuePlugin(InitPlugin, CLIPlugin):
             await self.service.dispatcher.arm_maintenance()
         if self._runs_worker:
             self._worker.push_async_callback(self.stop_worker)
-            await self._own_worker.enter_async_context(Worker(self.service, app=app))
+            worker, loop = Worker(self.service, app=app), self.service.loop
+            # The server ends the lifespan only after its last request, and an event stream may never finish.
+            self._own_worker.enter_context(StopSignals(lambda _: loop.call_soon_threadsafe(worker.stop)))
+            await self._own_worker.enter_async_context(worker)
             return
         Injector(self.service, app).check(self.service.tasks.by_name.values())
         logger.info("The queue is in %s.", self.service.store.database.label)

@@ -79,6 +79,8 @@ class JobRow(msgspec.Struct, gc=False, array_like=True):
     worker_id: str | None = None
     cancelled_at: int | None = None
     result_ttl: int | None = None
+    prefetched: bool | None = None
+    unfit_count: int | None = None
 
     @property
     def is_occurrence(self) -> bool:

@@ -145,7 +145,7 @@ class QueueTester:
     async def _run_until(self, end: int) -> list[QueuedTaskRecord]:
         database, ran = self.service.store.database, []
         while True:
-            with self._attempts.claimant() as claimant:
+            async with self._attempts.claimant() as claimant:
                 claim = await database.write(claims.claim, claimant, _ONE_JOB)
                 if claim.jobs or claim.refused:
                     await self._attempts.run(claim, claimant)

@@ -19,7 +19,6 @@ from tests.faults.tools import (
     occurrence,
     on_postgres,
     on_sqlite,
-    reaches,
 )
 from tests.support.queue import async_url, run_sql, until
 
@@ -95,7 +94,7 @@ async def test_an_app_that_has_used_up_its_connection_pool_keeps_its_leases(url,
     assert (job.status, len(probe.starts)) == ("completed", 1)
 
 
-async def test_a_job_that_kills_its_worker_fails_after_three_tries_and_takes_no_other_with_it(fleet, client):
+async def test_a_job_that_kills_its_worker_fails_after_six_tries_and_takes_no_other_with_it(fleet, client):
     healthy = await client.enqueue_many("work", [("", 0.05)] * 5)
     killer = await client.enqueue("work", manner="fatal")
     healthy += await client.enqueue_many("work", [("", 0.05)] * 45)
@@ -103,7 +102,7 @@ async def test_a_job_that_kills_its_worker_fails_after_three_tries_and_takes_no_
 
     async def supervise():
         nonlocal worker
-        worker = worker if worker and worker.is_alive else fleet.launch(WORK, lease=1)
+        worker = worker if worker and worker.is_alive else fleet.launch(WORK, lease=0.5)
         counts = await client.get_statistics()
         return counts.completed + counts.failed == 51
 
@@ -111,28 +110,40 @@ async def test_a_job_that_kills_its_worker_fails_after_three_tries_and_takes_no_
     await killer.refresh()
     assert killer.status == "failed"
     assert "killed its worker" in killer.error
-    assert len(fleet.events("start", job=killer.id)) == 3
+    assert len(fleet.events("start", job=killer.id)) == 6
     assert {(await job.refresh()).status for job in healthy} == {"completed"}
 
 
-async def test_a_twice_lost_job_is_not_blamed_for_a_death_while_it_waited_its_turn(url, fleet, client):
-    worker = await fleet.start(WORK, lease=2)
-    await client.enqueue("work", "gate")
-    await fleet.seen("start")
-    await client.pause_queue("default")
-    innocent = await client.enqueue("work")
-    run_sql(url, f"UPDATE {JOBS} SET lost_count = 2 WHERE id = {innocent.id}")
-    await asyncio.sleep(0.3)  # Its claim's lease will end that much after the other's.
-    await client.resume_queue("default")
-    await reaches(client, innocent, "running")
-    worker.kill()
+async def test_long_jobs_outlive_five_killed_workers_and_hold_up_no_other_work(fleet, client):
+    long = await client.enqueue_many("work", [("gate",)] * 2)
+    for kills in range(1, 6):
+        worker = fleet.launch(WORK, lease=0.5)
+        await fleet.seen("start", 2 * kills)
+        worker.kill()
+    await fleet.start(WORK, lease=0.5)
+    await fleet.seen("start", 11)
+    assert (await (await client.enqueue("work")).wait(timeout=20)).status == "completed"
+    assert len(fleet.events("start")) == 12  # One of the two at a time, so that a further kill shows its cause.
+    fleet.open("gate")
+    assert [(await job.wait(timeout=20)).status for job in long] == ["completed"] * 2
 
-    async def is_recovered():
-        await QueueMaintenanceService(client).run(["stale"])
-        return not await client.count_jobs(status="running")
 
-    await until(is_recovered)
-    assert (await innocent.refresh()).status == "pending"
+async def test_a_job_that_was_often_lost_is_not_blamed_for_the_kills_of_a_newcomer(url, fleet, client):
+    innocent = await client.enqueue("work", "gate")
+    killer = await client.enqueue("work", manner="fatal")
+    for job, losses in ((innocent, 5), (killer, 3)):
+        run_sql(url, f"UPDATE {JOBS} SET lost_count = {losses} WHERE id = {job.id}")
+    worker = None
+
+    async def supervise():
+        nonlocal worker
+        worker = worker if worker and worker.is_alive else fleet.launch(WORK, lease=0.5)
+        if len(fleet.events("start", job=killer.id)) >= 2:
+            fleet.open("gate")
+        return (await killer.refresh()).status.is_ending and (await innocent.refresh()).status.is_ending
+
+    await until(supervise, timeout=60)
+    assert (innocent.status, killer.status) == ("completed", "failed")
 
 
 async def test_a_job_that_is_cancelled_after_its_worker_died_does_not_run_again(fleet, client):
@@ -213,7 +224,7 @@ async def test_an_occurrence_whose_worker_is_killed_runs_again_and_has_one_succe
 
 async def test_an_occurrence_that_kills_every_worker_fails_and_has_one_successor(fleet, client):
     tasks = {"tick": {"interval": 3600, "initial_delay": 0.01, "kwargs": {"manner": "fatal"}}}
-    for tries in (1, 2, 3):
+    for tries in range(1, 7):
         fleet.launch(tasks, lease=0.5)
         first = await fleet.seen("start", tries)
     await fleet.start(tasks, lease=0.5)

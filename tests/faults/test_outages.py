@@ -80,8 +80,8 @@ async def test_workers_outlast_a_sqlite_file_that_stays_locked(sqlite_url):
 
 
 async def test_renewals_that_wait_on_a_locked_table_do_not_pile_up_on_the_server(postgres_url):
-    renewing = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
-    renewing += " AND query LIKE 'UPDATE litestar_queues_processes%'"
+    renewing = "SELECT query_start FROM pg_stat_activity WHERE datname = current_database()"
+    renewing += " AND wait_event_type = 'Lock' AND query LIKE 'UPDATE litestar_queues_processes%'"
     tries = set()
 
     async def has_tried_four_times():

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from itertools import pairwise
 
 import pytest
 
@@ -38,30 +39,37 @@ async def test_sigterm_lets_a_short_job_end_and_hands_a_long_one_back_within_the
 async def test_code_that_will_not_stop_is_handed_back_and_holds_up_no_exit(fleet, client):
     worker = await fleet.start(WORK, shutdown_grace=0.2)
     jobs = [
-        await client.enqueue("work_in_thread", "never"),
+        await client.enqueue("work_in_thread", seconds=600),
+        await client.enqueue("work_in_thread", seconds=600, manner="own_threads"),
         await client.enqueue("work", "never", manner="deaf"),
         await client.enqueue("work", seconds=600, manner="in_executor"),
     ]
-    await fleet.seen("start", 3)
+    await fleet.seen("start", 4)
     assert await worker.terminate() == 0
     assert all([is_untouched((await job.refresh()).record) for job in jobs])
 
 
-async def test_a_thread_past_its_timeout_is_not_retried_while_it_runs(fleet, client):
-    await fleet.start({"work_in_thread": {"timeout": 0.1, "retries": 1, "retry_backoff": 0}}, shutdown_grace=20)
-    job = await client.enqueue("work_in_thread", "gate")
-    await fleet.seen("start")
-    await asyncio.sleep(1)
-    assert (await job.refresh()).status == "running"
-    fleet.open("gate")
+async def test_a_thread_past_its_timeout_stops_after_its_call_and_keeps_its_place_until_then(fleet, client):
+    options = {"timeout": 0.1, "retries": 2, "retry_backoff": 0, "max_concurrent": 1}
+    await fleet.start({"work_in_thread": options}, shutdown_grace=0, stall_limit=60)
+    job = await client.enqueue("work_in_thread", seconds=0.5)
     await job.wait(timeout=20)
-    assert [each.kind for each in fleet.events()] == ["start", "end", "start", "end"]
-    assert "timeout" in job.record.failures[0].error
+    assert [each.kind for each in fleet.events()] == ["start"] * 3
+    assert all(later.at - earlier.at >= 0.5 for earlier, later in pairwise(fleet.events()))
+    assert ["timeout" in each.error for each in job.record.failures] == [True] * 3
 
 
-async def test_a_thread_that_never_returns_is_reported_and_stops_neither_its_schedule_nor_shutdown(fleet, client):
-    tasks = {"tick_in_thread": {"interval": 0.2, "timeout": 0.1, "args": ["never"]}}
-    worker = await fleet.start(tasks, shutdown_grace=0.3, concurrency=1)
+async def test_a_cancelled_thread_stops(fleet, client):
+    await fleet.start(WORK, stall_limit=60)
+    job = await client.enqueue("work_in_thread", "never")
+    await fleet.seen("start")
+    assert await client.cancel_job(job.id)
+    assert (await job.wait(timeout=20)).status == "cancelled"
+
+
+async def test_a_call_that_never_returns_is_reported_and_stops_neither_its_schedule_nor_shutdown(fleet, client):
+    tasks = {"tick_in_thread": {"interval": 0.2, "timeout": 0.1, "args": ["", 600]}}
+    worker = await fleet.start(tasks, shutdown_grace=0.3, stall_limit=0.3, concurrency=1)
     await fleet.seen("start", 3)
     first = await client.get_job(fleet.events()[0].job)
     assert first.status == "failed"

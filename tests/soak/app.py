@@ -1,6 +1,8 @@
 """The app under test. Its tasks write down every run, and know nothing of the faults."""
 
 import asyncio
+import ctypes
+import multiprocessing
 import time
 from contextlib import contextmanager
 
@@ -50,6 +52,33 @@ def threaded(job: int, seconds: float) -> int:
         return job
 
 
+@task(queue="slow")
+def holding_gil(job: int, seconds: float) -> None:
+    with recorded(job, "holding_gil"):
+        ctypes.PyDLL(None).usleep(round(seconds * 1e6))
+
+
+@task(queue="slow")
+def forking(job: int) -> None:
+    with recorded(job, "forking"):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[2])
+        child.start()
+        child.terminate()
+        child.join()
+
+
+@task
+async def large(job: int, ballast: str) -> None:
+    journal.write(Ran(job, time.time()))
+
+
+@task(queue="slow", timeout=1, retries=20, retry_backoff=0, max_concurrent=1)
+def overrunning(job: int) -> None:
+    with recorded(job, "overrunning") as attempt:
+        while attempt == 1:
+            time.sleep(0.2)
+
+
 @task(retries=2, retry_backoff=0.2)
 async def flaky(job: int) -> None:
     with recorded(job, "flaky") as attempt:
@@ -84,10 +113,11 @@ for name, timing in timings(settings.schedules, settings.version).items():
     if is_declared(name):
         task(name, retries=1, retry_backoff=0.1, args=(settings.version,), **timing)(recur)
 
-# The timers keep the proportions of their defaults.
+# The timers keep the proportions of their defaults, but for the stall limit, which some freezes must pass.
 worker = WorkerConfig(
     concurrency=CONCURRENCY,
     lease=settings.lease,
+    stall_limit=3 * settings.lease,
     shutdown_grace=0.8 * settings.lease,
     poll_interval=0.3 * settings.lease,
     maintenance_interval=4 * settings.lease,

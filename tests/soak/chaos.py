@@ -86,7 +86,7 @@ class Chaos:
     async def freeze(self, choose):
         with await self._take(choose, self._deployment.workers) as place:
             start = time.time()
-            await _stop_for(place.process, self._lease * choose.uniform(1, 2))
+            await _stop_for(place.process, self._lease * choose.uniform(1, 5))
             self._deployment.journal.write(Lost(place.process.name, start, time.time()))
 
     async def deploy(self, choose):

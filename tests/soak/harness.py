@@ -110,6 +110,7 @@ class Soak:
             version = settings.version if is_declared(name) else None
             journal.write(Schedule(name, timing.get("interval"), timing.get("catch_up") == "all", version))
         journal.write(Limit("capped", at_once=CAP))
+        journal.write(Limit("overrunning", at_once=1))
         # The rate holds for claims. Each slot may start a job in this second that was claimed in the one before.
         journal.write(Limit("rated", per_second=RATE + WORKERS * CONCURRENCY))
 

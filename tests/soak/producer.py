@@ -1,8 +1,10 @@
 """Enqueues a share of the jobs at a steady pace, and writes down what it asked and what it was told."""
 
 import asyncio
+import itertools
 import random
 import time
+from collections import defaultdict
 from contextlib import suppress
 
 from sqlalchemy.exc import SQLAlchemyError
@@ -25,6 +27,7 @@ class Producer:
         self._share = share
         self._next_job = first_job
         self._random = random.Random(seed)
+        self._turns = defaultdict(itertools.count)
 
     async def run(self):
         url = async_url(app.settings.url).replace("sslmode=", "ssl=")
@@ -53,6 +56,10 @@ class Producer:
             lambda: self._enqueue(app.slow, 3, choose.uniform(0, 1)),
             lambda: self._enqueue(app.slow, 1, choose.uniform(0, 1.2 * lease)),
             lambda: self._enqueue(app.threaded, 3, choose.uniform(0, 0.3)),
+            lambda: self._now_and_then(app.holding_gil, choose.uniform(0.2, 1.5) * lease),
+            lambda: self._now_and_then(app.overrunning),
+            lambda: self._enqueue(app.forking),
+            lambda: self._enqueue(app.large, 2, "x" * 500_000),
             lambda: self._enqueue(app.flaky, 4),
             lambda: self._enqueue(app.capped, 15),
             lambda: self._enqueue(app.rated, choose.choice((1, 1, 1, 2 * RATE))),
@@ -65,6 +72,10 @@ class Producer:
     async def _soon(self, call):
         await asyncio.sleep(self._random.uniform(0, _ROUND))
         await call()
+
+    async def _now_and_then(self, task, *args):
+        if next(self._turns[task]) % 8 == 0:
+            await self._enqueue(task, 1, *args)
 
     def _ask(self, count, delay=0):
         first, self._next_job = self._next_job, self._next_job + count

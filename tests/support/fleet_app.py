@@ -1,9 +1,13 @@
 """The app that a fleet's worker processes run. Its tasks do what their arguments say, and keep a journal."""
 
 import asyncio
+import ctypes
+import multiprocessing
 import os
+import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -51,11 +55,13 @@ def is_shut(gate):
     return gate and not (launch.directory / f"{gate}.open").exists()
 
 
-async def act(gate: str = "", seconds: float = 0, manner: str = "polite") -> int:
+async def act(gate: str = "", seconds: float = 0, manner: str = "polite", ballast: str = "") -> int:
     """Wait for a gate to open and for some seconds, and return the process's id."""
     note("start")
     if manner == "fatal":
         os._exit(1)
+    if manner == "takes_signals":
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if manner == "blocking":
         time.sleep(seconds)
         seconds = 0
@@ -77,8 +83,31 @@ async def act(gate: str = "", seconds: float = 0, manner: str = "polite") -> int
     return os.getpid()
 
 
-def act_in_thread(gate: str = "") -> None:
+def act_in_thread(gate: str = "", seconds: float = 0, manner: str = "polite") -> None:
     note("start")
+    forking = multiprocessing.get_context("fork")
+    if manner == "holds_gil":
+        ctypes.PyDLL(None).usleep(round(seconds * 1e6))
+    elif manner == "shares_gil":
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            ctypes.PyDLL(None).usleep(100_000)
+    elif manner == "pool":
+        with forking.Pool(2) as pool:
+            assert pool.map(abs, [-1, -2]) == [1, 2]
+    elif manner in ("terminates", "leaves_child"):
+        child = forking.Process(target=time.sleep, args=[seconds])
+        child.start()
+        if manner == "terminates":
+            child.terminate()
+            child.join()
+            assert child.exitcode == -signal.SIGTERM
+    elif manner == "own_threads":
+        with ThreadPoolExecutor(1) as threads:
+            for _ in range(100):
+                threads.submit(time.sleep, seconds)
+    else:
+        time.sleep(seconds)
     while is_shut(gate):
         time.sleep(0.02)
     note("end")

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -53,8 +54,17 @@ class _OneJob:
     def stop(self) -> None:
         self._stopping.set()
 
+    def _hold_lease(self, seconds: float) -> None:
+        presence = self._service.store.presence
+        presence.least_lease = seconds
+        self._renewing = asyncio.create_task(presence.renew_now())
+
     async def run(self) -> None:
         require_shared_store(self._service)
+        # Cloud Run sends these around moving a task to another machine. It goes on there, with its connections cut.
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTSTP, self._hold_lease, self._service.config.worker.longest_stall)
+        loop.add_signal_handler(signal.SIGCONT, self._hold_lease, 0)
         deliveries = Deliveries(self._service, self._app, as_execution=True)
         delivery = asyncio.create_task(deliveries.deliver(self._job_id))
         delivery.add_done_callback(lambda _: self.stop())

@@ -1,13 +1,16 @@
 """``litestar queues worker``: a worker in a process of its own, inside the app's lifespan."""
 
 import asyncio
+import faulthandler
 import logging
+import multiprocessing
 import os
 import pkgutil
 import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from typing import Protocol
@@ -15,15 +18,20 @@ from typing import Protocol
 import rich_click as click
 from litestar import Litestar
 
+from litestar_queues import values
 from litestar_queues.cli.metrics import serve_metrics, turn_on_metrics
 from litestar_queues.cli.running import current_app, environment, plain_errors, plugin_of, require_shared_store
 from litestar_queues.cli.supervisor import Supervisor
 from litestar_queues.service import QueueService
+from litestar_queues.worker.signals import STOP_SIGNALS, StopSignals
 from litestar_queues.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
 _TIME_TO_CLOSE = 1.0
+# A worker takes this long at most, past its grace, to give up on a store that is out of reach.
+_TIME_PAST_GRACE = 4.0
+_STDERR = 2
 
 
 class Stoppable(Protocol):
@@ -92,30 +100,74 @@ def _work_in_child(
 def work(app: Litestar, make_worker: _MakeWorker, on_ready: Callable[[], None]) -> None:
     """Run ``make_worker(service, app=app)`` inside the app's lifespan, and stop it on SIGTERM or Ctrl-C."""
     runner = asyncio.Runner(loop_factory=pkgutil.resolve_name("uvloop:new_event_loop") if find_spec("uvloop") else None)
-    exit_code = 1
+    process, exit_code = _WorkerProcess(app, make_worker), 1
     try:
-        runner.run(_serve(app, make_worker, on_ready))
+        runner.run(process.serve(on_ready))
         exit_code = 0
     finally:
         # Closing the loop would wait for ever for an attempt that ignores cancellation. Its job has been handed back.
-        deadline = threading.Timer(_TIME_TO_CLOSE, os._exit, [exit_code])
-        deadline.start()
+        deadline = _exit_soon(exit_code, lambda: True)
+        if process.is_stopping:
+            for child in multiprocessing.active_children():
+                child.kill()
         runner.close()
         deadline.cancel()
+        if process.is_stopping:  # Python would wait for the threads that tasks have started.
+            _exit_soon(exit_code, _has_lingering_threads)
 
 
-async def _serve(app: Litestar, make_worker: _MakeWorker, on_ready: Callable[[], None]) -> None:
-    plugin, loop = plugin_of(app), asyncio.get_running_loop()
-    worker = make_worker(plugin.service, app=app)
+def _exit_soon(code: int, is_stuck: Callable[[], bool]) -> threading.Timer:
+    timer = threading.Timer(_TIME_TO_CLOSE, lambda: is_stuck() and os._exit(code))
+    timer.daemon = True
+    timer.start()
+    return timer
 
-    def stop(received: signal.Signals) -> None:
-        logger.info("Stopping on %s.%s", received.name, " Ctrl-C again exits at once." * (received == signal.SIGINT))
-        worker.stop()
+
+def _has_lingering_threads() -> bool:
+    return any(not each.daemon and each is not threading.main_thread() for each in threading.enumerate())
+
+
+class _WorkerProcess:
+    def __init__(self, app: Litestar, make_worker: _MakeWorker) -> None:
+        self.is_stopping = False
+        self._is_working = True
+        self._app = app
+        self._plugin = plugin_of(app)
+        self._worker = make_worker(self._plugin.service, app=app)
+        self._grace = values.seconds(self._plugin.config.worker.shutdown_grace, "shutdown_grace")
+        self._starting: asyncio.Task[None] | None = None
+
+    async def serve(self, on_ready: Callable[[], None]) -> None:
+        self._loop, self._starting = asyncio.get_running_loop(), asyncio.current_task()
+        for each in STOP_SIGNALS:  # With these, a signal wakes the loop.
+            self._loop.add_signal_handler(each, lambda: None)
+        with ExitStack() as listening:
+            listening.enter_context(StopSignals(self._on_signal, holds=False))
+            try:
+                async with self._plugin.without_worker(self._app):
+                    self._starting = None
+                    listening.enter_context(StopSignals(self._on_signal))
+                    on_ready()
+                    try:
+                        await self._worker.run()
+                    finally:
+                        self._is_working = False
+                        faulthandler.cancel_dump_traceback_later()
+            except asyncio.CancelledError:
+                if not self.is_stopping:
+                    raise
+
+    def _on_signal(self, received: signal.Signals) -> None:
         if received == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if not self.is_stopping and self._is_working:
+            self.is_stopping = True
+            # This needs neither the loop nor the GIL, and shows which code would not stop.
+            faulthandler.dump_traceback_later(self._grace + _TIME_PAST_GRACE, exit=True, file=_STDERR)
+            self._loop.call_soon_threadsafe(self._stop, received)
 
-    for each in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(each, stop, each)
-    async with plugin.without_worker(app):
-        on_ready()
-        await worker.run()
+    def _stop(self, received: signal.Signals) -> None:
+        logger.info("Stopping on %s.%s", received.name, " Ctrl-C again exits at once." * (received == signal.SIGINT))
+        self._worker.stop()
+        if self._starting:
+            self._starting.cancel()

@@ -6,11 +6,12 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from sqlalchemy import ColumnElement, FromClause, Select, Text, and_, or_, select, update
+from sqlalchemy import Boolean, ColumnElement, FromClause, Select, Text, and_, or_, select, update
 
 from litestar_queues.records import JobRow
 from litestar_queues.store.endings import Outcome
 from litestar_queues.store.job_rows import COLUMNS, has_status, is_paused
+from litestar_queues.store.prefetching import is_prefetchable
 from litestar_queues.store.statements import Dialect, as_filter, constant, param, statement
 from litestar_queues.store.tables import jobs
 from litestar_queues.tasks.options import Limits
@@ -39,7 +40,7 @@ class Claimant:
     @cached_property
     def params(self) -> dict[str, Any]:
         names = {"tasks": list(self.tasks), "limited": list(self.limited)}
-        return {"worker": self.id, "lease": self.lease, **names, **self.queue_params}
+        return {"worker": self.id, "lease": self.lease, "prefetch": False, **names, **self.queue_params}
 
     def narrowed_to(self, task_names: Iterable[str]) -> Self:
         return replace(self, tasks={name: self.tasks[name] for name in task_names if name in self.tasks})
@@ -64,6 +65,10 @@ class Demand(NamedTuple):
     route: Route = Route.DIRECT
     promote: bool = False
     """Whether some scheduled job has fallen due."""
+
+    @property
+    def is_prefetch(self) -> bool:
+        return self.most > self.free_slots
 
 
 @dataclass
@@ -96,13 +101,14 @@ def is_limited(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
 def take(sql: Dialect, ids: Select[Any]) -> Any:
     return (
         update(jobs)
-        .where(sql.among(jobs.c.id, ids))
+        .where(sql.among(jobs.c.id, ids), or_(~param("prefetch", Boolean), is_prefetchable()))
         .values(
             status=constant("running"),
             fence=jobs.c.fence + constant(1),
             worker_id=param("worker", Text),
             started_at=sql.now,
             lease_until=sql.now + param("lease"),
+            prefetched=param("prefetch", Boolean),
         )
         .returning(*_CLAIMED_COLUMNS)
     )

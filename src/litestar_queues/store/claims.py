@@ -27,7 +27,7 @@ async def claim(db: Connection, claimant: Claimant, demand: Demand) -> Claim:
         await db.fetch(promote)
     if demand.route is Route.DIRECT:
         params = await _params_for_head(db, claimant, demand.most + _BLOCKING)
-        rows = to_jobs(await db.fetch(_take_in_order, count=demand.most, **params))
+        rows = to_jobs(await db.fetch(_take_in_order, count=demand.most, **params | {"prefetch": demand.is_prefetch}))
         taken = Claim(rows, more=len(rows) == demand.most)
     else:
         taken = await claim_through_gate(db, claimant, demand)

@@ -6,9 +6,10 @@ from sqlalchemy import Text, delete, select, update
 
 from litestar_queues.records import JobRow
 from litestar_queues.store import dispatches, endings, job_rows, occurrences
-from litestar_queues.store.database import Connection
+from litestar_queues.store.database import Connection, Database
 from litestar_queues.store.endings import Outcome, Verdict
-from litestar_queues.store.statements import NAMESPACE, Dialect, in_namespace, param, statement
+from litestar_queues.store.prefetching import outlast_claims
+from litestar_queues.store.statements import NAMESPACE, Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs, paused_queues
 
 CANCEL_REASON = "Cancelled on request."
@@ -17,14 +18,25 @@ _RETRIABLE = ("failed", "cancelled", "expired")
 
 async def cancel(db: Connection, ids: list[int]) -> list[JobRow]:
     """Cancel active jobs and return them. A running one is only marked: it ends when its attempt has stopped."""
-    found = await job_rows.get_jobs(db, ids)
-    await occurrences.lock_schedules(db, {job.schedule_name for job, _ in found if job.schedule_name})
+    await occurrences.lock_schedules(db, await job_rows.get_schedule_names(db, ids))
     active = [job for job in await job_rows.lock_jobs(db, ids) if job.finished_at is None]
     running = [job for job in active if job.status == "running"]
     if running:
         await db.fetch(_mark_cancelled, ids=[job.id for job in running])
     waiting = [Outcome(job, Verdict.CANCELLED, error=CANCEL_REASON) for job in active if job.status != "running"]
     return running + await endings.settle(db, waiting)
+
+
+async def count_cancelled(database: Database, cancelled: list[JobRow]) -> int:
+    """Return how many of these cancels have held, once none of the jobs can start any more.
+
+    A running job may end by itself before its worker hears of the cancel.
+    """
+    running = [job.id for job in cancelled if job.finished_at is None]
+    if not running:
+        return len(cancelled)
+    await outlast_claims()
+    return len(cancelled) - len(await database.read(lambda db: db.fetch(_select_not_cancelled, ids=running)))
 
 
 async def retry(db: Connection, ids: list[int]) -> list[tuple[JobRow, int]]:
@@ -41,6 +53,7 @@ async def retry(db: Connection, ids: list[int]) -> list[tuple[JobRow, int]]:
     for job in revived:
         job.status, job.scheduled_at, job.retry_count, job.lost_count = "pending", now, 0, 0
         job.started_at = job.finished_at = job.expires_at = job.cancelled_at = job.error = job.progress = None
+        job.unfit_count = None
     await job_rows.rewrite(db, revived)
     return [(job, now) for job in answers]
 
@@ -60,6 +73,12 @@ async def get_paused(db: Connection) -> set[str]:
 @statement
 def _mark_cancelled(sql: Dialect) -> Any:
     return update(jobs).where(job_rows.has_id(sql)).values(cancelled_at=sql.now).returning(sql.wake)
+
+
+@statement
+def _select_not_cancelled(sql: Dialect) -> Any:
+    ended = as_filter(jobs.c.finished_at.is_not(None) & (jobs.c.status != constant("cancelled")))
+    return select(jobs.c.id).where(job_rows.has_id(sql), ended)
 
 
 @statement

@@ -175,8 +175,19 @@ class Database(ABC):
         """Return a database for renewing leases on the running loop, which shares no connection with this one."""
 
     @abstractmethod
+    async def hold_life_lock(self, name: str) -> bool:
+        """Hold a lock that ends with this process, and so shows it alive without the GIL. Say whether that can be."""
+
+    @abstractmethod
+    async def release_life_lock(self, name: str) -> None: ...
+
+    @abstractmethod
+    async def held_life_locks(self, names: Collection[str]) -> set[str]:
+        """Return those of the names whose locks some live process holds."""
+
+    @abstractmethod
     async def migrate(self, upgrade: Callable[["CoreConnection"], None]) -> None:
-        """Call ``upgrade`` on another thread, in a transaction that no other migration overlaps."""
+        """Call ``upgrade`` in a transaction that no other migration overlaps."""
 
     @abstractmethod
     async def close(self) -> None: ...

@@ -13,9 +13,11 @@ from litestar_queues.store.database import Connection
 from litestar_queues.store.statements import Dialect, constant, statement
 from litestar_queues.store.tables import jobs
 from litestar_queues.tasks.options import Rate
-from litestar_queues.values import to_datetime
+from litestar_queues.values import micros, to_datetime
 
 _FAILURES_KEPT = 50
+# A job that does not fit its task waits for other code. These waits add up to a day, which outlasts a deploy.
+_UNFIT_TRIES, _FIRST_UNFIT_WAIT, _LONGEST_UNFIT_WAIT = 305, 0.25, 300
 
 
 class Verdict(StrEnum):
@@ -28,6 +30,8 @@ class Verdict(StrEnum):
     """The job waits again, at no cost."""
     LOST = "lost"
     """The job waits again because its worker vanished, at no cost in retries."""
+    UNFIT = "unfit"
+    """The job's arguments do not fit this worker's code, so it waits for other code, at no cost."""
     SKIP = "skip"
     """The occurrence waits for the later slot that the outcome's ``job`` names."""
 
@@ -44,7 +48,7 @@ class Outcome(msgspec.Struct, gc=False):
     delay: int = 0
     retry_budget: Rate | None = None
     was_started: bool = False
-    """Whether a job that is handed back had begun, and so can no longer expire."""
+    """Whether a job that is handed back or lost had begun, and so can no longer expire."""
 
     @property
     def is_plain_success(self) -> bool:
@@ -65,6 +69,20 @@ class Endings(NamedTuple):
             self.successes.append((job.id, job.fence, outcome.result))
         else:
             self.others.append(outcome)
+
+    def extend(self, other: "Endings") -> None:
+        self.successes.extend(other.successes)
+        self.others.extend(other.others)
+
+    def halves(self) -> tuple["Endings", "Endings"]:
+        if self.successes and self.others:
+            return Endings(self.successes, []), Endings([], self.others)
+        half = self.size // 2
+        return Endings(self.successes[:half], self.others[:half]), Endings(self.successes[half:], self.others[half:])
+
+    def held(self) -> set[tuple[int, int]]:
+        """Return the id and fence of each job."""
+        return {success[:2] for success in self.successes} | {(each.job.id, each.job.fence) for each in self.others}
 
     @property
     def size(self) -> int:
@@ -124,18 +142,20 @@ async def _store_verdicts(
     now = await db.now()
     for job in reached:
         is_unwanted = bool(job.cancelled_at) or (job.is_occurrence and job.schedule_name not in schedules)
-        _apply(job, _overrule(by_fence[job.id, job.fence], is_unwanted, windows.get(job.task_name)), now)
+        _apply(job, _overrule(job, by_fence[job.id, job.fence], is_unwanted, windows.get(job.task_name)), now)
     await job_rows.rewrite(db, reached)
     await limits.save_windows(db, "retries", windows)
     return reached, now
 
 
-def _overrule(outcome: Outcome, is_unwanted: bool, budget: limits.Window | None) -> Outcome:
-    """End a job that would wait again, if it was cancelled, its schedule deleted, or its retry budget spent."""
+def _overrule(job: JobRow, outcome: Outcome, is_unwanted: bool, budget: limits.Window | None) -> Outcome:
+    """End a job that would wait again, if it was cancelled, its schedule deleted, or its tries are used up."""
     if outcome.verdict in (Verdict.COMPLETED, Verdict.FAILED, Verdict.EXPIRED, Verdict.CANCELLED):
         return outcome
     if is_unwanted:
         return msgspec.structs.replace(outcome, verdict=Verdict.CANCELLED)
+    if outcome.verdict is Verdict.UNFIT and (job.unfit_count or 0) >= _UNFIT_TRIES:
+        return msgspec.structs.replace(outcome, verdict=Verdict.FAILED, error=f"{outcome.error} (for a whole day)")
     if outcome.verdict is Verdict.RETRY and budget and not budget.spend():
         error = f"{outcome.error} (not retried: the retry budget of {outcome.retry_budget} is spent)"
         return msgspec.structs.replace(outcome, verdict=Verdict.FAILED, error=error)
@@ -144,7 +164,7 @@ def _overrule(outcome: Outcome, is_unwanted: bool, budget: limits.Window | None)
 
 def _apply(job: JobRow, outcome: Outcome, now: int) -> None:
     verdict = outcome.verdict
-    job.worker_id = None
+    job.worker_id = job.prefetched = None
     job.progress = outcome.progress or job.progress
     if outcome.error and verdict in (Verdict.FAILED, Verdict.RETRY, Verdict.LOST):
         _add_failure(job, Failure(job.retry_count + 1, to_datetime(now), outcome.error, outcome.traceback))
@@ -152,10 +172,16 @@ def _apply(job: JobRow, outcome: Outcome, now: int) -> None:
         case Verdict.RETRY:
             job.retry_count += 1
             job.scheduled_at, job.expires_at, job.error = now + outcome.delay, None, outcome.error
-            job.lost_count = 0
-        case Verdict.LOST:
+            job.lost_count, job.unfit_count = 0, None
+        case Verdict.LOST if outcome.was_started:
             job.lost_count += 1
             job.expires_at = None
+        case Verdict.LOST:
+            job.lost_count, job.started_at = job.lost_count or 1, None
+        case Verdict.UNFIT:
+            wait = min(_FIRST_UNFIT_WAIT * 1.5 ** (job.unfit_count or 0), _LONGEST_UNFIT_WAIT)
+            job.scheduled_at, job.started_at, job.error = now + micros(wait), None, outcome.error
+            job.unfit_count = (job.unfit_count or 0) + 1
         case Verdict.SKIP:
             moved = outcome.job
             job.scheduled_for, job.scheduled_at, job.expires_at = (
@@ -166,6 +192,7 @@ def _apply(job: JobRow, outcome: Outcome, now: int) -> None:
             job.started_at = None
         case Verdict.HAND_BACK:
             job.started_at, job.expires_at = None, None if outcome.was_started else job.expires_at
+            job.scheduled_at = now + outcome.delay if outcome.delay else job.scheduled_at
         case _:
             job.status, job.finished_at, job.result, job.error = verdict.value, now, outcome.result, outcome.error
             job.started_at = None if verdict is Verdict.EXPIRED else job.started_at

@@ -27,11 +27,12 @@ async def claim_through_gate(db: Connection, claimant: Claimant, demand: Demand)
     await db.lock("lanes")
     at_head = await _choose_at_head(db, claimant, demand) if demand.route is Route.GATED else None
     ids, more, gate = at_head or await _choose_by_lane(db, claimant, demand)
-    taken = to_jobs(await db.fetch(_take_by_id, ids=ids, worker=claimant.id, lease=claimant.lease)) if ids else []
+    params = {"worker": claimant.id, "lease": claimant.lease, "prefetch": demand.is_prefetch}
+    taken = to_jobs(await db.fetch(_take_by_id, ids=ids, **params)) if ids else []
     for job in sorted((job for job in taken if job.task_name in claimant.limited), key=rank):
         gate.lets_through(job.id, job.task_name)
     await gate.save(db)
-    return Claim(*gate.split(taken), more, gate.rate_frees_in)
+    return Claim(*gate.split(taken), more and len(taken) == len(ids), gate.rate_frees_in)
 
 
 async def _choose_at_head(db: Connection, claimant: Claimant, demand: Demand) -> _Choice | None:

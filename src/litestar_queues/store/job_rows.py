@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, FromClause, Text, and_, select
+from sqlalchemy import BigInteger, ColumnElement, FromClause, Text, and_, case, select
 
 from litestar_queues.records import JobRow
 from litestar_queues.store.database import Connection, Rows
@@ -12,6 +12,11 @@ from litestar_queues.store.statements import Dialect, as_filter, constant, in_na
 from litestar_queues.store.tables import jobs, paused_queues
 
 COLUMNS = [jobs.c[name] for name in JobRow.__struct_fields__]
+WITHOUT_CONTENT = [
+    {"payload": constant(""), "metadata": case((jobs.c.schedule_name.is_not(None), each))}.get(each.name, each)
+    for each in COLUMNS
+]
+"""What a change of state needs. Arguments can be large, and one change may reach thousands of jobs."""
 _UNCHANGING = {"task_name", "created_at", "payload", "metadata", "schedule_name"}
 _CHANGING = [name for name in JobRow.__struct_fields__ if name not in _UNCHANGING]
 _changing_fields = attrgetter(*_CHANGING)
@@ -46,7 +51,12 @@ async def get_ended(db: Connection, ids: list[int]) -> tuple[list[tuple[JobRow, 
     return await get_jobs(db, ended) if ended else [], finished_at.keys() - ended
 
 
+async def get_schedule_names(db: Connection, ids: list[int]) -> set[str]:
+    return {name for (name,) in await db.fetch(_select_schedule_names, ids=ids) if name}
+
+
 async def lock_jobs(db: Connection, ids: list[int]) -> list[JobRow]:
+    """Lock jobs, and return them without their arguments."""
     return to_jobs(await db.fetch(_lock_by_id, ids=ids))
 
 
@@ -75,8 +85,13 @@ def _select_finished_at(sql: Dialect) -> Any:
 
 
 @statement
+def _select_schedule_names(sql: Dialect) -> Any:
+    return select(jobs.c.schedule_name).where(has_id(sql))
+
+
+@statement
 def _lock_by_id(sql: Dialect) -> Any:
-    return select(*COLUMNS).where(has_id(sql)).order_by(jobs.c.id).with_for_update()
+    return select(*WITHOUT_CONTENT).where(has_id(sql)).order_by(jobs.c.id).with_for_update()
 
 
 @statement

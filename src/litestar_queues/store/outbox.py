@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Coroutine
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 from sqlalchemy import Connection as CoreConnection
 from sqlalchemy import event
@@ -111,13 +111,13 @@ class Outbox(Database):
         self._inner.expect_more()
 
     async def hold_life_lock(self, name: str) -> bool:
-        return bool(await cast(Any, self._inner).hold_life_lock(name))
+        return bool(await self._inner.hold_life_lock(name))
 
     async def release_life_lock(self, name: str) -> None:
-        await cast(Any, self._inner).release_life_lock(name)
+        await self._inner.release_life_lock(name)
 
     async def held_life_locks(self, names: Collection[str]) -> set[str]:
-        return set(await cast(Any, self._inner).held_life_locks(names))
+        return set(await self._inner.held_life_locks(names))
 
     def twin(self) -> Self:
         return type(self)(self._inner.twin())

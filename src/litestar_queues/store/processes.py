@@ -29,6 +29,8 @@ class Member(NamedTuple):
     id: str
     worker: WorkerProfile | None = None
     declares: dict[str, str] | None = None
+    sync_tasks: list[str] | None = None
+    """Of a member that claims jobs. They are stored only where it can hold no life lock."""
 
 
 class Renewal(NamedTuple):
@@ -39,13 +41,12 @@ class Renewal(NamedTuple):
 
 
 def is_lost(sql: Dialect) -> ColumnElement[bool]:
-    """Matches running jobs whose lease has ended. A server that has just started first gives owners a full one."""
+    """Matches running jobs whose lease has ended. ``recovery`` decides whether they are taken."""
     owner = processes.alias("owner")
     return and_(
         has_status("running"),
         jobs.c.lease_until < sql.now,
         ~exists().where(owner.c.id == jobs.c.worker_id, owner.c.lease_until >= sql.now),
-        sql.up_since + param("lease") < sql.now,
     )
 
 
@@ -53,12 +54,12 @@ async def announce(db: Connection, members: list[Member], lease: int) -> None:
     def as_json(part: object) -> str | None:
         return None if part is None else msgspec.json.encode(part).decode()
 
-    rows = [(each.id, as_json(each.worker), as_json(each.declares)) for each in members]
+    rows = [(each.id, as_json(each.worker), as_json(each.declares), as_json(each.sync_tasks)) for each in members]
     await db.fetch(_announce, rows=rows, lease=lease)
 
 
-async def renew(db: Connection, ids: list[str], lease: int) -> Renewal:
-    rows = await db.fetch(_renew, ids=ids, lease=lease)
+async def renew(db: Connection, ids: list[str], lease: int, problem: str | None) -> Renewal:
+    rows = await db.fetch(_renew, ids=ids, lease=lease, problem=problem)
     _, has_lost_jobs, live, newest = rows[0] if rows else (None, False, 0, 0)
     return Renewal({row[0] for row in rows}, bool(has_lost_jobs), (live, newest))
 
@@ -90,10 +91,10 @@ async def live_declarations(db: Connection) -> set[tuple[str, str]]:
 
 @statement
 def _announce(sql: Dialect) -> Any:
-    given = sql.rows(id=Text, worker=Text, declares=Text)
-    rows = select(given.c.id, NAMESPACE, sql.now, sql.now + param("lease"), given.c.worker, given.c.declares)
-    insert = sql.insert(processes).from_select(list(processes.c)[:6], rows.where(true()))
-    changes = {name: insert.excluded[name] for name in ("lease_until", "worker", "declares")}
+    given = sql.rows(id=Text, worker=Text, declares=Text, sync_tasks=Text)
+    rows = select(NAMESPACE, sql.now, sql.now + param("lease"), given).where(true())
+    insert = sql.insert(processes).from_select(["namespace", "started_at", "lease_until", *given.c.keys()], rows)
+    changes = {name: insert.excluded[name] for name in ("lease_until", "worker", "declares", "sync_tasks")}
     return insert.on_conflict_do_update(index_elements=["id"], set_=changes)
 
 
@@ -104,7 +105,7 @@ def _renew(sql: Dialect) -> Any:
     return (
         update(processes)
         .where(sql.among(processes.c.id, sql.values("ids", Text)))
-        .values(lease_until=sql.now + param("lease"))
+        .values(lease_until=sql.now + param("lease"), problem=param("problem", Text))
         .returning(
             processes.c.id,
             exists().where(is_lost(sql)),

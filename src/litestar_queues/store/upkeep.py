@@ -1,37 +1,15 @@
-"""Maintenance in the store: finding lost and expired jobs, and removing old ones. Each call handles one batch."""
+"""Maintenance in the store: finding expired jobs, and removing old ones. Each call handles one batch."""
 
-from collections import Counter
 from typing import Any
 
 from sqlalchemy import and_, delete, select, union_all
 
-from litestar_queues.records import JobRow
 from litestar_queues.store.admission import EXPIRY_REASON
 from litestar_queues.store.database import Connection
 from litestar_queues.store.endings import Outcome, Verdict
-from litestar_queues.store.job_rows import COLUMNS, has_status, to_jobs
-from litestar_queues.store.processes import is_lost
+from litestar_queues.store.job_rows import WITHOUT_CONTENT, to_jobs
 from litestar_queues.store.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.tables import jobs
-
-LOSSES_ALLOWED = 3
-
-
-def is_suspect(job: JobRow) -> bool:
-    """Whether one more loss would fail the job. It is then run alone, so that the blame is sure."""
-    return job.lost_count >= LOSSES_ALLOWED - 1
-
-
-async def find_lost(db: Connection, lease: int) -> list[Outcome]:
-    """Return what becomes of the jobs whose workers vanished."""
-    lost = to_jobs(await db.fetch(_select_lost, lease=lease))
-    held = Counter(job.worker_id for job in lost)
-    return [
-        Outcome(job, Verdict.FAILED, error=f"The job killed its worker, or lost it, {job.lost_count + 1} times.")
-        if is_suspect(job) and held[job.worker_id] == 1
-        else Outcome(job, Verdict.LOST, error="The worker was lost.")
-        for job in lost
-    ]
 
 
 async def find_expired(db: Connection, limit: int) -> list[Outcome]:
@@ -45,18 +23,10 @@ async def remove_old(db: Connection, retention: dict[str, int], limit: int, ende
 
 
 @statement
-def _select_lost(sql: Dialect) -> Any:
-    """A worker's jobs are lost together, when the last lease ends. One found by itself would take all the blame."""
-    held = jobs.alias("held")
-    still_leased = select(held.c.worker_id).where(has_status("running", held), held.c.lease_until >= sql.now)
-    return select(*COLUMNS).where(is_lost(sql), jobs.c.worker_id.not_in(still_leased))
-
-
-@statement
 def _select_expired(sql: Dialect) -> Any:
     is_overdue = and_(in_namespace(jobs), jobs.c.expires_at <= sql.now, jobs.c.finished_at.is_(None))
     is_waiting = as_filter(jobs.c.status != constant("running"))
-    return select(*COLUMNS).where(is_overdue, is_waiting).order_by(jobs.c.expires_at).limit(param("limit"))
+    return select(*WITHOUT_CONTENT).where(is_overdue, is_waiting).order_by(jobs.c.expires_at).limit(param("limit"))
 
 
 @statement

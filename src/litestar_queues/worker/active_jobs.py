@@ -1,130 +1,199 @@
 """The jobs that a worker holds, from their claim until their outcomes are stored.
 
-While jobs are very quick, the round trip to the store is what limits a worker. So it then claims ahead of its free
-slots, as many as it gets through in a moment, and hands back any that it has not started soon after.
+A job is prefetched (claimed, and waiting for a slot), late (its permit ran out, so it waits for a look at the store),
+running, or ended with an outcome that the completer has yet to store. Everything here runs on the worker's loop.
+
+While jobs are very quick, the round trip to the store is what limits a worker. So it then prefetches as many as it
+gets through in a moment, and releases any that it has not started when their permit runs out.
 """
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from time import perf_counter
-from typing import TYPE_CHECKING
+from time import monotonic
+from typing import TYPE_CHECKING, NamedTuple
 
+from litestar_queues import values
 from litestar_queues.records import JobRow
 from litestar_queues.service import QueueService
-from litestar_queues.store.endings import Outcome, Verdict
-from litestar_queues.store.upkeep import is_suspect
-from litestar_queues.worker.completer import Outcomes
+from litestar_queues.store import holdings
+from litestar_queues.store.endings import Endings, Outcome, Verdict
+from litestar_queues.store.prefetching import MOST_PREFETCHED, START_WINDOW, StartPermit, could_be_prefetched
+from litestar_queues.store.recovery import is_quarantined
+from litestar_queues.worker import watch
+from litestar_queues.worker.completer import Completer
 from litestar_queues.worker.runner import Runner
 
 if TYPE_CHECKING:
     from litestar import Litestar
 
-_MOST_AHEAD = 1000
-_AHEAD_SECONDS = 0.025
-_HAND_BACK_AFTER = 0.1
+_PREFETCHED_SECONDS = 0.025
 
 
-class Slots:
-    """``on_change`` is called when there is something to store, or room for more."""
+class _Batch(NamedTuple):
+    jobs: deque[JobRow]
+    permit: StartPermit
+
+
+class ActiveJobs:
+    """``on_change`` is called when there is something to store or to check, or room for more."""
 
     def __init__(
-        self, service: QueueService, app: "Litestar | None", concurrency: int, on_change: Callable[[], None]
+        self,
+        service: QueueService,
+        app: "Litestar | None",
+        concurrency: int,
+        on_change: Callable[[], None],
+        on_stored: Callable[[Endings], None],
     ) -> None:
-        self.runner = Runner(service, app, self._on_outcome, on_change)
-        self.outcomes = Outcomes(on_change)
-        self.unstarted: deque[JobRow] = deque()
+        self.runner = Runner(service, app, self._on_outcome, on_change, on_late=self._on_late)
+        self.completer = Completer(service.store, on_stored)
+        self.late: list[JobRow] = []
+        self._store = service.store
+        self._batches: deque[_Batch] = deque()
         self._concurrency = concurrency
         self._on_change = on_change
         self._loop = asyncio.get_running_loop()
-        self._is_refilling = False
-        self._hand_back_timer: asyncio.TimerHandle | None = None
+        self._is_refilling = self._may_prefetch = False
         self._claimed_at = self._worked_for = 0.0
         self._finished_since_claim = self._next_batch = 0
-        self._suspect: JobRow | None = None
-        self._suspect_waits_until: float | None = None
-        self._suspect_patience = service.store.lease
+        self._quarantined: JobRow | None = None
+
+    @property
+    def prefetched(self) -> int:
+        return sum(len(batch.jobs) for batch in self._batches)
 
     @property
     def free(self) -> int:
-        return 0 if self.unstarted or self._suspect else self._concurrency - len(self.runner.attempts)
+        return 0 if self._batches or self.late else self._concurrency - len(self.runner.attempts)
 
     @property
     def wanted(self) -> int:
         """How many jobs to claim now."""
-        if self.unstarted:  # At full pace, the next batch is claimed while this one runs.
-            return self._next_batch if len(self.unstarted) <= self._next_batch and not self._suspect else 0
+        if self.late or self.completer.is_behind:
+            return 0
+        if self._batches:  # At full pace, the next batch is claimed while this one runs.
+            return self._next_batch if self.prefetched <= self._next_batch else 0
         free = self.free
         return max(free, self._fit_in_a_moment()) if 0 < free <= self._finished_since_claim else free
 
     def _fit_in_a_moment(self) -> int:
-        finished = self._finished_since_claim
-        return finished and min(_MOST_AHEAD, 8 * finished, int(finished * _AHEAD_SECONDS / self._worked_for))
+        finished = self._finished_since_claim if self._may_prefetch else 0
+        return finished and min(MOST_PREFETCHED, 8 * finished, int(finished * _PREFETCHED_SECONDS / self._worked_for))
 
     @property
     def is_idle(self) -> bool:
-        return self.outcomes.are_stored and not (self.runner.attempts or self.unstarted or self._suspect)
+        return not (self.completer.size or self.runner.attempts or self._batches or self.late)
 
-    def fill(self, claimed: list[JobRow], *, is_all_wanted: bool) -> None:
-        at_full_pace = is_all_wanted and min(len(claimed), self._fit_in_a_moment()) >= _MOST_AHEAD // 2
+    def fill(self, claimed: list[JobRow], asked_at: float, *, is_prefetch: bool, is_all_wanted: bool) -> None:
+        at_full_pace = is_all_wanted and min(len(claimed), self._fit_in_a_moment()) >= MOST_PREFETCHED // 2
         self._next_batch = len(claimed) if at_full_pace else 0
+        self._may_prefetch = is_all_wanted and (is_prefetch or all(map(could_be_prefetched, claimed)))
+        if not is_prefetch and any(map(is_quarantined, claimed)):
+            claimed = self._quarantine(claimed)
         if not claimed:
             return
-        self._claimed_at, self._finished_since_claim = perf_counter(), 0
-        for job in claimed:
-            if not (job.lost_count and is_suspect(job)):
-                self.unstarted.append(job)
-            elif self._suspect:
-                self.hand_back(job)
-            else:
-                self._suspect, self._suspect_waits_until = job, self._loop.time() + self._suspect_patience
-                self._loop.call_at(self._suspect_waits_until + 0.01, self._on_change)
-        self._refill()
-        if self._hand_back_timer:
-            self._hand_back_timer.cancel()
-        if self.unstarted:
-            self._hand_back_timer = self._loop.call_later(_HAND_BACK_AFTER, self._hand_back_unstarted)
+        if monotonic() > asked_at + START_WINDOW / 2:  # The store is far away or slow.
+            self.late += claimed
+        else:
+            self._add(claimed, StartPermit(asked_at, claimed[0].started_at or 0), is_prefetch=is_prefetch)
 
     def forget_pace(self) -> None:
         """Claim only for free slots, until jobs prove quick again."""
         self._finished_since_claim = self._next_batch = 0
 
-    def start_suspect(self) -> None:
-        """Start a job that may kill this worker, once nothing else would be lost with it or it has waited a lease."""
-        if self._suspect is None or self._suspect_waits_until is None or self.unstarted or not self.outcomes.are_stored:
-            return
-        if not self.runner.attempts or self._loop.time() >= self._suspect_waits_until:
-            self._suspect_waits_until = None
-            self.runner.start([self._suspect])
+    async def check(self, worker_id: str, *, in_doubt: bool) -> None:
+        """Stop attempts whose jobs were cancelled or taken away, and start or release the late jobs.
 
-    def held(self) -> set[tuple[int, int]]:
-        """Return the id and fence of each job that this worker answers for."""
-        jobs = [*self.unstarted, *(each.job for each in self.runner.attempts)]
-        jobs += [self._suspect] if self._suspect else []
-        return {(job.id, job.fence) for job in jobs} | self.outcomes.held()
+        ``in_doubt`` means that a claim's answer may have been lost, so that there may be unknown jobs to release.
+        """
+        database, asked_at = self._store.database, monotonic()
+        late, known = self.late.copy(), self._held() if in_doubt else set()
+        stored = await database.read(holdings.held_by, worker_id)
+        watch.stop_unwanted(self.runner, self.runner.attempts, stored)
+        del self.late[: len(late)]
+        allowed, now = [], 0
+        for job in late:
+            held = stored.get((job.id, job.fence))
+            if held is None or held.is_cancelled or held.is_paused or (job.expires_at and job.expires_at <= held.now):
+                self.release(job)
+            else:
+                allowed.append(job)
+                now = held.now
+        if allowed:
+            self._add(allowed, StartPermit(asked_at, now, from_first_use=True), is_prefetch=True)
+        if in_doubt and (unknown := stored.keys() - known):
+            for job in await database.write_each(holdings.get_held, unknown):
+                self.release(job)
 
-    def hand_back(self, job: JobRow) -> None:
-        self.outcomes.unsent.add(Outcome(job, Verdict.HAND_BACK))
+    def release(self, job: JobRow, delay: int = 0) -> None:
+        """Give back a job that has not started."""
+        self._end(Outcome(job, Verdict.HAND_BACK, delay=delay))
+        self._on_change()
 
-    def hand_back_all_unstarted(self) -> None:
-        if self._suspect and self._suspect_waits_until is not None:
-            self.hand_back(self._suspect)
-            self._suspect = None
-        self._hand_back_unstarted()
+    def release_unstarted(self) -> None:
+        while self.late:
+            self.release(self.late.pop())
+        while self._batches:
+            for job in self._batches.pop().jobs:
+                self.release(job)
 
-    def _hand_back_unstarted(self) -> None:
+    def _held(self) -> set[tuple[int, int]]:
+        jobs = [*self.late, *(job for batch in self._batches for job in batch.jobs)]
+        jobs += [each.job for each in self.runner.attempts]
+        return {(job.id, job.fence) for job in jobs} | self.completer.held()
+
+    def _quarantine(self, claimed: list[JobRow]) -> list[JobRow]:
+        """Take on one quarantined job, put off those that would blur the blame for a kill, and return the rest."""
+        newcomer = None if self._quarantined else next(filter(is_quarantined, claimed))
+        rest = []
+        for job in claimed:
+            if job is newcomer:
+                self._quarantined = job
+                self.late.append(job)  # It may kill the worker at once, so the releases must be stored first.
+            elif is_quarantined(job) or (newcomer and job.lost_count):
+                self.release(job, values.micros(self._store.lease))
+            else:
+                rest.append(job)
+        return rest
+
+    def _add(self, jobs: list[JobRow], permit: StartPermit, *, is_prefetch: bool) -> None:
+        self._claimed_at, self._finished_since_claim = monotonic(), 0
+        self._batches.append(batch := _Batch(deque(jobs), permit))
+        self._refill()
+        if is_prefetch:
+            self._loop.call_later(START_WINDOW, self._close_batch, batch)
+
+    def _close_batch(self, batch: _Batch) -> None:
+        """Release what has not started, and have the store told of the starts of jobs that still run."""
+        if batch.jobs and any(each is batch for each in self._batches):
+            self._batches = deque(each for each in self._batches if each is not batch)
+            self.forget_pace()
+            for job in batch.jobs:
+                self.release(job)
+        for attempt in self.runner.attempts:
+            if attempt.permit is batch.permit:
+                attempt.is_start_saved = False
+                self._on_change()
+
+    def _on_late(self, job: JobRow) -> None:
         self.forget_pace()
-        while self.unstarted:
-            self.hand_back(self.unstarted.popleft())
-            self._on_change()
+        self.late.append(job)
+        while self._batches:
+            for prefetched in self._batches.pop().jobs:
+                self.release(prefetched)
+        self._on_change()
+
+    def _end(self, outcome: Outcome) -> None:
+        self.completer.add(outcome)
+        if outcome.job is self._quarantined:
+            self._quarantined = None
 
     def _on_outcome(self, outcome: Outcome) -> None:
-        self.outcomes.unsent.add(outcome)
+        self._end(outcome)
         self._finished_since_claim += 1
-        self._worked_for = perf_counter() - self._claimed_at
-        if outcome.job is self._suspect:
-            self._suspect = None
-        if not self.unstarted:
+        self._worked_for = monotonic() - self._claimed_at
+        if not self._batches:
             self._on_change()
         elif not self._is_refilling:
             self._is_refilling = True
@@ -132,9 +201,8 @@ class Slots:
 
     def _refill(self) -> None:
         self._is_refilling = False
-        room = min(len(self.unstarted), self._concurrency - len(self.runner.attempts))
-        if room > 0:
-            self.runner.start([self.unstarted.popleft() for _ in range(room)])
-        if self._hand_back_timer and not self.unstarted:
-            self._hand_back_timer.cancel()
-            self._hand_back_timer = None
+        while self._batches and (room := self._concurrency - len(self.runner.attempts)) > 0:
+            jobs, permit = self._batches[0]
+            self.runner.start([jobs.popleft() for _ in range(min(room, len(jobs)))], permit)
+            if not jobs:
+                self._batches.popleft()

@@ -1,25 +1,30 @@
 """What to do when a caller names one job: run it if it is due, and otherwise see that someone comes back for it."""
 
 import asyncio
+import math
 import random
+import time
 from collections.abc import Sequence
 from contextvars import copy_context
 from typing import TYPE_CHECKING
 
+from litestar_queues.dispatch.platform import EXECUTION_OVERHEAD
 from litestar_queues.maintenance import QueueMaintenanceService
 from litestar_queues.records import JobRow
 from litestar_queues.service import QueueService
 from litestar_queues.store import dispatches, named_claims
 from litestar_queues.store.claimant import Claim, Claimant
 from litestar_queues.store.dispatches import Sighting
+from litestar_queues.store.endings import Verdict
 from litestar_queues.tasks.options import DEFAULT_TIMEOUT
-from litestar_queues.values import SECOND
+from litestar_queues.values import SECOND, in_words
 from litestar_queues.worker.on_demand import OnDemand
 
 if TYPE_CHECKING:
     from litestar import Litestar
 
 _SHORTEST_WAIT, _LONGEST_WAIT = SECOND, 600 * SECOND
+_IMPORTED_AT = time.monotonic()
 
 
 class Deliveries:
@@ -46,10 +51,19 @@ class Deliveries:
 
     async def close(self, grace: float = 0) -> None:
         """Take no more jobs, give running ones the grace, and hand the rest back at no cost."""
-        await self._on_demand.drain(self._open, grace)
+        await self._on_demand.drain(self._open, grace, self._overrun() or Verdict.HAND_BACK)
+
+    def _overrun(self) -> TimeoutError | None:
+        """Cloud Run ends an execution that is out of time with the same signal as any other, so its age must tell."""
+        for job in self._on_demand.jobs if self._as_execution else ():
+            options = self._service.tasks.by_name[job.task_name].template.options
+            limit = self._platform.execution_timeout(options, job.options) if self._platform else math.inf
+            if time.monotonic() - _IMPORTED_AT >= limit - EXECUTION_OVERHEAD:
+                return TimeoutError(f"its Cloud Run execution ran past its time limit of {in_words(limit)}")
+        return None
 
     async def _deliver(self, job_id: int) -> bool:
-        with self._on_demand.claimant() as claimant:
+        async with self._on_demand.claimant() as claimant:
             elsewhere = self._queues_run_elsewhere()
             if self._on_demand.has_room and elsewhere is not None:
                 claim = await self._database.write_each(named_claims.claim_job, claimant, job_id, elsewhere)

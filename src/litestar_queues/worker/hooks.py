@@ -42,7 +42,7 @@ class OpenHooks:
         """Show each hook what the attempt raised, whatever the hooks inside it made of that."""
         self.outcome, error = outcome, self._attempt.error
         self._attempt.outcome = _SHOWN_AS.get(outcome.verdict, "interrupted")
-        raised = (type(error), error, error.__traceback__) if error else (None, None, None)
+        raised = (type(error), error, error.__traceback__) if error is not None else (None, None, None)
         while self._entered:
             hook, stack = self._entered.pop()
             await self._call(hook, partial(stack.__aexit__, *raised))

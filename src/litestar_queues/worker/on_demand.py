@@ -4,14 +4,14 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from litestar_queues import values
-from litestar_queues.errors import StoreError
+from litestar_queues.errors import StoreError, StoreRefusedError
 from litestar_queues.records import JobRow
 from litestar_queues.service import QueueService
 from litestar_queues.store import holdings
@@ -20,8 +20,9 @@ from litestar_queues.store.database import Access
 from litestar_queues.store.endings import Endings, Outcome, Verdict, store_endings
 from litestar_queues.store.outbox import Outbox
 from litestar_queues.store.processes import Member
-from litestar_queues.store.upkeep import is_suspect
+from litestar_queues.store.recovery import is_quarantined
 from litestar_queues.worker import watch
+from litestar_queues.worker.completer import in_ascii
 from litestar_queues.worker.runner import Runner
 
 if TYPE_CHECKING:
@@ -43,38 +44,46 @@ class OnDemand:
         self._claimant = Claimant(uuid4().hex, {}, None, values.micros(service.store.lease))
         self._tasks: object = None
         self._users: Counter[str] = Counter()
-        self._has_suspect = self._is_draining = False
+        self._has_quarantined = self._is_draining = False
 
     @property
     def has_room(self) -> bool:
-        return not (self._has_suspect or self._is_draining)
+        return not self._is_draining
 
-    @contextmanager
-    def claimant(self) -> Iterator[Claimant]:
+    @asynccontextmanager
+    async def claimant(self) -> AsyncIterator[Claimant]:
         """Who to claim as. Its lease is renewed for as long as someone is inside this block."""
         if self._tasks is not (tasks := self._service.tasks.by_name):
             self._claimant = replace(self._claimant, tasks={name: task.limits for name, task in tasks.items()})
-            self._tasks = tasks
-        claimant = self._claimant
+            self._tasks, self._sync_tasks = tasks, [name for name, task in tasks.items() if not task.is_async]
+        claimant, presence = self._claimant, self._store.presence
         self._users[claimant.id] += 1
-        self._store.presence.keep(Member(claimant.id))
+        presence.keep(Member(claimant.id, sync_tasks=self._sync_tasks))
         try:
+            if not presence.may_claim(claimant.id):
+                await presence.renew_now()
+                if not presence.may_claim(claimant.id):
+                    raise StoreError(f"No job is claimed. {presence.problems.get(presence)}")
             yield claimant
         except BaseException:
-            # A job may be left running under this id with nobody on it. Unused, the id's lease will run out.
+            # A job may be left running under this id with nobody on it, so the id is retired.
             self._claimant = replace(self._claimant, id=uuid4().hex)
             raise
         finally:
             self._users -= Counter([claimant.id])
             if claimant.id not in self._users:
-                self._store.presence.drop(claimant.id)
+                presence.drop(claimant.id)
+                if claimant.id != self._claimant.id:
+                    await presence.leave(claimant.id)
 
     async def run(self, claim: Claim, claimant: Claimant) -> bool:
         """Run a claim's job and store its outcome. Say whether whatever that left waiting was dispatched."""
         endings = Endings([], claim.refused)
         for job in claim.jobs:
             endings.add(
-                await self._attempt_alone(job, claimant) if is_suspect(job) else await self._attempt(job, claimant)
+                await self._attempt_in_quarantine(job, claimant)
+                if is_quarantined(job)
+                else await self._attempt(job, claimant)
             )
         give_up_at, pause = time.monotonic() + _KEEP_TRYING_TO_STORE, 0.0
         while True:
@@ -83,33 +92,38 @@ class OnDemand:
             except StoreError as error:
                 if time.monotonic() >= give_up_at:
                     raise
+                if isinstance(error, StoreRefusedError):
+                    endings = in_ascii(endings)
                 if not pause:
                     logger.error("An outcome is not stored yet; trying again. %s", error)
                 await asyncio.sleep(pause := min(2 * pause or 0.05, 1))
 
-    async def drain(self, deliveries: Collection["asyncio.Task[Any]"], grace: float) -> None:
+    @property
+    def jobs(self) -> list[JobRow]:
+        return [attempt.job for attempt in self._runner.attempts]
+
+    async def drain(
+        self, deliveries: Collection["asyncio.Task[Any]"], grace: float, reason: Verdict | TimeoutError
+    ) -> None:
         async def wait(seconds: float) -> None:
             if deliveries:
                 await asyncio.wait(deliveries, timeout=seconds)
 
         self._is_draining = True
         await wait(grace)
-        await self._runner.hand_back_all(lambda: wait(_TIME_TO_STOP))
+        await self._runner.hand_back_all(lambda: wait(_TIME_TO_STOP), reason)
         await wait(_TIME_TO_STORE)
         for delivery in list(deliveries):
             delivery.cancel()
 
-    async def _attempt_alone(self, job: JobRow, claimant: Claimant) -> Outcome:
-        """Run a job that may kill this process, once nothing else would be lost with it or it has waited a lease."""
-        if self._has_suspect:
-            return Outcome(job, Verdict.HAND_BACK)
-        self._has_suspect = True
+    async def _attempt_in_quarantine(self, job: JobRow, claimant: Claimant) -> Outcome:
+        if self._has_quarantined:
+            return Outcome(job, Verdict.HAND_BACK, delay=claimant.lease)
+        self._has_quarantined = True
         try:
-            if self._outcomes:
-                await asyncio.wait(self._outcomes.values(), timeout=self._store.lease)
             return await self._attempt(job, claimant)
         finally:
-            self._has_suspect = False
+            self._has_quarantined = False
 
     async def _attempt(self, job: JobRow, claimant: Claimant) -> Outcome:
         if self._is_draining:

@@ -1,4 +1,4 @@
-"""A worker's traffic with the store: outcomes out and jobs in, in one exchange, and a look around now and then."""
+"""The worker's main loop: store finished jobs' outcomes, claim more, and poll when no wake-up comes."""
 
 import asyncio
 import logging
@@ -13,14 +13,14 @@ import msgspec
 from litestar_queues import values
 from litestar_queues.errors import StoreError
 from litestar_queues.service import QueueService
-from litestar_queues.store import claims, holdings
+from litestar_queues.store import claims
 from litestar_queues.store.claimant import Claim, Claimant, Demand, Route
 from litestar_queues.store.database import Access, Connection
 from litestar_queues.store.endings import Endings, store_endings
 from litestar_queues.store.processes import Member, WorkerProfile
 from litestar_queues.values import SECOND
 from litestar_queues.worker import watch
-from litestar_queues.worker.active_jobs import Slots
+from litestar_queues.worker.active_jobs import ActiveJobs
 from litestar_queues.worker.attempt import Attempt
 
 if TYPE_CHECKING:
@@ -37,10 +37,10 @@ _LONGEST_ERROR_PAUSE = 1.0
 _DOUBT_SECONDS = 60.0
 
 
-class Pump:
+class Poller:
     def __init__(self, service: QueueService, app: "Litestar | None", worker_id: str, profile: WorkerProfile) -> None:
         self._signal = asyncio.Event()
-        self.slots = Slots(service, app, profile.concurrency, self._signal.set)
+        self.active = ActiveJobs(service, app, profile.concurrency, self._signal.set, self._on_stored)
         self._service = service
         self._store = service.store
         self._profile = profile
@@ -53,23 +53,34 @@ class Pump:
         self._claim_at = self._survey_at = self._progress_at = 0.0
         self._surveyed_at = self._doubt_until = 0.0
         self._promote_at = 0.0
+        self._claimed_with: Endings | None = None
 
     async def announce(self) -> None:
         """Tell the store who this worker is and which tasks it knows, which grow if more are imported."""
         tasks = self._service.tasks.by_name
         profile = msgspec.structs.replace(self._profile, tasks=list(tasks))
-        await self._store.presence.announce(Member(self._claimant.id, profile))
+        sync_tasks = [name for name, task in tasks.items() if not task.is_async]
+        await self._store.presence.announce(Member(self._claimant.id, profile, sync_tasks=sync_tasks))
         self._claimant = replace(self._claimant, tasks={name: task.limits for name, task in tasks.items()})
         self._tasks = tasks
 
     def wake(self) -> None:
         self._claim_at = 0.0
-        if self.slots.runner.attempts:  # The news may be a cancellation.
+        if self.active.runner.attempts:  # The news may be a cancellation.
             self._survey_soon()
         self._signal.set()
 
+    def notice(self) -> None:
+        """Look again at whether there is anything to do."""
+        self._signal.set()
+
+    def close(self) -> None:
+        self.active.completer.close()
+        self._store.presence.problems.pop(self, None)
+
     def stop_claiming(self) -> None:
         self._is_claiming = False
+        self.active.release_unstarted()
         self._signal.set()
 
     async def run(self, *, burst: bool) -> None:
@@ -82,87 +93,113 @@ class Pump:
             except Exception as error:
                 if not pause:
                     logger.error("The worker will keep trying. %s", error, exc_info=not isinstance(error, StoreError))
+                self._store.presence.problems[self] = f"It cannot claim jobs. {error}"
                 self._doubt_until = monotonic() + _DOUBT_SECONDS
                 self._claim_at, self._survey_at, self._has_backlog = 0.0, 0.0, False
-                self.slots.forget_pace()  # The claim may have failed because it was too large.
+                self.active.forget_pace()  # The claim may have failed because it was too large.
                 await asyncio.sleep(pause := min(2 * pause or 0.05, _LONGEST_ERROR_PAUSE))
                 continue
             if pause:
                 logger.info("The store answers again.")
+                self._store.presence.problems.pop(self, None)
                 pause = 0.0
             wait = self._next_step_at() - monotonic()
-            if self.slots.is_idle and (not self._is_claiming or (burst and wait > 0 and not self._has_work)):
+            if self.active.is_idle and (not self._is_claiming or (burst and wait > 0 and self._has_run_dry)):
                 return
             if wait > 0:
                 timer = asyncio.get_running_loop().call_later(wait, self._signal.set)
                 await self._signal.wait()
                 timer.cancel()
 
+    @property
+    def _wanted(self) -> int:
+        return self.active.wanted if self._is_claiming and self._store.presence.may_claim(self._claimant.id) else 0
+
+    @property
+    def _has_run_dry(self) -> bool:
+        return not self._has_work and self._store.presence.may_claim(self._claimant.id)
+
+    @property
+    def _has_outcomes_to_send(self) -> bool:
+        """While prefetched jobs run, the completer gathers their outcomes and sends them by itself."""
+        completer = self.active.completer
+        return bool(completer.unsent.size) and not (self.active.prefetched or completer.is_behind)
+
     def _next_step_at(self) -> float:
-        outcomes = self.slots.outcomes
-        if outcomes.unsent.size and not (self.slots.unstarted or outcomes.is_sending):
+        if self._has_outcomes_to_send or self.active.late:
             return 0.0
-        claim_at = min(self._claim_at, self._promote_at) if self._is_claiming and self.slots.wanted else math.inf
-        return min(claim_at, self._survey_at, self._progress_at if self._unsaved_progress() else math.inf)
+        claim_at = min(self._claim_at, self._promote_at) if self._wanted else math.inf
+        return min(claim_at, self._survey_at, self._progress_at if self._unsaved() else math.inf)
 
     async def _step(self) -> None:
         if not self._is_claiming:
-            self.slots.hand_back_all_unstarted()
+            self.active.release_unstarted()
         elif self._tasks is not self._service.tasks.by_name:
             await self.announce()
-        if self.slots.wanted or not self.slots.unstarted:
-            await self._exchange()
-        self.slots.start_suspect()
+        await self._exchange()
+        if self.active.late:
+            await self._send_outcomes()
+            await self._check()
         if monotonic() >= self._survey_at:
             await self._survey()
-        if monotonic() >= self._progress_at and (reporting := self._unsaved_progress()):
-            await self._save_progress(reporting)
+        if monotonic() >= self._progress_at and (unsaved := self._unsaved()):
+            self._progress_at = monotonic() + _PROGRESS_INTERVAL
+            await watch.save_progress(self._store.database, unsaved)
 
     def _demand(self, endings: Endings) -> Demand | None:
-        now = monotonic()
-        # An ending can free a limit's slot, or leave a retry or an occurrence that is due at once.
-        may_have_freed = endings.others or (endings.size and self._route is not Route.DIRECT)
-        is_worthwhile = may_have_freed or now >= min(self._claim_at, self._promote_at)
-        if not (is_worthwhile and self._is_claiming and self.slots.wanted):
+        now, wanted = monotonic(), self._wanted
+        if not (wanted and (self._may_free_jobs(endings) or now >= min(self._claim_at, self._promote_at))):
             return None
-        return Demand(self.slots.wanted, self.slots.free, self._route, promote=now >= self._promote_at)
+        return Demand(wanted, self.active.free, self._route, promote=now >= self._promote_at)
+
+    def _may_free_jobs(self, endings: Endings) -> bool:
+        """An ending can free a place in a limit, or leave a retry or an occurrence that is due at once."""
+        return bool(endings.others or (endings.size and self._route is not Route.DIRECT))
 
     async def _exchange(self) -> None:
-        outcomes = self.slots.outcomes
-        demand = self._demand(outcomes.unsent)
+        completer = self.active.completer
+        demand = self._demand(completer.unsent)
         if demand is None:
-            if outcomes.unsent.size:
-                await outcomes.send(self._trade)
+            await self._send_outcomes()
             return
-        self._claim_at = math.inf
-        if demand.most == demand.free_slots or not self._has_backlog:
-            await self._take(await outcomes.send(partial(self._trade, demand=demand)), demand)
-            return
-        # While quick jobs pour in, outcomes go in large batches beside the claims, and the database does both at once.
-        if outcomes.fill_a_batch:
-            await outcomes.send_aside(self._trade)
-        await self._take(await self._trade(Endings([], []), demand), demand)
+        self._claim_at, asked_at = math.inf, monotonic()
+        if demand.is_prefetch and self._has_backlog:
+            # The completer sends the outcomes beside this claim, and the database does both at once.
+            claim = await self._complete_and_claim(Endings([], []), demand)
+        else:
+            claim = await completer.send(partial(self._complete_and_claim, demand=demand))
+        await self._take(claim, demand, asked_at)
 
-    async def _trade(self, endings: Endings, demand: Demand | None = None) -> Claim:
-        async def trade(db: Connection) -> Claim:
+    async def _send_outcomes(self) -> None:
+        if self._has_outcomes_to_send:
+            await self.active.completer.send(self.active.completer.write)
+
+    async def _complete_and_claim(self, endings: Endings, demand: Demand) -> Claim:
+        async def complete_and_claim(db: Connection) -> Claim:
             await store_endings(db, endings)
-            return await claims.claim(db, self._claimant, demand) if demand else Claim()
+            return await claims.claim(db, self._claimant, demand)
 
-        is_atomic = endings.others or (demand and demand.route is not Route.DIRECT)
-        claim = await self._store.database.run(trade, Access.TRANSACTION if is_atomic else Access.STATEMENTS)
-        if endings.size:
-            self._store.waiters.nudge()
+        self._claimed_with = endings
+        is_atomic = endings.others or demand.route is not Route.DIRECT
+        return await self._store.database.run(
+            complete_and_claim, Access.TRANSACTION if is_atomic else Access.STATEMENTS
+        )
+
+    def _on_stored(self, endings: Endings) -> None:
         if endings.others:  # A retry or an occurrence may be due before anything else is.
             self._survey_at = 0.0
-        return claim
+        if endings is not self._claimed_with and self._may_free_jobs(endings):
+            self._claim_at = 0.0
+        self._signal.set()
 
-    async def _take(self, claim: Claim, demand: Demand) -> None:
+    async def _take(self, claim: Claim, demand: Demand, asked_at: float) -> None:
         now = monotonic()
-        self.slots.outcomes.unsent.others.extend(claim.refused)
+        for outcome in claim.refused:
+            self.active.completer.add(outcome)
         self._has_backlog = claim.more
         if demand.promote:
             self._promote_at, self._surveyed_at = math.inf, now
-        if claim.more:
+        if claim.more or demand.is_prefetch:  # A prefetch leaves out the jobs that need a free slot.
             self._claim_at = 0.0
             self._survey_soon()
         else:
@@ -170,9 +207,10 @@ class Pump:
             self._claim_at, self._survey_at = min(self._claim_at, now + frees_in), 0.0
         if not self._is_claiming:
             for job in claim.jobs:
-                self.slots.hand_back(job)
+                self.active.release(job)
             return
-        self.slots.fill(claim.jobs, is_all_wanted=len(claim.jobs) == demand.most)
+        is_all_wanted = len(claim.jobs) + len(claim.refused) == demand.most or (claim.more and bool(claim.jobs))
+        self.active.fill(claim.jobs, asked_at, is_prefetch=demand.is_prefetch, is_all_wanted=is_all_wanted)
         if claim.jobs:
             self._store.database.expect_more()
             await asyncio.sleep(0)  # The jobs start before anything else is done.
@@ -191,21 +229,11 @@ class Pump:
             self._claim_at = min(self._claim_at, now + _CONTENDED_PAUSE)
         self._route, self._has_work = outlook.route, outlook.has_work
         self._promote_at = math.inf if outlook.next_due_in is None else now + outlook.next_due_in / SECOND
-        if self.slots.runner.attempts or now < self._doubt_until:
-            await self._compare_holdings()
+        if self.active.runner.attempts or now < self._doubt_until:
+            await self._check()
 
-    async def _compare_holdings(self) -> None:
-        """Stop attempts whose jobs were cancelled or taken away, and hand back jobs whose claim never arrived."""
-        database, runner = self._store.database, self.slots.runner
-        stored = await database.read(holdings.held_by, self._claimant.id)
-        watch.stop_unwanted(runner, runner.attempts, stored)
-        if monotonic() < self._doubt_until and (unknown := stored.keys() - self.slots.held()):
-            for job in await database.read(holdings.get_held, unknown):
-                self.slots.hand_back(job)
+    async def _check(self) -> None:
+        await self.active.check(self._claimant.id, in_doubt=monotonic() < self._doubt_until)
 
-    def _unsaved_progress(self) -> list[Attempt]:
-        return [each for each in self.slots.runner.attempts if each.progress != each.saved_progress]
-
-    async def _save_progress(self, reporting: list[Attempt]) -> None:
-        self._progress_at = monotonic() + _PROGRESS_INTERVAL
-        await watch.save_progress(self._store.database, reporting)
+    def _unsaved(self) -> list[Attempt]:
+        return [each for each in self.active.runner.attempts if each.is_unsaved]

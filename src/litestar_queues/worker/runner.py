@@ -17,12 +17,15 @@ from litestar_queues.records import JobRow
 from litestar_queues.service import QueueService
 from litestar_queues.store.controls import CANCEL_REASON
 from litestar_queues.store.endings import Outcome, Verdict
+from litestar_queues.store.prefetching import StartPermit
 from litestar_queues.tasks.context import active_job, active_service
 from litestar_queues.tasks.options import DEFAULT_TIMEOUT
-from litestar_queues.worker.attempt import Attempt, Hopeless
+from litestar_queues.worker import signals
+from litestar_queues.worker.attempt import Attempt
 from litestar_queues.worker.dependencies import Injector
+from litestar_queues.worker.failures import NonRetryable, Unfit, cause_of, classify_failure
 from litestar_queues.worker.hooks import OpenHooks
-from litestar_queues.worker.threads import TaskThreads
+from litestar_queues.worker.threads import TaskThreads, ThreadCall
 
 if TYPE_CHECKING:
     from litestar import Litestar
@@ -31,7 +34,10 @@ logger = logging.getLogger(__name__)
 
 
 class Runner:
-    """Runs claimed jobs, and gives exactly one outcome for each to ``on_outcome``. The caller stores it."""
+    """Runs claimed jobs, and gives exactly one outcome for each to ``on_outcome``. The caller stores it.
+
+    A job whose permit runs out before it starts has no outcome, and goes to ``on_late``.
+    """
 
     def __init__(
         self,
@@ -40,7 +46,10 @@ class Runner:
         on_outcome: Callable[[Outcome], None],
         on_progress: Callable[[], None],
         default_timeout: float = DEFAULT_TIMEOUT,
+        on_late: Callable[[JobRow], None] = lambda job: None,
     ) -> None:
+        signals.reset_in_forked_children()
+        self._on_late = on_late
         self.attempts: set[Attempt] = set()
         self._service = service
         self._injector = Injector(service, app)
@@ -48,7 +57,7 @@ class Runner:
         self._threads = TaskThreads()
         self._on_outcome = on_outcome
         self._default_timeout = default_timeout
-        self._grace = values.seconds(service.config.worker.shutdown_grace, "shutdown_grace")
+        self._stall_limit = service.config.worker.longest_stall
         self._loop = asyncio.get_running_loop()
         self._owner = asyncio.current_task()
         self._on_progress: Callable[[], Any] = partial(self._loop.call_soon_threadsafe, on_progress)
@@ -56,32 +65,35 @@ class Runner:
         self._context = copy_context()
         self._context.run(active_service.set, service)
 
-    def start(self, jobs: Iterable[JobRow]) -> None:
+    def start(self, jobs: Iterable[JobRow], permit: StartPermit | None = None) -> None:
         tasks = self._service.tasks.by_name
-        started = [Attempt(job, tasks[job.task_name], self._on_progress) for job in jobs]
+        started = [Attempt(job, tasks[job.task_name], self._on_progress, permit) for job in jobs]
         self.attempts.update(started)
-        run = self._run_in_hooks if self._service.hooks else self._run
         for attempt in started:
             attempt.context = context = self._context.copy()
-            attempt.running = self._loop.create_task(run(attempt), context=context)
+            attempt.running = self._loop.create_task(self._run(attempt), context=context)
         # This runs after their first steps, so attempts that end at once never need a timer.
         self._loop.call_soon(self._set_timers, started)
 
     def stop(self, attempt: Attempt, reason: Verdict | TimeoutError) -> None:
-        """Interrupt an attempt. Its job stays held until it has stopped, or for the grace at most."""
+        """Interrupt an attempt. Its job stays held until it has stopped, or up to the stall limit."""
         if attempt.stop_reason or attempt not in self.attempts:
             return
         attempt.stop_reason = reason
-        if attempt.has_begun:
+        if attempt.thread:
+            attempt.thread.interrupt()
+        elif attempt.has_begun:
             attempt.running.cancel()
         if attempt.timer:
             attempt.timer.cancel()
-        attempt.timer = self._loop.call_later(self._grace, self.abandon, attempt)
+        attempt.timer = self._loop.call_later(self._stall_limit, self.abandon, attempt)
 
-    async def hand_back_all(self, wait_for_stops: Callable[[], Awaitable[object]]) -> None:
-        """Interrupt every attempt at no cost to its job, and abandon those that have not stopped after the wait."""
+    async def hand_back_all(
+        self, wait_for_stops: Callable[[], Awaitable[object]], reason: Verdict | TimeoutError = Verdict.HAND_BACK
+    ) -> None:
+        """Interrupt every attempt, by default at no cost, and abandon those that have not stopped after the wait."""
         for attempt in list(self.attempts):
-            self.stop(attempt, Verdict.HAND_BACK)
+            self.stop(attempt, reason)
         await wait_for_stops()
         for attempt in list(self.attempts):
             self.abandon(attempt)
@@ -103,29 +115,23 @@ class Runner:
         self._finish(attempt, outcome)
 
     async def _run(self, attempt: Attempt) -> None:
+        if attempt.permit and not attempt.permit.allows(attempt.job) and not attempt.stop_reason:
+            self.attempts.discard(attempt)
+            self._on_late(attempt.job)
+            return
         active_job.set(attempt)
         attempt.has_begun = True
         try:
+            if self._service.hooks:
+                attempt.hooks = OpenHooks(attempt)
+                await attempt.hooks.enter(self._service.hooks)
             outcome = Outcome(attempt.job, Verdict.COMPLETED, await self._perform(attempt))
         except BaseException as error:  # Not even SystemExit in a task may end the worker.
             if attempt not in self.attempts:
                 return
             outcome = self._outcome_of(attempt, error)
-        self._finish(attempt, outcome)
-
-    async def _run_in_hooks(self, attempt: Attempt) -> None:
-        """``_run`` with hooks, kept apart so that a service with none pays nothing."""
-        active_job.set(attempt)
-        attempt.has_begun = True
-        hooks = attempt.hooks = OpenHooks(attempt)
-        try:
-            await hooks.enter(self._service.hooks)
-            outcome = Outcome(attempt.job, Verdict.COMPLETED, await self._perform(attempt))
-        except BaseException as error:
-            if attempt not in self.attempts:
-                return
-            outcome = self._outcome_of(attempt, error)
-        await hooks.leave(outcome)
+        if attempt.hooks:
+            await attempt.hooks.leave(outcome)
         self._finish(attempt, outcome)
 
     async def _perform(self, attempt: Attempt) -> str | None:
@@ -134,8 +140,10 @@ class Runner:
             raise asyncio.CancelledError
         try:
             args, kwargs = signature.decode(attempt.job.payload)
-        except (PayloadError, msgspec.DecodeError) as error:
-            raise Hopeless from error
+        except PayloadError as error:
+            raise Unfit from error
+        except msgspec.DecodeError as error:
+            raise NonRetryable from error
         if not signature.dependencies:
             return await self._call(attempt, args, kwargs)
 
@@ -150,7 +158,11 @@ class Runner:
         if task.is_async:
             result = await task.function(*args, **kwargs)
         else:
-            result = await self._threads.run(partial(task.function, *args, **kwargs))
+            attempt.thread = ThreadCall(partial(task.function, *args, **kwargs))
+            try:
+                result = await self._threads.run(attempt.thread)
+            finally:
+                attempt.thread = None
             if inspect.isawaitable(result):  # An async function under a plain decorator.
                 result = await result
         # Work that is done in spite of a shutdown counts. After a timeout, a cancel or a lost lease it is too late.
@@ -159,7 +171,7 @@ class Runner:
         try:
             return None if result is None else task.signature.result.encode(result)
         except PayloadError as error:
-            raise Hopeless from error
+            raise NonRetryable from error
 
     def _outcome_of(self, attempt: Attempt, error: BaseException) -> Outcome:
         reason = attempt.stop_reason
@@ -168,7 +180,9 @@ class Runner:
         if isinstance(reason, Verdict):
             why = CANCEL_REASON if reason is Verdict.CANCELLED else None
             return Outcome(attempt.job, reason, error=why, was_started=True)
-        outcome = attempt.judge(reason.with_traceback(error.__traceback__) if reason else error)
+        error = error if reason is None else reason.with_traceback(error.__traceback__)
+        attempt.error = cause_of(error)
+        outcome = classify_failure(attempt.job, error, attempt.options, attempt.task.limits.retry_budget)
         _log_failure(attempt, outcome)
         return outcome
 
@@ -192,6 +206,11 @@ class Runner:
 
 
 def _log_failure(attempt: Attempt, outcome: Outcome) -> None:
+    if outcome.verdict is Verdict.UNFIT:
+        job, cause = attempt.job, values.printable(outcome.error or "")
+        message = "Job %d of %r does not fit this code, so it waits for a worker with other code. %s"
+        logger.warning(message, job.id, job.task_name, cause, extra=fields_of(job))
+        return
     is_final = outcome.verdict is Verdict.FAILED
     logger.log(
         logging.ERROR if is_final else logging.WARNING,

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Self
 from uuid import uuid4
 
@@ -15,7 +16,7 @@ from litestar_queues.maintenance import QueueMaintenanceService
 from litestar_queues.service import QueueService
 from litestar_queues.store.processes import Renewal, WorkerProfile
 from litestar_queues.worker.banner import log_banner
-from litestar_queues.worker.poller import Pump
+from litestar_queues.worker.poller import Poller
 
 if TYPE_CHECKING:
     from litestar import Litestar
@@ -90,19 +91,24 @@ class Worker:
         store = self._service.store
         queues = None if self.config.queues is None else list(self.config.queues)
         profile = WorkerProfile(socket.gethostname(), os.getpid(), queues, self.config.concurrency, [])
-        pump = Pump(self._service, self._app, self.id, profile)
-        await pump.announce()
+        poller = Poller(self._service, self._app, self.id, profile)
+        await poller.announce()
         async with AsyncExitStack() as cleanup:
             cleanup.push_async_callback(store.presence.leave, self.id)
+            cleanup.callback(poller.close)
+            # It takes the life lock, without which the poller claims nothing.
+            first_renewal = asyncio.create_task(store.presence.renew_now())
+            first_renewal.add_done_callback(lambda _: poller.notice())
+            cleanup.callback(first_renewal.cancel)
             await self._prepare()
-            store.database.listen(pump.wake)
-            cleanup.callback(store.database.unlisten, pump.wake)
-            store.presence.observers.append(self._on_renewal)
-            cleanup.callback(store.presence.observers.remove, self._on_renewal)
+            store.database.listen(poller.wake)
+            cleanup.callback(store.database.unlisten, poller.wake)
+            store.presence.observers.append(on_renewal := partial(self._on_renewal, poller))
+            cleanup.callback(store.presence.observers.remove, on_renewal)
 
-            pumping = asyncio.create_task(pump.run(burst=self._burst))
-            pumping.add_done_callback(lambda _: self.stop())
-            cleanup.push_async_callback(self._drain, pump, pumping)
+            polling = asyncio.create_task(poller.run(burst=self._burst))
+            polling.add_done_callback(lambda _: self.stop())
+            cleanup.push_async_callback(self._drain, poller, polling)
             cleanup.callback(asyncio.create_task(self._maintain()).cancel)
             self._started.set()
             await self._stopping.wait()
@@ -116,7 +122,8 @@ class Worker:
             # The store may have just come back from an outage that this process did not see.
             self._service.store.presence.doubt(self._service.store.lease / 2)
 
-    def _on_renewal(self, renewal: Renewal) -> None:
+    def _on_renewal(self, poller: Poller, renewal: Renewal) -> None:
+        poller.notice()
         if renewal.has_lost_jobs:
             self._has_lost_jobs.set()
 
@@ -133,19 +140,19 @@ class Worker:
             await self._maintenance.run()
             wait = interval
 
-    async def _drain(self, pump: Pump, pumping: "asyncio.Task[None]") -> None:
-        runner = pump.slots.runner
+    async def _drain(self, poller: Poller, polling: "asyncio.Task[None]") -> None:
+        runner = poller.active.runner
         grace = values.seconds(self.config.shutdown_grace, "shutdown_grace") if self._stopping.is_set() else 0
-        pump.stop_claiming()
-        if pumping.cancelled() or pumping.cancelling():
-            pumping = asyncio.create_task(pump.run(burst=False))
+        poller.stop_claiming()
+        if polling.cancelled() or polling.cancelling():
+            polling = asyncio.create_task(poller.run(burst=False))
         try:
             if runner.attempts:
                 logger.info("Waiting up to %s for %d running jobs.", values.in_words(grace), len(runner.attempts))
-            await asyncio.wait([pumping], timeout=max(grace / 2, grace - _TIME_TO_STOP - _TIME_TO_STORE))
-            await runner.hand_back_all(lambda: asyncio.wait([pumping], timeout=_TIME_TO_STOP))
-            await asyncio.wait_for(pumping, _LAST_CHANCE_TO_STORE)
+            await asyncio.wait([polling], timeout=max(grace / 2, grace - _TIME_TO_STOP - _TIME_TO_STORE))
+            await runner.hand_back_all(lambda: asyncio.wait([polling], timeout=_TIME_TO_STOP))
+            await asyncio.wait_for(polling, _LAST_CHANCE_TO_STORE)
         except TimeoutError:
             logger.error("The store is out of reach, so the jobs that this worker still holds will run again.")
         finally:
-            pumping.cancel()
+            polling.cancel()
