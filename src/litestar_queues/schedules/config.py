@@ -128,7 +128,7 @@ class Grid:
         return f"{self._cron or self._interval} {self._zone}"
 
     def first_in_place_of(self, old: "Grid", old_slot: int, now: int) -> int:
-        """Return the first slot after a change. From one interval to another, the time already waited counts."""
+        """Return the first slot after one change more. From one interval to another, the time already waited counts."""
         if self._initial_delay or not (self._interval and old._interval):
             return self.first(now)
         waiting_since = old_slot if old_slot <= now else min(now, old_slot - old._interval)

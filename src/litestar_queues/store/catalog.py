@@ -42,7 +42,10 @@ def redefine(schedule: ScheduleRow, definition: ScheduleDefinition, now: int, *,
 
 
 def _move_to_grid(schedule: ScheduleRow, grid: Grid, now: int) -> None:
-    """A grid that comes back gets the slot that it was waiting for, so that no run of changes starves a schedule."""
+    """Choose the next slot, so that no run of changes starves a schedule.
+
+    Only the first change since an ending starts the wait afresh, and a grid that comes back gets back its slot.
+    """
     slot, displaced = grid.first(now), {}
     with suppress(ConfigurationError, msgspec.DecodeError):  # It is new, or cannot be read.
         old = Grid.stored(schedule.timing)
@@ -50,13 +53,13 @@ def _move_to_grid(schedule: ScheduleRow, grid: Grid, now: int) -> None:
             return
         if not schedule.deleted:
             displaced = msgspec.json.decode(schedule.displaced or "{}", type=dict[str, int])
+            if displaced and schedule.exists:
+                slot = grid.first_in_place_of(old, schedule.slot, now)
             # Only a schedule that is not enabled can rest on a slot that has run.
             if schedule.slot > (schedule.spent_slot or 0):
                 displaced[old.key] = schedule.slot
-        if (own := displaced.pop(grid.key, None)) and grid.after(own) > now:
-            slot = own
-        elif schedule.exists:
-            slot = grid.first_in_place_of(old, schedule.slot, now)
+            if (own := displaced.pop(grid.key, None)) and grid.after(own) > now:
+                slot = own
     schedule.slot, schedule.spent_slot = slot, None
     schedule.displaced = msgspec.json.encode(dict(list(displaced.items())[-_GRIDS_REMEMBERED:])).decode()
 

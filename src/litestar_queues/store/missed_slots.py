@@ -41,6 +41,8 @@ _read_metadata = msgspec.json.Decoder(_Metadata).decode
 async def catch_up(db: Connection, occurrences: list[JobRow], now: int, *, was_paused: bool = False) -> list[JobRow]:
     """Move those occurrences whose slot was missed, and return them. Storing the move is left to the caller."""
     late = [(job, grid) for job in occurrences if (grid := _grid_if_missed(job, now))]
+    if was_paused:  # The others keep their place in line, and move when they are claimed.
+        late = [(job, grid) for job, grid in late if grid.catch_up == "skip"]
     if not late:
         return []
     spent = dict(map(tuple, await db.fetch(_select_spent_early, names=[job.schedule_name for job, _ in late])))
@@ -59,11 +61,11 @@ async def catch_up(db: Connection, occurrences: list[JobRow], now: int, *, was_p
 
 
 async def after_pause(db: Connection, queue: str) -> None:
-    """Move on the occurrences that missed slots while their queue was paused."""
+    """Move on the occurrences that skip the slots which passed while their queue was paused."""
     waiting, now = to_jobs(await db.fetch(_lock_due, queue=queue)), await db.now()
     moved = await catch_up(db, waiting, now, was_paused=True)
     for job in moved:
-        job.status = "scheduled" if job.scheduled_at > now else "pending"
+        job.status = "scheduled"
     await job_rows.rewrite(db, moved)
 
 
