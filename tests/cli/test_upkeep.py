@@ -12,7 +12,7 @@ def test_migrate_is_the_remedy_that_the_error_names(url):
 
     assert "Run `litestar queues migrate`" in cli("status", 1)
     assert "Run `litestar queues migrate`" in cli("worker --burst", 1)
-    assert cli.json("migrate")["version"] == 1
+    assert cli.json("migrate")["version"] == 2
     assert cli.json("status")["pending"] == 0
 
 
