@@ -24,10 +24,21 @@ from litestar_queues.observability.insights import Insights
 from litestar_queues.records import JobPage, JobRow, NewJob, QueuedTaskRecord
 from litestar_queues.reports import ScheduleInfo, Statistics
 from litestar_queues.results import TaskResult, TaskResults
-from litestar_queues.store import catalog, controls, inserts, job_rows, listings, missed_slots, search, task_options
+from litestar_queues.store import (
+    catalog,
+    controls,
+    inserts,
+    job_rows,
+    listings,
+    missed_slots,
+    processes,
+    search,
+    task_options,
+)
 from litestar_queues.store.database import Access, Connection, Operation
 from litestar_queues.store.listings import JobFilter
 from litestar_queues.store.precedence import Standing
+from litestar_queues.store.prefetching import outlast_claims
 from litestar_queues.store.store import Store
 from litestar_queues.tasks.context import open_services
 from litestar_queues.tasks.definition import ScheduleOptions, Task
@@ -194,7 +205,7 @@ class QueueService:
         return await self.store.database.report(listings.count_jobs, listings.check_filter(match))
 
     async def cancel_job(self, job_id: int | str) -> bool:
-        """Cancel a job, and say whether it was active.
+        """Cancel a job, and say whether that held: not if it had ended, or ended by itself meanwhile.
 
         A running job ends once its attempt has stopped, which this waits for up to two seconds.
         """
@@ -202,20 +213,30 @@ class QueueService:
         cancelled = await self.store.change(lambda db: controls.cancel(db, ids))
         if cancelled and cancelled[0].finished_at is None:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self.wait_for_job(job_id), _CANCEL_WAIT)
+                ended = await asyncio.wait_for(self.wait_for_job(job_id), _CANCEL_WAIT)
+                return ended is None or ended.status == "cancelled"
         return bool(cancelled)
 
     async def retry_job(self, job_id: int | str) -> TaskResult[Any] | None:
         """Run a failed, cancelled or expired job again, with all its retries. Return ``None`` for any other."""
         ids = [values.job_id(job_id)]
         retried = await self.store.change(lambda db: controls.retry(db, ids))
-        return self._result_of(*retried[0]) if retried else None
+        job = await self.get_job(retried[0][0].id) if retried else None
+        return job and TaskResult(self, job.id, job)
 
     async def cancel_jobs(
         self, *, on_progress: Callable[[int], object] | None = None, **match: Unpack[JobFilter]
     ) -> int:
         """Cancel the matching active jobs, and return how many. ``on_progress`` gets the size of each batch."""
-        return await self._change_matching(controls.cancel, match, on_progress)
+        running: list[int] = []
+
+        async def cancel(db: Connection, ids: list[int]) -> list[JobRow]:
+            cancelled = await controls.cancel(db, ids)
+            running.extend(job.id for job in cancelled if job.finished_at is None)
+            return cancelled
+
+        count = await self._change_matching(cancel, match, on_progress)
+        return count - await controls.count_uncancelled(self.store.database, running)
 
     async def retry_jobs(
         self, *, on_progress: Callable[[int], object] | None = None, **match: Unpack[JobFilter]
@@ -228,7 +249,10 @@ class QueueService:
     async def pause_queue(self, queue: str) -> bool:
         """Keep workers from starting this queue's jobs. Return ``False`` if it was already paused."""
         name = values.name(queue, "queue")
-        return await self.store.change(lambda db: controls.set_paused(db, name, True))
+        has_changed = await self.store.change(lambda db: controls.set_paused(db, name, True))
+        if await self.store.database.read(processes.live_workers):
+            await outlast_claims()
+        return has_changed
 
     async def resume_queue(self, queue: str) -> bool:
         """Let workers start this queue's jobs again. Return ``False`` if it was not paused."""

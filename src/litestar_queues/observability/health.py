@@ -11,7 +11,7 @@ from litestar_queues import values
 from litestar_queues.errors import ConfigurationError, StoreError
 from litestar_queues.reports import WorkerInfo
 from litestar_queues.schedules.config import Grid
-from litestar_queues.store import controls, processes, symptoms
+from litestar_queues.store import controls, processes, recovery, symptoms
 from litestar_queues.store.database import Connection
 from litestar_queues.store.declarations import FLIPS_FORGOTTEN_AFTER
 from litestar_queues.store.store import Store
@@ -35,6 +35,8 @@ class ProblemKind(StrEnum):
 
     STORE_UNREACHABLE = "store_unreachable"
     NO_WORKER = "no_worker"
+    WORKER_STUCK = "worker_stuck"
+    WORKER_LOST = "worker_lost"
     DISPATCH_STUCK = "dispatch_stuck"
     SCHEDULE_UNREADABLE = "schedule_unreadable"
     SCHEDULE_ORPHANED = "schedule_orphaned"
@@ -96,9 +98,24 @@ class _Checkup:
         self._known = set(db.scope.tasks_on_call).union(*(tasks for _, tasks in workers))
         self._free = self._known.difference(await symptoms.find_held_tasks(db, self._limits, self._now))
         lanes = [lane for lane in await symptoms.find_lanes(db, self._lease) if lane.queue not in self._paused]
+        found = await self._of_workers(db, {worker.id: f"{worker.host}:{worker.pid}" for worker, _ in workers})
         if self._in_cloud:
-            return {ProblemKind.DISPATCH_STUCK: await self._stuck(db, lanes)}
-        return {ProblemKind.NO_WORKER: dict(self._unserved(lanes, workers))}
+            return found | {ProblemKind.DISPATCH_STUCK: await self._stuck(db, lanes)}
+        return found | {ProblemKind.NO_WORKER: dict(self._unserved(lanes, workers))}
+
+    async def _of_workers(self, db: Connection, names: dict[str, str]) -> _Findings:
+        stuck = {
+            names[worker_id]: f"The worker {names[worker_id]} is held up. {problem}"
+            for worker_id, problem in await processes.live_problems(db)
+            if worker_id in names
+        }
+        lost = {
+            lapse.worker_id: f"A worker that holds jobs lost its lease {self._ago(self._now - lapse.lapsed_for)}. "
+            "Unless a task is stalling it, run `litestar queues run-maintenance`, and check that something calls that."
+            for lapse in await recovery.find_lapses(db)
+            if lapse.lapsed_for > 2 * self._lease
+        }
+        return {ProblemKind.WORKER_STUCK: stuck, ProblemKind.WORKER_LOST: lost}
 
     async def of_schedules(self, db: Connection) -> _Findings:
         """This builds on what ``of_queues`` has read."""

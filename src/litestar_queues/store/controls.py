@@ -27,16 +27,12 @@ async def cancel(db: Connection, ids: list[int]) -> list[JobRow]:
     return running + await endings.settle(db, waiting)
 
 
-async def count_cancelled(database: Database, cancelled: list[JobRow]) -> int:
-    """Return how many of these cancels have held, once none of the jobs can start any more.
-
-    A running job may end by itself before its worker hears of the cancel.
-    """
-    running = [job.id for job in cancelled if job.finished_at is None]
+async def count_uncancelled(database: Database, running: list[int]) -> int:
+    """Wait until none of these cancelled jobs can start any more, and count those that ended by themselves."""
     if not running:
-        return len(cancelled)
+        return 0
     await outlast_claims()
-    return len(cancelled) - len(await database.read(lambda db: db.fetch(_select_not_cancelled, ids=running)))
+    return len(await database.read(lambda db: db.fetch(_select_not_cancelled, ids=running)))
 
 
 async def retry(db: Connection, ids: list[int]) -> list[tuple[JobRow, int]]:

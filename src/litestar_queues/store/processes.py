@@ -83,6 +83,10 @@ async def live_workers(db: Connection) -> list[tuple[WorkerInfo, list[str]]]:
     return found
 
 
+async def live_problems(db: Connection) -> list[tuple[str, str]]:
+    return [(process_id, problem) for process_id, _, problem in await db.fetch(_select_live.variant("problem"))]
+
+
 async def live_declarations(db: Connection) -> set[tuple[str, str]]:
     """Return the pairs of task name and fingerprint that some live process declares."""
     distinct = {stored for _, _, stored in await db.fetch(_select_live.variant("declares"))}

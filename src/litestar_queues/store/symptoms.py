@@ -188,6 +188,7 @@ def _select_declares(sql: Dialect) -> Any:
 def _select_overdue(sql: Dialect) -> Any:
     is_waiting = or_(jobs.c.status != constant("running"), is_lost(sql))
     is_late = and_(jobs.c.scheduled_at <= param("before"), jobs.c.queue.not_in(sql.values("except_queues", Text)))
+    is_late = or_(is_late, jobs.c.unfit_count > constant(0))
     has_stalled = and_(
         schedules.c.slot <= param("before"),
         as_filter(schedules.c.task_name.in_(sql.values("tasks", Text))),
