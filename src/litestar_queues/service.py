@@ -222,7 +222,7 @@ class QueueService:
         ids = [values.job_id(job_id)]
         retried = await self.store.change(lambda db: controls.retry(db, ids))
         job = await self.get_job(retried[0][0].id) if retried else None
-        return job and TaskResult(self, job.id, job)
+        return TaskResult(self, job.id, job) if job else None
 
     async def cancel_jobs(
         self, *, on_progress: Callable[[int], object] | None = None, **match: Unpack[JobFilter]
