@@ -16,7 +16,7 @@ import pytest
 
 from litestar_queues import PayloadError, task
 from litestar_queues.testing import QueueTester
-from tests.support.queue import drain, run_sql
+from tests.support.queue import run_sql
 
 MIB = 1024 * 1024
 AN_ID = UUID("0b0e7a52-3c5f-4d0b-9f43-5f3f7c1d2e9a")
@@ -274,7 +274,8 @@ async def test_jobs_that_no_longer_fit_fail_with_the_cause_and_stop_no_others(op
         url, f"UPDATE litestar_queues_jobs SET options = '[', metadata = '[', failures = '[' WHERE id = {jobs[4].id}"
     )
     service = await open_service(tasks=[new])
-    await drain(service)
+    async with QueueTester(service) as queue:
+        await queue.advance(25 * 3600)
     ended = [job.to_dict() for job in (await service.list_jobs()).items[::-1]]
     assert [job["status"] for job in ended] == ["completed", "failed", "failed", "failed", "completed", "completed"]
     assert "Expected `int`, got `str`" in ended[1]["error"]

@@ -200,7 +200,7 @@ async def test_a_process_without_tasks_leaves_the_check_to_the_worker(open_servi
     async with QueueTester(await open_service()) as queue:
         right, wrong = await queue.run_due()
     assert (right.result, right.max_retries) == (42, 3)
-    assert (wrong.status, wrong.retry_count) == ("failed", 0)
+    assert (wrong.status, wrong.retry_count, "Expected `int`" in wrong.error) == ("scheduled", 0, True)
 
 
 async def test_an_option_given_as_an_argument_points_to_using():

@@ -130,5 +130,5 @@ def test_children_that_cannot_start_fail_the_parent(start):
 def test_json_is_alone_even_when_the_app_logs_to_standard_output(start, capfd):
     printed, _ = start("migrate", "--json", stdout=subprocess.PIPE).communicate(timeout=PATIENCE)
 
-    assert json.loads(printed)["version"] == 1
+    assert json.loads(printed)["version"] == 2
     assert "schema version" in capfd.readouterr().err

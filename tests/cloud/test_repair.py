@@ -150,7 +150,7 @@ async def test_a_killed_instances_job_runs_again_with_no_maintenance(cloud, goog
     assert ((await job.refresh()).status, job.record.retry_count) == ("completed", 0)
 
 
-async def test_a_job_that_kills_instances_runs_alone_and_then_fails(cloud, google, note):
+async def test_a_job_that_kills_instances_holds_up_no_other_and_then_fails(cloud, google, note):
     started, release = asyncio.Event(), asyncio.Event()
 
     @task("suspect")
@@ -159,20 +159,20 @@ async def test_a_job_that_kills_instances_runs_alone_and_then_fails(cloud, googl
         await release.wait()
 
     async with cloud.warm() as service:
-        twice_lost, thrice_lost = await service.enqueue_many(suspect, [(), ()])
-        await cloud.orphan(twice_lost.id, lost_count=1)
+        survivor, killer = await service.enqueue_many(suspect, [(), ()])
+        await cloud.orphan(survivor.id, lost_count=4)
         cloud.advance(seconds=10)
-        running = asyncio.create_task(cloud.deliver(next(t for t in google.due() if t.body["job_id"] == twice_lost.id)))
+        running = asyncio.create_task(cloud.deliver(next(t for t in google.due() if t.body["job_id"] == survivor.id)))
         await started.wait()
         bystander = await service.enqueue(note)
         assert await cloud.deliver(google.waiting()[-1]) == 204
-        assert (await bystander.refresh()).status == "pending"
+        assert (await bystander.refresh()).status == "completed"
         release.set()
         await running
 
-        await cloud.orphan(thrice_lost.id, lost_count=2)
+        await cloud.orphan(killer.id, lost_count=5)
         await cloud.run_for(seconds=20)
-        endings = [(await each.refresh()).status for each in (twice_lost, bystander, thrice_lost)]
+        endings = [(await each.refresh()).status for each in (survivor, bystander, killer)]
     assert endings == ["completed", "completed", "failed"]
 
 

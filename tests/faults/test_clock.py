@@ -7,7 +7,7 @@ import pytest
 from litestar_queues import QueueMaintenanceService, Worker, WorkerConfig
 from litestar_queues.testing import QueueTester
 from tests.faults.tools import HOUR, MINUTE, Probe, is_on_grid, move_clock, occurrence, steps
-from tests.support.queue import drain
+from tests.support.queue import drain, run_sql, until
 
 DAY = timedelta(days=1)
 ONE_SLOT = WorkerConfig(lease=30 * DAY, concurrency=1, poll_interval=0.05, maintenance_interval=3600)
@@ -30,6 +30,24 @@ async def test_waiting_for_a_busy_worker_is_not_missing_a_slot(open_service):
         hog.gate.set()
         await tick.started()
     assert tick.starts == [first.scheduled_for + 2 * HOUR]
+
+
+async def test_slots_that_pass_while_a_worker_is_out_of_touch_are_missed(url, open_service):
+    tick, hog = Probe(interval=MINUTE, catch_up="skip"), Probe("hog", held=True)
+    service = await open_service(worker=WorkerConfig(lease=1, concurrency=1, poll_interval=0.05))
+    await service.enqueue(hog.task)
+    async with Worker(service):
+        await hog.started()
+        first = await occurrence(service)
+        move_clock(service, 3.5 * MINUTE)
+        await until(lambda: run_sql(url, "SELECT 1 FROM litestar_queues_processes WHERE back_at IS NOT NULL"))
+        hog.gate.set()
+
+        async def has_moved_on():
+            return (await occurrence(service)).scheduled_for == first.scheduled_for + 3 * MINUTE
+
+        await until(has_moved_on)
+    assert tick.starts == []
 
 
 async def test_a_worker_of_another_queue_does_not_hide_an_outage(open_service):

@@ -75,6 +75,9 @@ class Model:
     interval: int | None = None
     slot: tuple[int, int] | None = None
     is_paused: bool = False
+    last_interval: int | None = None
+    displaced: dict[int, tuple[int, int]] = field(default_factory=dict)
+    rests_on_a_spent_slot: bool = False
 
     def later(self, hours=0):
         return self.hour + hours, next(self.serial)
@@ -107,15 +110,32 @@ class Model:
 
     def end(self, job, state):
         job.state = state
-        if job.key == SCHEDULED and self.interval and job.slot >= self.slot:
-            self.slot = job.slot[0] + self.interval, job.slot[1]
+        if job.key != SCHEDULED:
+            return
+        self.displaced = {}
+        if job.slot >= self.slot:
+            self.slot = job.slot[0] + self.last_interval, job.slot[1]
+            self.rests_on_a_spent_slot = self.is_paused or not self.interval
+
+    def redefine(self, interval):
+        if interval and interval != self.interval:
+            now, slot = self.later(), self.later(interval)
+            if self.displaced and self.interval:
+                since = self.slot if self.slot <= now else min(now, (self.slot[0] - self.interval, self.slot[1]))
+                slot = max(now, (since[0] + interval, since[1]))
+            if self.slot and not self.rests_on_a_spent_slot:
+                self.displaced[self.last_interval] = self.slot
+            if (own := self.displaced.pop(interval, None)) and own[0] + interval > self.hour:
+                slot = own
+            self.slot, self.last_interval, self.rests_on_a_spent_slot = slot, interval, False
+        self.interval = interval
 
     def keep_the_invariant(self):
         is_enabled, job = self.interval and not self.is_paused, self.holder(SCHEDULED)
         if job and job.state == "waiting" and not (is_enabled and job.interval == self.interval):
             job.state = "cancelled"
         if is_enabled and not self.holder(SCHEDULED):
-            self.slot = self.newest_due(self.slot, self.interval)
+            self.slot, self.rests_on_a_spent_slot = self.newest_due(self.slot, self.interval), False
             self.jobs.append(Job("tick", self.slot, SCHEDULED, slot=self.slot, interval=self.interval))
 
 
@@ -164,8 +184,7 @@ class Machine(RuleBasedStateMachine):
         self.run(self.service.__aenter__())
         self.let_time_pass(0)
         self.run(self.service.initialize_schedules())
-        if interval != self.model.interval:
-            self.model.interval, self.model.slot = interval, self.model.later(interval or 0)
+        self.model.redefine(interval)
 
     def let_time_pass(self, hours):
         self.model.hour += hours
@@ -212,7 +231,7 @@ class Machine(RuleBasedStateMachine):
 
     def store(self, row, verdict):
         endings = Endings([], [])
-        endings.add(Outcome(row, Verdict(verdict), delay=HOUR * 10**6))
+        endings.add(Outcome(row, Verdict(verdict), delay=HOUR * 10**6 if verdict == "retry" else 0))
         self.run(self.service.store.database.write(store_endings, endings))
 
     def cancel(self, pick):
@@ -244,6 +263,7 @@ class Machine(RuleBasedStateMachine):
         assert self.run((self.service.resume_schedule if model.is_paused else self.service.pause_schedule)("tick"))
         while model.is_paused and model.slot[0] <= model.hour:
             model.slot = model.slot[0] + model.interval, model.slot[1]
+        model.rests_on_a_spent_slot &= not model.is_paused
         model.is_paused = not model.is_paused
 
     @invariant()

@@ -2,7 +2,8 @@
 
 import asyncio
 import ctypes
-import multiprocessing
+import os
+import signal
 import time
 from contextlib import contextmanager
 
@@ -61,10 +62,11 @@ def holding_gil(job: int, seconds: float) -> None:
 @task(queue="slow")
 def forking(job: int) -> None:
     with recorded(job, "forking"):
-        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[2])
-        child.start()
-        child.terminate()
-        child.join()
+        if not (child := os.fork()):
+            time.sleep(2)
+            os._exit(0)
+        os.kill(child, signal.SIGTERM)
+        assert os.waitpid(child, 0)[1] == signal.SIGTERM
 
 
 @task

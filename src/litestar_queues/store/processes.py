@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, Text, and_, delete, exists, func, select, true, update
+from sqlalchemy import ColumnElement, Text, and_, case, delete, exists, func, select, true, update
 
 from litestar_queues.reports import WorkerInfo
 from litestar_queues.store.database import Connection
@@ -110,6 +110,7 @@ def _renew(sql: Dialect) -> Any:
         update(processes)
         .where(sql.among(processes.c.id, sql.values("ids", Text)))
         .values(lease_until=sql.now + param("lease"), problem=param("problem", Text))
+        .values(back_at=case((processes.c.lease_until < sql.now, sql.now), else_=processes.c.back_at))
         .returning(
             processes.c.id,
             exists().where(is_lost(sql)),

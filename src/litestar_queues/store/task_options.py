@@ -92,8 +92,6 @@ async def update_followers(db: Connection, limit: int) -> int:
         rows.append((job_id, taken.queue, taken.priority, taken.options, expires_at, taken.result_ttl))
     if rows:
         await db.fetch(_give_jobs_options, rows=rows)
-    if db.left_waiting is not None:
-        db.left_waiting += [row[0] for row in rows]
     return len(outdated) + len(rows)
 
 
@@ -157,5 +155,4 @@ def _lock_jobs_that_lack_options(sql: Dialect) -> Any:
 
 @statement
 def _give_jobs_options(sql: Dialect) -> Any:
-    update = sql.update_rows(jobs, ["id"], _TAKEN_BY_JOBS)
-    return update.values(fence=jobs.c.fence + constant(1)).returning(sql.wake)
+    return sql.update_rows(jobs, ["id"], _TAKEN_BY_JOBS).returning(sql.wake)
