@@ -1,4 +1,4 @@
-"""Runs the queue's migrations on the connection that ``litestar_queues.store.schema`` hands over."""
+"""Runs the queue's migrations on the connection that ``litestar_queues.store.db.migrations`` hands over."""
 
 from alembic import context
 

@@ -11,6 +11,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from litestar_queues import QueueConfig, QueueService, WorkerConfig, task
 from litestar_queues.tasks.definition import imported_tasks
 from litestar_queues.testing import QueueTester
+from tests.support.fleet import Fleet
 from tests.support.postgres import PostgresCluster, postgres_available
 from tests.support.queue import QUICK, async_url, run_sql
 
@@ -109,3 +110,15 @@ def echo():
         return value
 
     return echo
+
+
+@pytest.fixture
+def fleet(url, tmp_path):
+    with Fleet(url, tmp_path) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+async def client(open_service):
+    """A service that knows no tasks, and so enqueues the fleet's by name."""
+    return await open_service(tasks=[])

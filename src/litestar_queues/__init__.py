@@ -1,8 +1,9 @@
 """Durable background tasks and recurring schedules for Litestar."""
 
-from litestar_queues.cloud_config import CloudRunJobsConfig, CloudTasksConfig, EndpointConfig
-from litestar_queues.config import QueueConfig, RetentionConfig, WorkerConfig
-from litestar_queues.dashboard_config import DashboardConfig
+from litestar_queues.config.cloud import CloudRunJobsConfig, CloudTasksConfig, EndpointConfig
+from litestar_queues.config.dashboard import DashboardConfig
+from litestar_queues.config.monitoring import AttemptHook, MetricsConfig, TracingConfig
+from litestar_queues.config.queue import QueueConfig, RetentionConfig, WorkerConfig
 from litestar_queues.errors import (
     ConfigurationError,
     PayloadError,
@@ -14,21 +15,20 @@ from litestar_queues.errors import (
     UnknownScheduleError,
     UnknownTaskError,
 )
-from litestar_queues.maintenance import PhaseSummary, QueueMaintenanceService
-from litestar_queues.monitoring_config import AttemptHook, MetricsConfig, TracingConfig
+from litestar_queues.jobs.records import JobPage, JobStatus, QueuedTaskRecord
+from litestar_queues.jobs.reports import ScheduleInfo, Statistics
+from litestar_queues.jobs.results import TaskResult
 from litestar_queues.observability.health import HealthReport, Problem, ProblemKind
 from litestar_queues.observability.logs import JobLogFilter, job_log_fields, log_attempts
 from litestar_queues.plugin import QueuePlugin
-from litestar_queues.records import JobPage, JobStatus, QueuedTaskRecord
-from litestar_queues.reports import ScheduleInfo, Statistics
-from litestar_queues.results import TaskResult
 from litestar_queues.schedules.config import ScheduleConfig
 from litestar_queues.service import QueueService
-from litestar_queues.store.tables import include_name
+from litestar_queues.store.db.tables import include_name
 from litestar_queues.tasks.context import JobContext, current_job
 from litestar_queues.tasks.definition import Task, task
-from litestar_queues.tasks.signals import Fail, Retry
+from litestar_queues.tasks.exceptions import Fail, Retry
 from litestar_queues.web.signatures import make_secret, signed_headers
+from litestar_queues.worker.maintenance import PhaseSummary, QueueMaintenanceService
 from litestar_queues.worker.worker import Worker
 
 __all__ = [

@@ -12,14 +12,14 @@ from litestar.di import Provide
 from litestar.plugins import CLIPlugin, InitPlugin
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from litestar_queues.cloud_config import CloudTasksConfig
-from litestar_queues.config import QueueConfig
+from litestar_queues.config.cloud import CloudTasksConfig
+from litestar_queues.config.queue import QueueConfig
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.records import QueuedTaskRecord
-from litestar_queues.results import TaskResult, TaskResults
+from litestar_queues.jobs.records import QueuedTaskRecord
+from litestar_queues.jobs.results import TaskResult, TaskResults
 from litestar_queues.service import QueueService
 from litestar_queues.tasks.context import active_service
-from litestar_queues.worker.dependencies import Injector
+from litestar_queues.worker.execution.dependencies import Injector
 from litestar_queues.worker.signals import StopSignals
 from litestar_queues.worker.worker import Worker
 

@@ -11,38 +11,31 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 import msgspec
 
-from litestar_queues import values
+from litestar_queues import validation
 from litestar_queues.blocking import Blocking, on_loop
-from litestar_queues.config import QueueConfig
-from litestar_queues.dispatch.dispatcher import Dispatcher
-from litestar_queues.dispatch.platform import Platform
-from litestar_queues.dispatch.repair import Repair
+from litestar_queues.cloud.dispatcher import Dispatcher
+from litestar_queues.cloud.platform import Platform
+from litestar_queues.cloud.repair import Repair
+from litestar_queues.config.monitoring import AttemptHook
+from litestar_queues.config.queue import QueueConfig
 from litestar_queues.errors import ConfigurationError, QueueError
-from litestar_queues.monitoring_config import AttemptHook
+from litestar_queues.jobs.options import check_options, options_text
+from litestar_queues.jobs.records import JobPage, JobRow, NewJob, QueuedTaskRecord
+from litestar_queues.jobs.reports import ScheduleInfo, Statistics
+from litestar_queues.jobs.results import TaskResult, TaskResults
 from litestar_queues.observability.health import OVERDUE_AFTER, HealthReport, check_health
 from litestar_queues.observability.insights import Insights
-from litestar_queues.records import JobPage, JobRow, NewJob, QueuedTaskRecord
-from litestar_queues.reports import ScheduleInfo, Statistics
-from litestar_queues.results import TaskResult, TaskResults
-from litestar_queues.store import (
-    catalog,
-    controls,
-    inserts,
-    job_rows,
-    listings,
-    missed_slots,
-    processes,
-    search,
-    task_options,
-)
-from litestar_queues.store.database import Access, Connection, Operation
-from litestar_queues.store.listings import JobFilter
-from litestar_queues.store.precedence import Standing
-from litestar_queues.store.prefetching import outlast_claims
+from litestar_queues.store.claiming.prefetching import outlast_claims
+from litestar_queues.store.db.database import Access, Connection, Operation
+from litestar_queues.store.jobs import commands, enqueue, job_rows
+from litestar_queues.store.processes import registry
+from litestar_queues.store.queries import lists, search
+from litestar_queues.store.queries.lists import JobFilter
+from litestar_queues.store.schedules import catalog, missed_slots, task_options
+from litestar_queues.store.schedules.precedence import Standing
 from litestar_queues.store.store import Store
 from litestar_queues.tasks.context import open_services
 from litestar_queues.tasks.definition import ScheduleOptions, Task
-from litestar_queues.tasks.options import check_options, options_text
 from litestar_queues.tasks.registry import TaskRegistry
 
 if TYPE_CHECKING:
@@ -180,37 +173,37 @@ class QueueService:
         return await self._insert_all(task, payloads, session or task.session) if payloads else []
 
     async def get_job(self, job_id: int | str) -> QueuedTaskRecord | None:
-        found = await self.store.database.read(job_rows.get_jobs, [values.job_id(job_id)])
+        found = await self.store.database.read(job_rows.get_jobs, [validation.job_id(job_id)])
         return self.record_of(*found[0]) if found else None
 
     async def wait_for_job(self, job_id: int | str) -> QueuedTaskRecord | None:
         """Return a job once it has ended, or ``None`` if there is no such job."""
-        ended = await on_loop(self.loop, self.store.waiters.wait(values.job_id(job_id)))
+        ended = await on_loop(self.loop, self.store.waiters.wait(validation.job_id(job_id)))
         return ended and self.record_of(*ended)
 
     async def list_jobs(
         self, *, limit: int = 100, before: int | str | None = None, **match: Unpack[JobFilter]
     ) -> JobPage:
         """Return one page of matching jobs, newest first."""
-        limit = values.integer(limit, "limit", 1, listings.MAX_PAGE)
-        below = values.MAX_BIG_INTEGER if before is None else values.job_id(before)
-        checked = listings.check_filter(match)
-        found = await self.store.database.report(listings.list_jobs, checked, below, limit + 1)
+        limit = validation.integer(limit, "limit", 1, lists.MAX_PAGE)
+        below = validation.MAX_BIG_INTEGER if before is None else validation.job_id(before)
+        checked = lists.check_filter(match)
+        found = await self.store.database.report(lists.list_jobs, checked, below, limit + 1)
         records = [self.record_of(*each) for each in found[:limit]]
         # A job can move on between being found and being read.
         still_matching = [each for each in records if each.status == checked.get("status", each.status)]
         return JobPage(still_matching, records[-1].id if len(found) > limit else None)
 
     async def count_jobs(self, **match: Unpack[JobFilter]) -> int:
-        return await self.store.database.report(listings.count_jobs, listings.check_filter(match))
+        return await self.store.database.report(lists.count_jobs, lists.check_filter(match))
 
     async def cancel_job(self, job_id: int | str) -> bool:
         """Cancel a job, and say whether that held: not if it had ended, or ended by itself meanwhile.
 
         A running job ends once its attempt has stopped, which this waits for up to two seconds.
         """
-        ids = [values.job_id(job_id)]
-        cancelled = await self.store.change(lambda db: controls.cancel(db, ids))
+        ids = [validation.job_id(job_id)]
+        cancelled = await self.store.change(lambda db: commands.cancel(db, ids))
         if cancelled and cancelled[0].finished_at is None:
             with suppress(TimeoutError):
                 ended = await asyncio.wait_for(self.wait_for_job(job_id), _CANCEL_WAIT)
@@ -219,8 +212,8 @@ class QueueService:
 
     async def retry_job(self, job_id: int | str) -> TaskResult[Any] | None:
         """Run a failed, cancelled or expired job again, with all its retries. Return ``None`` for any other."""
-        ids = [values.job_id(job_id)]
-        retried = await self.store.change(lambda db: controls.retry(db, ids))
+        ids = [validation.job_id(job_id)]
+        retried = await self.store.change(lambda db: commands.retry(db, ids))
         job = await self.get_job(retried[0][0].id) if retried else None
         return TaskResult(self, job.id, job) if job else None
 
@@ -231,46 +224,46 @@ class QueueService:
         running: list[int] = []
 
         async def cancel(db: Connection, ids: list[int]) -> list[JobRow]:
-            cancelled = await controls.cancel(db, ids)
+            cancelled = await commands.cancel(db, ids)
             running.extend(job.id for job in cancelled if job.finished_at is None)
             return cancelled
 
         count = await self._change_matching(cancel, match, on_progress)
-        return count - await controls.count_uncancelled(self.store.database, running)
+        return count - await commands.count_uncancelled(self.store.database, running)
 
     async def retry_jobs(
         self, *, on_progress: Callable[[int], object] | None = None, **match: Unpack[JobFilter]
     ) -> int:
         """Retry the matching failed, cancelled and expired jobs, and return how many."""
-        return await self._change_matching(controls.retry, match, on_progress)
+        return await self._change_matching(commands.retry, match, on_progress)
 
     # Queues
 
     async def pause_queue(self, queue: str) -> bool:
         """Keep workers from starting this queue's jobs. Return ``False`` if it was already paused."""
-        name = values.name(queue, "queue")
-        has_changed = await self.store.change(lambda db: controls.set_paused(db, name, True))
-        if await self.store.database.read(processes.live_workers):
+        name = validation.name(queue, "queue")
+        has_changed = await self.store.change(lambda db: commands.set_paused(db, name, True))
+        if await self.store.database.read(registry.live_workers):
             await outlast_claims()
         return has_changed
 
     async def resume_queue(self, queue: str) -> bool:
         """Let workers start this queue's jobs again. Return ``False`` if it was not paused."""
-        name = values.name(queue, "queue")
+        name = validation.name(queue, "queue")
 
         async def resume(db: Connection) -> bool:
-            if was_paused := await controls.set_paused(db, name, False):
+            if was_paused := await commands.set_paused(db, name, False):
                 await missed_slots.after_pause(db, name)
             return was_paused
 
         return await self.store.change(resume)
 
     async def get_statistics(self) -> Statistics:
-        return await self.store.database.report(listings.statistics)
+        return await self.store.database.report(lists.statistics)
 
-    async def health(self, *, overdue_after: values.Duration = OVERDUE_AFTER) -> HealthReport:
+    async def health(self, *, overdue_after: validation.Duration = OVERDUE_AFTER) -> HealthReport:
         """Report what needs attention. A store that cannot be reached is a problem in the report, not an error."""
-        patience = values.seconds(overdue_after, "overdue_after")
+        patience = validation.seconds(overdue_after, "overdue_after")
         return await check_health(self.store, self.tasks, overdue_after=patience, in_cloud=bool(self.config.cloud))
 
     # Schedules
@@ -332,7 +325,7 @@ class QueueService:
     async def list_schedules(self, *, after: str | None = None, limit: int | None = None) -> list[ScheduleInfo]:
         """Return the schedules in order of name: all, or up to ``limit`` whose names come after ``after``."""
         start = _schedule_name(after) if after else ""
-        most = None if limit is None else values.integer(limit, "limit", 1)
+        most = None if limit is None else validation.integer(limit, "limit", 1)
         return await self.store.database.report(catalog.describe, after=start, limit=most)
 
     async def get_schedule(self, name: str) -> ScheduleInfo | None:
@@ -357,7 +350,7 @@ class QueueService:
 
     async def backfill_schedule(self, name: str, start: datetime, end: datetime) -> list[TaskResult[Any]]:
         """Run a schedule's job for each of its past slots from ``start`` to ``end``, both included."""
-        first, last = values.to_timestamp(start, "start"), values.to_timestamp(end, "end")
+        first, last = validation.to_timestamp(start, "start"), validation.to_timestamp(end, "end")
         if last < first:
             raise ConfigurationError(f"A backfill's end ({end}) must not be before its start ({start}).")
         stored = await self._on_schedule(lambda db, name: catalog.backfill(db, name, first, last), name)
@@ -390,9 +383,9 @@ class QueueService:
         template = task.template
         if task.key is not None:
             keyed = [NewJob(template, payloads[0], task.key)]
-            return [self._result_of(*(await self.store.change(lambda db: inserts.insert_keyed(db, keyed), session))[0])]
-        access = Access.TRANSACTION if inserts.is_large(payloads) else Access.STATEMENTS
-        ids, now = await self.store.change(lambda db: inserts.insert_alike(db, template, payloads), session, access)
+            return [self._result_of(*(await self.store.change(lambda db: enqueue.insert_keyed(db, keyed), session))[0])]
+        access = Access.TRANSACTION if enqueue.is_large(payloads) else Access.STATEMENTS
+        ids, now = await self.store.change(lambda db: enqueue.insert_alike(db, template, payloads), session, access)
         return TaskResults.deferred(
             lambda: map(partial(TaskResult, self), ids, repeat(template), payloads, repeat(now))
         )
@@ -403,7 +396,7 @@ class QueueService:
         match: JobFilter,
         on_progress: Callable[[int], object] | None,
     ) -> int:
-        checked, before, changed = listings.check_filter(match), values.MAX_BIG_INTEGER, 0
+        checked, before, changed = lists.check_filter(match), validation.MAX_BIG_INTEGER, 0
         while ids := await self.store.database.report(search.newest_ids, checked, before, _CHANGED_AT_ONCE):
             changed += len(await self.store.change(lambda db: operation(db, ids)))
             before = ids[-1]
@@ -421,4 +414,4 @@ class QueueService:
 
 
 def _schedule_name(name: object) -> str:
-    return values.name(name, "A schedule's name")
+    return validation.name(name, "A schedule's name")

@@ -9,21 +9,21 @@ from typing import Any, Self
 
 from litestar import Litestar
 
-from litestar_queues import values
+from litestar_queues import validation
 from litestar_queues.blocking import Blocking, on_loop
-from litestar_queues.config import QueueConfig
+from litestar_queues.config.queue import QueueConfig
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.jobs.options import DEFAULT_TIMEOUT, OCCURRENCE_PREFIX
+from litestar_queues.jobs.records import JobStatus, QueuedTaskRecord
 from litestar_queues.plugin import QueuePlugin
-from litestar_queues.records import JobStatus, QueuedTaskRecord
 from litestar_queues.service import QueueService
-from litestar_queues.store import claims
-from litestar_queues.store.claimant import Claimant, Demand, Route
-from litestar_queues.store.database import Connection
-from litestar_queues.store.location import URL_VARIABLE
+from litestar_queues.store.claiming import claims
+from litestar_queues.store.claiming.requests import Claimant, Demand, Route
+from litestar_queues.store.db.database import Connection
+from litestar_queues.store.db.location import URL_VARIABLE
 from litestar_queues.tasks.definition import Task
-from litestar_queues.tasks.options import DEFAULT_TIMEOUT, OCCURRENCE_PREFIX
-from litestar_queues.values import Duration
-from litestar_queues.worker.on_demand import OnDemand
+from litestar_queues.validation import Duration
+from litestar_queues.worker.single_jobs import OnDemand
 
 __all__ = ["QueueTester"]
 
@@ -124,7 +124,7 @@ class QueueTester:
 
     async def now(self) -> datetime:
         """Return the time on the queue's clock, which goes on ticking between moves."""
-        return values.to_datetime(await self._clock())
+        return validation.to_datetime(await self._clock())
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[None]:
@@ -163,9 +163,9 @@ class QueueTester:
     async def _moment(self, by: Duration | datetime) -> int:
         now = await self._clock()
         if not isinstance(by, datetime):
-            return now + values.micros(values.seconds(by, "A move of the clock"))
-        if (moment := values.to_timestamp(by, "The time to move to")) < now:
-            raise ConfigurationError(f"The clock cannot go back from {values.to_datetime(now)} to {by}.")
+            return now + validation.micros(validation.seconds(by, "A move of the clock"))
+        if (moment := validation.to_timestamp(by, "The time to move to")) < now:
+            raise ConfigurationError(f"The clock cannot go back from {validation.to_datetime(now)} to {by}.")
         return moment
 
 

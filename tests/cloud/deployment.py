@@ -18,7 +18,7 @@ from litestar_queues import (
     QueueService,
     WorkerConfig,
 )
-from litestar_queues.worker.delivery import Deliveries
+from litestar_queues.worker.callbacks import Deliveries
 from tests.cloud.stand_in import INVOKER, QUEUE, RUN_JOB
 from tests.support.queue import run_sql, until
 

@@ -3,7 +3,7 @@
 import pytest
 
 from litestar_queues import current_job, task
-from litestar_queues.store import declarer
+from litestar_queues.store.schedules import sync
 from tests.support.queue import run_sql, until
 
 
@@ -40,7 +40,7 @@ async def test_the_newer_revision_holds_while_an_instance_of_it_lives(cloud, rev
 
 
 async def test_an_instance_that_only_serves_requests_renews_its_claim(cloud, revisions, monkeypatch):
-    monkeypatch.setattr(declarer, "CLOUD_RENEWAL", 0.05)
+    monkeypatch.setattr(sync, "CLOUD_RENEWAL", 0.05)
     old, new = revisions
     await cloud.start_and_stop(tasks=old)
     serving = await cloud.service(tasks=new)

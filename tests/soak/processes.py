@@ -20,7 +20,12 @@ forking = multiprocessing.get_context("forkserver")
 
 
 def preload():
-    modules = ["alembic.command", "litestar.cli.main", "litestar_queues.cli", "litestar_queues.store.postgres"]
+    modules = [
+        "alembic.command",
+        "litestar.cli.main",
+        "litestar_queues.cli",
+        "litestar_queues.store.db.postgres.database",
+    ]
     forking.set_forkserver_preload([*modules, "sqlalchemy.ext.asyncio", "tests.support.queue", __name__])
 
 

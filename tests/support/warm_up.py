@@ -5,7 +5,12 @@ import importlib
 
 from litestar import Litestar
 
-for module in ("alembic.command", "litestar_queues.cli", "litestar_queues.store.postgres", "tests.support.fleet_app"):
+for module in (
+    "alembic.command",
+    "litestar_queues.cli",
+    "litestar_queues.store.db.postgres.database",
+    "tests.support.fleet_app",
+):
     importlib.import_module(module)
 Litestar(logging_config=None)  # The first app imports much more. Its logging would start a thread.
 gc.freeze()

@@ -2,7 +2,7 @@
 
 import rich_click as click
 
-from litestar_queues.cli import cloud, health, jobs, schedules, upkeep, worker
+from litestar_queues.cli import admin, cloud, health, jobs, schedules, worker
 
 
 @click.group()
@@ -14,12 +14,12 @@ queues.add_command(worker.worker)
 queues.add_command(jobs.enqueue)
 queues.add_command(jobs.jobs)
 queues.add_command(schedules.schedules)
-queues.add_command(upkeep.status)
+queues.add_command(admin.status)
 queues.add_command(health.health)
-queues.add_command(upkeep.pause)
-queues.add_command(upkeep.resume)
-queues.add_command(upkeep.run_maintenance)
-queues.add_command(upkeep.migrate)
+queues.add_command(admin.pause)
+queues.add_command(admin.resume)
+queues.add_command(admin.run_maintenance)
+queues.add_command(admin.migrate)
 queues.add_command(cloud.run_job)
 queues.add_command(cloud.make_secret)
 queues.add_command(cloud.send_signed)

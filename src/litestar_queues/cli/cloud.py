@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import msgspec
 import rich_click as click
 
-from litestar_queues import values
-from litestar_queues.cli.output import own_output
-from litestar_queues.cli.running import (
+from litestar_queues import validation
+from litestar_queues.cli.admin import report_maintenance
+from litestar_queues.cli.context import (
     Failure,
     WrongUse,
     current_app,
@@ -21,20 +21,14 @@ from litestar_queues.cli.running import (
     plugin_of,
     require_shared_store,
 )
-from litestar_queues.cli.upkeep import report_maintenance
+from litestar_queues.cli.output import own_output
 from litestar_queues.cli.worker import work
-from litestar_queues.cloud_config import secure_url
-from litestar_queues.dispatch.messages import (
-    JOB_ID_VARIABLE,
-    MAINTENANCE_PATH,
-    RUN_PATH,
-    MaintenanceMessage,
-    RunMessage,
-)
-from litestar_queues.maintenance import PHASES, PhaseSummary
+from litestar_queues.cloud.messages import JOB_ID_VARIABLE, MAINTENANCE_PATH, RUN_PATH, MaintenanceMessage, RunMessage
+from litestar_queues.config.cloud import secure_url
 from litestar_queues.service import QueueService
 from litestar_queues.web import signatures
-from litestar_queues.worker.delivery import Deliveries
+from litestar_queues.worker.callbacks import Deliveries
+from litestar_queues.worker.maintenance import PHASES, PhaseSummary
 
 if TYPE_CHECKING:
     from litestar import Litestar
@@ -70,7 +64,7 @@ class _OneJob:
         delivery.add_done_callback(lambda _: self.stop())
         await asyncio.sleep(0)  # The delivery is now open, so closing waits for it.
         await self._stopping.wait()
-        grace = values.seconds(self._service.config.worker.shutdown_grace, "shutdown_grace")
+        grace = validation.seconds(self._service.config.worker.shutdown_grace, "shutdown_grace")
         await deliveries.close(min(grace, _LONGEST_GRACE))
         await asyncio.wait([delivery])
         if delivery.cancelled():
@@ -87,7 +81,7 @@ def run_job(job_id: str | None) -> None:
     if job_id is None:
         raise WrongUse(f"Name the job: give its id, or set ${JOB_ID_VARIABLE}.")
     with plain_errors():
-        work(current_app(), partial(_OneJob, values.job_id(job_id)), lambda: None)
+        work(current_app(), partial(_OneJob, validation.job_id(job_id)), lambda: None)
 
 
 @click.command("make-secret")
@@ -113,8 +107,10 @@ def send_signed(app_url: str, phases: Sequence[str], job_id: str | None, as_json
     if phases and job_id:
         raise WrongUse("Give --phase or --job, not both.")
     with plain_errors(), own_output(as_json=as_json) as output:
-        wanted = [values.choice(phase, "A phase", PHASES) for given in phases for phase in given.split(",")]
-        body = msgspec.json.encode(RunMessage(values.job_id(job_id)) if job_id else MaintenanceMessage(wanted or None))
+        wanted = [validation.choice(phase, "A phase", PHASES) for given in phases for phase in given.split(",")]
+        body = msgspec.json.encode(
+            RunMessage(validation.job_id(job_id)) if job_id else MaintenanceMessage(wanted or None)
+        )
         base = secure_url(app_url, "APP_URL").removesuffix(MAINTENANCE_PATH).removesuffix(RUN_PATH)
         url = base + (RUN_PATH if job_id else MAINTENANCE_PATH)
         headers = signatures.signed_headers(_secret(), body)
@@ -127,7 +123,7 @@ def send_signed(app_url: str, phases: Sequence[str], job_id: str | None, as_json
         except (httpx.HTTPError, msgspec.DecodeError) as error:
             raise Failure(f"{url} gave no answer that a queue's endpoint would: {error}") from None
         if job_id:
-            output.report({"job_id": values.job_id(job_id)}, f"Job {job_id} was delivered.")
+            output.report({"job_id": validation.job_id(job_id)}, f"Job {job_id} was delivered.")
         else:
             report_maintenance(output, summary)
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import rich_click as click
 from rich.text import Text
 
+from litestar_queues.cli.context import current_app, json_option, plain_errors, plugin_of, require_shared_store
 from litestar_queues.cli.output import own_output, table
 from litestar_queues.cli.parameters import duration
-from litestar_queues.cli.running import current_app, json_option, plain_errors, plugin_of, require_shared_store
 from litestar_queues.errors import StoreError
 from litestar_queues.observability.health import OVERDUE_AFTER, HealthReport, unreachable
 from litestar_queues.service import QueueService

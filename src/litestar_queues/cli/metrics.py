@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from tempfile import TemporaryDirectory
 
-from litestar_queues.cli.running import Failure
-from litestar_queues.config import QueueConfig
-from litestar_queues.monitoring_config import MetricsConfig
+from litestar_queues.cli.context import Failure
+from litestar_queues.config.monitoring import MetricsConfig
+from litestar_queues.config.queue import QueueConfig
 
 _DIRECTORY_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 

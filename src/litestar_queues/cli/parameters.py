@@ -11,10 +11,10 @@ from zoneinfo import ZoneInfo
 import pytimeparse2
 from dateutil import parser
 
-from litestar_queues import values
+from litestar_queues import validation
+from litestar_queues.encoding.codec import MAX_NESTING, Codec
 from litestar_queues.errors import ConfigurationError, PayloadError
 from litestar_queues.tasks.definition import Task
-from litestar_queues.tasks.encoding import MAX_NESTING, Codec
 
 _DAYS_FROM_TODAY = {"yesterday": -1, "today": 0, "tomorrow": 1}
 _RELATIVE = re.compile(r"in (?P<ahead>.+)|(?P<ago>.+) ago")
@@ -28,8 +28,10 @@ def duration(text: str) -> float:
     # "1:30" could be hours and minutes, or minutes and seconds.
     parsed = pytimeparse2.parse(text.strip()) if len(text) < _LONGEST and text.count(":") != 1 else None
     if not isinstance(parsed, int | float):
-        raise ConfigurationError(f"{values.brief(text)} is not a duration. Write it like 90s, 15m, 1h30m or '2 days'.")
-    return values.seconds(parsed, "A duration")
+        raise ConfigurationError(
+            f"{validation.brief(text)} is not a duration. Write it like 90s, 15m, 1h30m or '2 days'."
+        )
+    return validation.seconds(parsed, "A duration")
 
 
 def moment(text: str | None, option: str, zone: str = "UTC", *, end_of_day: bool = False) -> datetime | None:
@@ -50,7 +52,7 @@ def moment(text: str | None, option: str, zone: str = "UTC", *, end_of_day: bool
         parsed, has_time = _parse_date(words.upper(), midnight)
     except (ValueError, OverflowError, parser.UnknownTimezoneWarning):
         raise ConfigurationError(
-            f"{option} is not a time with one clear meaning: {values.brief(text)}. "
+            f"{option} is not a time with one clear meaning: {validation.brief(text)}. "
             "Write it like 2030-01-31, '2030-01-31 09:00', 2030-01-31T09:00+01:00, yesterday, '2h ago' or 'in 10m'."
         ) from None
     return datetime.combine(parsed, time.max, parsed.tzinfo) if end_of_day and not has_time else parsed

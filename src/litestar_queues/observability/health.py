@@ -7,16 +7,18 @@ from shlex import quote
 
 import msgspec
 
-from litestar_queues import values
+from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError, StoreError
-from litestar_queues.reports import WorkerInfo
+from litestar_queues.jobs.options import Limits
+from litestar_queues.jobs.reports import WorkerInfo
 from litestar_queues.schedules.config import Grid
-from litestar_queues.store import controls, processes, recovery, symptoms
-from litestar_queues.store.database import Connection
-from litestar_queues.store.declarations import FLIPS_FORGOTTEN_AFTER
+from litestar_queues.store.db.database import Connection
+from litestar_queues.store.jobs import commands
+from litestar_queues.store.processes import recovery, registry
+from litestar_queues.store.queries import health
+from litestar_queues.store.queries.health import DueLane
+from litestar_queues.store.schedules.declarations import FLIPS_FORGOTTEN_AFTER
 from litestar_queues.store.store import Store
-from litestar_queues.store.symptoms import DueLane
-from litestar_queues.tasks.options import Limits
 from litestar_queues.tasks.registry import TaskRegistry
 
 OVERDUE_AFTER = 300.0
@@ -25,7 +27,7 @@ _FAILURES_IN_A_ROW = 3
 # A rollback, a second try and a second rollback make three.
 _FLIPS_IN_A_ROW = 4
 # An instance of a replaced revision may linger, and its lease is long.
-_CLOUD_DEPLOY = 3600 * values.SECOND
+_CLOUD_DEPLOY = 3600 * validation.SECOND
 # One more than is shown, to learn whether any are left out.
 _LIMIT = _MOST_OF_A_KIND + 1
 
@@ -71,7 +73,7 @@ def unreachable(error: StoreError) -> HealthReport:
 async def check_health(store: Store, tasks: TaskRegistry, *, overdue_after: float, in_cloud: bool) -> HealthReport:
     limits = {name: task.limits for name, task in tasks.by_name.items()}
     try:
-        checkup = _Checkup(limits, values.micros(store.lease), values.micros(overdue_after), in_cloud)
+        checkup = _Checkup(limits, validation.micros(store.lease), validation.micros(overdue_after), in_cloud)
         found = await store.database.read(checkup.of_queues) | await store.database.report(checkup.of_schedules)
     except StoreError as error:
         return unreachable(error)
@@ -93,11 +95,11 @@ class _Checkup:
     async def of_queues(self, db: Connection) -> _Findings:
         self._now = await db.now()
         self._long_ago = self._now - self._patience
-        self._paused = set(await controls.get_paused(db))
-        workers = [(worker, set(tasks)) for worker, tasks in await processes.live_workers(db)]
+        self._paused = set(await commands.get_paused(db))
+        workers = [(worker, set(tasks)) for worker, tasks in await registry.live_workers(db)]
         self._known = set(db.scope.tasks_on_call).union(*(tasks for _, tasks in workers))
-        self._free = self._known.difference(await symptoms.find_held_tasks(db, self._limits, self._now))
-        lanes = [lane for lane in await symptoms.find_lanes(db, self._lease) if lane.queue not in self._paused]
+        self._free = self._known.difference(await health.find_held_tasks(db, self._limits, self._now))
+        lanes = [lane for lane in await health.find_lanes(db, self._lease) if lane.queue not in self._paused]
         found = await self._of_workers(db, {worker.id: f"{worker.host}:{worker.pid}" for worker, _ in workers})
         if self._in_cloud:
             return found | {ProblemKind.DISPATCH_STUCK: await self._stuck(db, lanes)}
@@ -106,7 +108,7 @@ class _Checkup:
     async def _of_workers(self, db: Connection, names: dict[str, str]) -> _Findings:
         stuck = {
             names[worker_id]: f"The worker {names[worker_id]} is held up. {problem}"
-            for worker_id, problem in await processes.live_problems(db)
+            for worker_id, problem in await registry.live_problems(db)
             if worker_id in names
         }
         lost = {
@@ -143,7 +145,7 @@ class _Checkup:
 
     async def _stuck(self, db: Connection, lanes: list[DueLane]) -> dict[str, str]:
         late = [lane for lane in lanes if lane.due_at <= self._long_ago]
-        moving = await symptoms.find_moving_queues(db, self._long_ago) if late else set()
+        moving = await health.find_moving_queues(db, self._long_ago) if late else set()
         stuck: dict[str, str] = {}
         for lane in late:
             is_limited = self._limits.get(lane.task_name, Limits()).restrict_starts
@@ -158,10 +160,10 @@ class _Checkup:
         return stuck
 
     async def _unreadable(self, db: Connection) -> dict[str, str]:
-        broken = list(islice(filter(_fault_in, await symptoms.find_timings(db)), _LIMIT))
+        broken = list(islice(filter(_fault_in, await health.find_timings(db)), _LIMIT))
         return {
             name: f"The schedule {name!r} cannot be followed here. {_fault_in(timing)} Mend that, or define it again."
-            for name, timing in (await symptoms.find_with_timings(db, broken, _LIMIT) if broken else ())
+            for name, timing in (await health.find_with_timings(db, broken, _LIMIT) if broken else ())
         }
 
     async def _orphaned(self, db: Connection) -> dict[str, str]:
@@ -169,12 +171,12 @@ class _Checkup:
         remedy = "Deploy the task" if self._in_cloud else "Start a worker that imports the task"
         return {
             name: f"The schedule {name!r} runs {task_name!r}, which {missing}. {remedy}, or delete the schedule."
-            for name, task_name in await symptoms.find_orphaned(db, list(self._known), _LIMIT)
+            for name, task_name in await health.find_orphaned(db, list(self._known), _LIMIT)
         }
 
     async def _overdue(self, db: Connection) -> dict[str, str]:
         overdue = {}
-        for name, due, queue in await symptoms.find_overdue(
+        for name, due, queue in await health.find_overdue(
             db, self._long_ago, list(self._free), list(self._paused), self._lease, _LIMIT
         ):
             if queue is None:
@@ -189,7 +191,7 @@ class _Checkup:
     async def _failing(self, db: Connection) -> dict[str, str]:
         return {
             name: f"The schedule {name!r} has failed {count} times in a row. Its latest job shows the cause."
-            for name, count in await symptoms.find_failing(db, _FAILURES_IN_A_ROW, _LIMIT)
+            for name, count in await health.find_failing(db, _FAILURES_IN_A_ROW, _LIMIT)
         }
 
     async def _disputed(self, db: Connection) -> dict[str, str]:
@@ -197,9 +199,9 @@ class _Checkup:
         disputed = {
             name: f"Live processes define the schedule {name!r} differently, and only the newer definition runs. "
             "Stop the version that should not run or, if they are two apps, give each its own namespace."
-            for name in await symptoms.find_disputed(db, before, _LIMIT)
+            for name in await health.find_disputed(db, before, _LIMIT)
         }
-        flipping = await symptoms.find_flipping(db, _FLIPS_IN_A_ROW, self._now - FLIPS_FORGOTTEN_AFTER, _LIMIT)
+        flipping = await health.find_flipping(db, _FLIPS_IN_A_ROW, self._now - FLIPS_FORGOTTEN_AFTER, _LIMIT)
         return disputed | {
             name: f"The schedule {name!r} has gone back and forth between definitions {count} times. Stop what still "
             "runs the wrong version, such as a timer, and run `litestar queues schedules sync` from the right one."
@@ -207,13 +209,13 @@ class _Checkup:
         }
 
     def _ago(self, time: int) -> str:
-        seconds = (self._now - time) // values.SECOND
-        return f"{values.in_words(seconds - seconds % 60 or seconds)} ago"
+        seconds = (self._now - time) // validation.SECOND
+        return f"{validation.in_words(seconds - seconds % 60 or seconds)} ago"
 
 
 def _fault_in(timing: str) -> str | None:
     try:
         Grid.stored(timing)
     except ConfigurationError as error:
-        return values.printable(str(error))
+        return validation.printable(str(error))
     return None

@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-from litestar_queues import values
-from litestar_queues.records import JobStatus
-from litestar_queues.reports import Activity, Count, FailureGroup, Period, QueueDepth, ScheduleView, WorkerInfo
-from litestar_queues.store import catalog, census, controls, lanes, listings, processes, schedule_views, tallies
-from litestar_queues.store.database import Connection, Database
+from litestar_queues import validation
+from litestar_queues.jobs.records import JobStatus
+from litestar_queues.jobs.reports import Activity, Count, FailureGroup, Period, QueueDepth, ScheduleView, WorkerInfo
+from litestar_queues.store.db.database import Connection, Database
+from litestar_queues.store.jobs import commands, lanes
+from litestar_queues.store.processes import registry
+from litestar_queues.store.queries import counts, lists, rollups, schedule_views
+from litestar_queues.store.schedules import catalog
 
 
 class Insights:
@@ -17,13 +20,13 @@ class Insights:
 
     async def now(self) -> datetime:
         """Read the database's clock, which is the one that decides what is due."""
-        return values.to_datetime(await self._database.report(Connection.now))
+        return validation.to_datetime(await self._database.report(Connection.now))
 
     async def queues(self) -> list[QueueDepth]:
-        return await self._database.report(census.queue_depths)
+        return await self._database.report(counts.queue_depths)
 
     async def is_paused(self, queue: str) -> bool:
-        return queue in await self._database.report(controls.get_paused)
+        return queue in await self._database.report(commands.get_paused)
 
     async def names(self) -> dict[str, list[str]]:
         """Return the values of ``task_name`` and of ``queue`` among waiting and finished jobs."""
@@ -31,44 +34,44 @@ class Insights:
         return {name: sorted({getattr(lane, name) for lane in found}) for name in ("task_name", "queue")}
 
     async def workers(self) -> list[WorkerInfo]:
-        live = await self._database.report(processes.live_workers)
+        live = await self._database.report(registry.live_workers)
         return sorted((worker for worker, _ in live), key=lambda worker: worker.started_at)
 
     async def count_by_status(self, *, task_name: str | None, queue: str | None) -> dict[JobStatus, Count]:
-        match = listings.check_filter({"task_name": task_name, "queue": queue})
-        return await self._database.report(census.status_counts, match)
+        match = lists.check_filter({"task_name": task_name, "queue": queue})
+        return await self._database.report(counts.status_counts, match)
 
     async def count(self, match: Mapping[str, Any]) -> Count:
-        return await self._database.report(census.count, listings.check_filter(match))
+        return await self._database.report(counts.count, lists.check_filter(match))
 
     async def failure_groups(self, match: Mapping[str, Any]) -> tuple[list[FailureGroup], bool]:
         """Group the newest matching failures by cause, and say whether older ones may have been left out."""
-        groups = await self._database.report(census.failure_groups, listings.check_filter(match))
-        return groups, sum(group.size for group in groups) == census.FAILURES_GROUPED
+        groups = await self._database.report(counts.failure_groups, lists.check_filter(match))
+        return groups, sum(group.size for group in groups) == counts.FAILURES_GROUPED
 
     async def activity(self, step: timedelta, periods: int) -> Activity:
         """Return what ended in each of the latest periods. ``step`` is whole minutes; the last period is under way."""
-        width, now = values.micros(step.total_seconds()), await self._database.report(Connection.now)
+        width, now = validation.micros(step.total_seconds()), await self._database.report(Connection.now)
         since = now - now % width - (periods - 1) * width
-        tallied, untallied = await self._database.report(tallies.read, since, width)
+        tallied, untallied = await self._database.report(rollups.read, since, width)
         if untallied.is_full:
-            await tallies.tally_batch(self._database)
-        found = [Period(values.to_datetime(since + place * width)) for place in range(periods)]
+            await rollups.tally_batch(self._database)
+        found = [Period(validation.to_datetime(since + place * width)) for place in range(periods)]
         for minute, *figures in (*tallied, *untallied.rows):
             if 0 <= (place := (minute - since) // width) < periods:
                 found[place].add(*figures)
-        return Activity(found, values.to_datetime(untallied.end) if untallied.is_full else None)
+        return Activity(found, validation.to_datetime(untallied.end) if untallied.is_full else None)
 
     async def schedules(self, *, text: str, state: str, after: str, limit: int, runs: int) -> list[ScheduleView]:
         """Return schedules in order of name, past ``after``, whose name or task contains ``text``."""
-        state = values.choice(state, "state", schedule_views.STATES)
-        text, after = text and values.name(text, "The search text"), after and values.name(after, "after")
+        state = validation.choice(state, "state", schedule_views.STATES)
+        text, after = text and validation.name(text, "The search text"), after and validation.name(after, "after")
         names = await self._database.report(schedule_views.find_names, text, state, after, limit)
         return await self._database.report(schedule_views.view, names, runs)
 
     async def schedule(self, name: str, *, runs: int) -> ScheduleView:
         """Return one schedule, or raise ``UnknownScheduleError``."""
-        name = values.name(name, "A schedule's name")
+        name = validation.name(name, "A schedule's name")
         for found in await self._database.report(schedule_views.view, [name], runs):
             return found
         raise await self._database.report(catalog.unknown_schedule, name)

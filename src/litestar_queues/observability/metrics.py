@@ -14,13 +14,14 @@ from functools import cache
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
 
-from litestar_queues import values
+from litestar_queues import validation
+from litestar_queues.config.monitoring import MetricsConfig
 from litestar_queues.errors import StoreError
-from litestar_queues.monitoring_config import MetricsConfig
+from litestar_queues.jobs.reports import QueueStatistics
 from litestar_queues.observability.health import HealthReport, ProblemKind
-from litestar_queues.reports import QueueStatistics
-from litestar_queues.store import listings, processes
-from litestar_queues.store.database import Connection, Database
+from litestar_queues.store.db.database import Connection, Database
+from litestar_queues.store.processes import registry
+from litestar_queues.store.queries import lists
 from litestar_queues.tasks.context import JobContext
 
 logger = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ class Metrics:
         for name in task_names:  # increase() misses the first event of a series that did not start at 0.
             for outcome in ("completed", "failed"):
                 self._instruments.attempts.labels(self._namespace, name, outcome)
-        interval = values.seconds(config.refresh_interval, "refresh_interval")
+        interval = validation.seconds(config.refresh_interval, "refresh_interval")
         self._refreshing = asyncio.create_task(self._keep_refreshing(interval), context=Context())
 
     def close(self) -> None:
@@ -117,9 +118,9 @@ class Metrics:
             self._instruments.problems.labels(self._namespace, kind).set(found[kind])
 
     async def _refresh_queues(self) -> None:
-        queues = await self._database.report(listings.queue_statistics)
-        now = values.to_datetime(await self._database.report(Connection.now))
-        self._instruments.workers.labels(self._namespace).set(len(await self._database.report(processes.live_workers)))
+        queues = await self._database.report(lists.queue_statistics)
+        now = validation.to_datetime(await self._database.report(Connection.now))
+        self._instruments.workers.labels(self._namespace).set(len(await self._database.report(registry.live_workers)))
         by_label: dict[str, list[QueueStatistics]] = {label: [] for label in self._queues}
         for queue in queues:
             by_label.setdefault(self._label_of(queue.name), []).append(queue)

@@ -10,8 +10,8 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from litestar_queues.monitoring_config import TracingConfig
-from litestar_queues.results import TaskResult
+from litestar_queues.config.monitoring import TracingConfig
+from litestar_queues.jobs.results import TaskResult
 from litestar_queues.tasks.context import JobContext
 from litestar_queues.tasks.definition import Task
 

@@ -9,11 +9,11 @@ from zoneinfo import ZoneInfo
 import msgspec
 from msgspec.structs import force_setattr
 
-from litestar_queues import values
+from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.schedules.cron import parse_cron
 from litestar_queues.schedules.zones import next_firing, zone_name
-from litestar_queues.values import Duration, micros
+from litestar_queues.validation import Duration, micros
 
 CatchUp: TypeAlias = Literal["latest", "all", "skip"]
 
@@ -44,28 +44,28 @@ class ScheduleConfig(msgspec.Struct, frozen=True, kw_only=True):
             given = "neither" if self.cron is None else "both"
             raise ConfigurationError(f"A schedule needs exactly one of cron= and interval=, but was given {given}.")
         if self.cron is None:
-            force_setattr(self, "interval", values.seconds(self.interval, "interval", positive=True))
+            force_setattr(self, "interval", validation.seconds(self.interval, "interval", positive=True))
         else:
             parse_cron(self.cron)
             force_setattr(self, "cron", " ".join(self.cron.split()))
-        force_setattr(self, "task_name", values.name(self.task_name, "task_name"))
+        force_setattr(self, "task_name", validation.name(self.task_name, "task_name"))
         force_setattr(self, "timezone", zone_name(self.timezone))
-        force_setattr(self, "initial_delay", values.seconds(self.initial_delay, "initial_delay"))
-        force_setattr(self, "jitter", values.seconds(self.jitter, "jitter"))
-        force_setattr(self, "catch_up", values.choice(self.catch_up, "catch_up", get_args(CatchUp)))
+        force_setattr(self, "initial_delay", validation.seconds(self.initial_delay, "initial_delay"))
+        force_setattr(self, "jitter", validation.seconds(self.jitter, "jitter"))
+        force_setattr(self, "catch_up", validation.choice(self.catch_up, "catch_up", get_args(CatchUp)))
 
     def get_next_run(self, after: datetime | None = None) -> datetime:
         """Return the first run strictly later than ``after`` (by default now), in UTC, jitter included."""
         grid = Grid(self)
-        slot = grid.after(values.to_timestamp(datetime.now(UTC) if after is None else after, "after"))
-        return values.to_datetime(grid.due_time(slot))
+        slot = grid.after(validation.to_timestamp(datetime.now(UTC) if after is None else after, "after"))
+        return validation.to_datetime(grid.due_time(slot))
 
     def describe(self) -> str:
         """Say in plain words when it runs."""
         from cron_descriptor import Options, get_description
 
         if self.cron is None:
-            period = values.in_words(values.seconds(self.interval, "interval"))
+            period = validation.in_words(validation.seconds(self.interval, "interval"))
             return f"Every {period.removeprefix('1 ') if period.count(' ') == 1 else period}"
         options = Options(use_24hour_time_format=True, locale_code="en_US")
         *times, day, month, weekday = parse_cron(self.cron).text.split()
@@ -113,9 +113,9 @@ class Grid:
         self.catch_up = config.catch_up
         self._cron = config.cron and parse_cron(config.cron).text
         self._zone = str(config.timezone)
-        self._interval = micros(values.seconds(config.interval or 0, "interval"))
-        self._initial_delay = micros(values.seconds(config.initial_delay, "initial_delay"))
-        self._jitter = micros(values.seconds(config.jitter, "jitter"))
+        self._interval = micros(validation.seconds(config.interval or 0, "interval"))
+        self._initial_delay = micros(validation.seconds(config.initial_delay, "initial_delay"))
+        self._jitter = micros(validation.seconds(config.jitter, "jitter"))
 
     @staticmethod
     def stored(definition: str | msgspec.Raw) -> "Grid":
@@ -162,8 +162,8 @@ class Grid:
         if self._interval:
             return now - (now - slot) % self._interval
         # Look back over a growing span, so that a long outage costs no walk through all of its slots.
-        minute = now - now % (60 * values.SECOND)
-        span = 60 * values.SECOND
+        minute = now - now % (60 * validation.SECOND)
+        span = 60 * validation.SECOND
         while (newest := self.after(max(slot, minute - span))) > now:
             span *= 4
         while (following := self.after(newest)) <= now:

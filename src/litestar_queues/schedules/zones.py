@@ -10,7 +10,7 @@ from croniter import croniter
 
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.schedules.cron import Cron, parse_cron
-from litestar_queues.values import brief, suggestion, to_datetime, to_timestamp
+from litestar_queues.validation import brief, suggestion, to_datetime, to_timestamp
 
 _croniter_lock = threading.Lock()
 

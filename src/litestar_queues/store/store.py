@@ -2,19 +2,19 @@
 
 from typing import Self, TypeVar
 
-from litestar_queues import values
-from litestar_queues.config import QueueConfig
+from litestar_queues import validation
+from litestar_queues.config.queue import QueueConfig
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.store.database import Access, Database, Scope, Work
-from litestar_queues.store.declarer import Declarer
-from litestar_queues.store.location import open_database
-from litestar_queues.store.outbox import Outbox
-from litestar_queues.store.presence import Presence
-from litestar_queues.store.schema import StoredSchema, ensure_schema
-from litestar_queues.store.sessions import Sessions
-from litestar_queues.store.shared_commits import SharedCommits
-from litestar_queues.store.sqlite import SqliteDatabase
-from litestar_queues.store.waiting import Waiters
+from litestar_queues.store.db.database import Access, Database, Scope, Work
+from litestar_queues.store.db.location import open_database
+from litestar_queues.store.db.migrations import StoredSchema, ensure_schema
+from litestar_queues.store.db.sessions import Sessions
+from litestar_queues.store.db.sqlite.database import SqliteDatabase
+from litestar_queues.store.jobs.batcher import SharedCommits
+from litestar_queues.store.jobs.outbox import Outbox
+from litestar_queues.store.jobs.waiting import Waiters
+from litestar_queues.store.processes.heartbeat import Presence
+from litestar_queues.store.schedules.sync import Declarer
 from litestar_queues.tasks.registry import TaskRegistry
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class Store:
     def __init__(self, database: Database, schema: StoredSchema, config: QueueConfig, tasks: TaskRegistry) -> None:
         self.database = database
         self.schema = schema
-        self.lease = values.seconds(config.worker.lease, "lease")
+        self.lease = validation.seconds(config.worker.lease, "lease")
         self.commits = SharedCommits(database)
         self.presence = Presence(database, self.lease)
         self.declarer = Declarer(database, tasks, None if config.cloud else self.presence)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 from litestar_queues.errors import QueueError
 
 if TYPE_CHECKING:
-    from litestar_queues.records import QueuedTaskRecord
-    from litestar_queues.results import TaskResult
+    from litestar_queues.jobs.records import QueuedTaskRecord
+    from litestar_queues.jobs.results import TaskResult
 
 AttemptOutcome: TypeAlias = Literal["completed", "retry", "failed", "cancelled", "interrupted"]
 

@@ -9,12 +9,9 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from litestar_queues import values
+from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError, PayloadError
-from litestar_queues.schedules.config import CatchUp, ScheduleConfig
-from litestar_queues.tasks import identity
-from litestar_queues.tasks.context import running_service
-from litestar_queues.tasks.options import (
+from litestar_queues.jobs.options import (
     CallOptions,
     JobOptions,
     JobTemplate,
@@ -23,11 +20,14 @@ from litestar_queues.tasks.options import (
     check_options,
     options_text,
 )
+from litestar_queues.schedules import identity
+from litestar_queues.schedules.config import CatchUp, ScheduleConfig
+from litestar_queues.tasks.context import running_service
 from litestar_queues.tasks.signature import Signature, UnresolvedAnnotationError
-from litestar_queues.values import Duration
+from litestar_queues.validation import Duration
 
 if TYPE_CHECKING:
-    from litestar_queues.results import TaskResult
+    from litestar_queues.jobs.results import TaskResult
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -90,7 +90,7 @@ class Task(Generic[P, R]):
     def __init__(self, function: Callable[P, R], name: str, options: Mapping[str, Any]) -> None:
         update_wrapper(self, function, updated=())
         self.function = function
-        self.name = values.name(name, "A task's name")
+        self.name = validation.name(name, "A task's name")
         self.is_async = inspect.iscoroutinefunction(function)
         checked = check_options(options, TaskOptions.__optional_keys__)
         self._job_options = _pick(checked, JobOptions.__optional_keys__)
@@ -173,7 +173,7 @@ class _Decorator:
         original = inspect.unwrap(function)
         is_plain = inspect.isfunction(original) or inspect.ismethod(original)
         if not is_plain or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise ConfigurationError(f"@task needs a function that does not yield, not {values.brief(function)}.")
+            raise ConfigurationError(f"@task needs a function that does not yield, not {validation.brief(function)}.")
         made = Task(function, function.__name__ if self._name is None else self._name, self._options)
         # Annotations may name classes that the module defines further down. Opening a service checks again.
         with suppress(UnresolvedAnnotationError):

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
 
+from litestar_queues.encoding.codec import Codec, to_text, to_texts
 from litestar_queues.errors import ConfigurationError, PayloadError
-from litestar_queues.tasks.encoding import Codec, to_text, to_texts
+from litestar_queues.jobs.options import where_it_belongs
 from litestar_queues.tasks.needs import is_dependency, need_of
-from litestar_queues.tasks.options import where_it_belongs
 
 _split_payload = msgspec.json.Decoder(tuple[list[msgspec.Raw], dict[str, msgspec.Raw]]).decode
 

@@ -15,15 +15,15 @@ from litestar.middleware import DefineMiddleware
 from litestar.types import Guard
 from litestar.typing import FieldDefinition
 
-from litestar_queues import values
+from litestar_queues import validation
 from litestar_queues.blocking import on_loop
-from litestar_queues.cloud_config import EndpointConfig
-from litestar_queues.dispatch.messages import MAINTENANCE_PATH, RUN_PATH, MaintenanceMessage, RunMessage
+from litestar_queues.cloud.messages import MAINTENANCE_PATH, RUN_PATH, MaintenanceMessage, RunMessage
+from litestar_queues.config.cloud import EndpointConfig
 from litestar_queues.errors import ConfigurationError, StoreError
-from litestar_queues.maintenance import PHASES, QueueMaintenanceService
 from litestar_queues.service import QueueService
 from litestar_queues.web.signatures import SIGNATURE_HEADER, CallerRefused, verify_signature
-from litestar_queues.worker.delivery import Deliveries
+from litestar_queues.worker.callbacks import Deliveries
+from litestar_queues.worker.maintenance import PHASES, QueueMaintenanceService
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ class Endpoints:
 
     async def _run(self, message: RunMessage) -> Response[Any]:
         try:
-            job_id = values.job_id(message.job_id)
+            job_id = validation.job_id(message.job_id)
         except ConfigurationError:
             raise _Refusal(400, _BODIES[RunMessage]) from None
         if self._deliveries is None:

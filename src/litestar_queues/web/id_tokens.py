@@ -10,8 +10,8 @@ from typing import Any
 import httpx
 import jwt
 
-from litestar_queues.cloud_config import EndpointConfig
-from litestar_queues.dispatch.http import http_client, unlogged
+from litestar_queues.cloud.http import http_client, unlogged
+from litestar_queues.config.cloud import EndpointConfig
 from litestar_queues.web.signatures import CallerRefused
 
 ISSUERS = ("https://accounts.google.com", "accounts.google.com")

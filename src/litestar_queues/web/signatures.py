@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 
-from litestar_queues.cloud_config import SECRET_PREFIX, signing_key
-from litestar_queues.values import SECOND, to_timestamp
+from litestar_queues.config.cloud import SECRET_PREFIX, signing_key
+from litestar_queues.validation import SECOND, to_timestamp
 
 TOLERANCE = 300
 SIGNATURE_HEADER = "webhook-signature"

@@ -13,16 +13,16 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
-from litestar_queues import values
-from litestar_queues.records import JobRow
+from litestar_queues import validation
+from litestar_queues.jobs.records import JobRow
 from litestar_queues.service import QueueService
-from litestar_queues.store import holdings
-from litestar_queues.store.endings import Endings, Outcome, Verdict
-from litestar_queues.store.prefetching import MOST_PREFETCHED, START_WINDOW, StartPermit, could_be_prefetched
-from litestar_queues.store.recovery import is_quarantined
+from litestar_queues.store.claiming.prefetching import MOST_PREFETCHED, START_WINDOW, StartPermit, could_be_prefetched
+from litestar_queues.store.jobs import running_jobs
+from litestar_queues.store.jobs.transitions import Endings, Outcome, Verdict
+from litestar_queues.store.processes.recovery import is_quarantined
 from litestar_queues.worker import watch
 from litestar_queues.worker.completer import Completer
-from litestar_queues.worker.runner import Runner
+from litestar_queues.worker.execution.runner import Runner
 
 if TYPE_CHECKING:
     from litestar import Litestar
@@ -109,7 +109,7 @@ class ActiveJobs:
         """
         database, asked_at = self._store.database, monotonic()
         late, known = self.late.copy(), self._held() if in_doubt else set()
-        stored = await database.read(holdings.held_by, worker_id)
+        stored = await database.read(running_jobs.held_by, worker_id)
         watch.stop_unwanted(self.runner, self.runner.attempts, stored)
         del self.late[: len(late)]
         allowed, now = [], 0
@@ -123,7 +123,7 @@ class ActiveJobs:
         if allowed:
             self._add(allowed, StartPermit(asked_at, now, from_first_use=True), is_prefetch=True)
         if in_doubt and (unknown := stored.keys() - known):
-            for job in await database.write_each(holdings.get_held, unknown):
+            for job in await database.write_each(running_jobs.get_held, unknown):
                 self.release(job)
 
     def release(self, job: JobRow, delay: int = 0) -> None:
@@ -152,7 +152,7 @@ class ActiveJobs:
                 self._quarantined = job
                 self.late.append(job)  # It may kill the worker at once, so the releases must be stored first.
             elif is_quarantined(job) or (newcomer and job.lost_count):
-                self.release(job, values.micros(self._store.lease))
+                self.release(job, validation.micros(self._store.lease))
             else:
                 rest.append(job)
         return rest

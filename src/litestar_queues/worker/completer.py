@@ -11,9 +11,9 @@ from typing import TypeVar
 import msgspec
 
 from litestar_queues.errors import StoreError, StoreRefusedError
-from litestar_queues.store.database import Access
-from litestar_queues.store.endings import Endings, Outcome, store_endings
-from litestar_queues.store.prefetching import MOST_PREFETCHED
+from litestar_queues.store.claiming.prefetching import MOST_PREFETCHED
+from litestar_queues.store.db.database import Access
+from litestar_queues.store.jobs.transitions import Endings, Outcome, store_endings
 from litestar_queues.store.store import Store
 
 logger = logging.getLogger(__name__)

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from litestar_queues import values
+from litestar_queues import validation
 from litestar_queues.errors import StoreError
 from litestar_queues.service import QueueService
-from litestar_queues.store import claims
-from litestar_queues.store.claimant import Claim, Claimant, Demand, Route
-from litestar_queues.store.database import Access, Connection
-from litestar_queues.store.endings import Endings, store_endings
-from litestar_queues.store.processes import Member, WorkerProfile
-from litestar_queues.values import SECOND
+from litestar_queues.store.claiming import claims
+from litestar_queues.store.claiming.requests import Claim, Claimant, Demand, Route
+from litestar_queues.store.db.database import Access, Connection
+from litestar_queues.store.jobs.transitions import Endings, store_endings
+from litestar_queues.store.processes.registry import Member, WorkerProfile
+from litestar_queues.validation import SECOND
 from litestar_queues.worker import watch
 from litestar_queues.worker.active_jobs import ActiveJobs
-from litestar_queues.worker.attempt import Attempt
+from litestar_queues.worker.execution.attempt import Attempt
 
 if TYPE_CHECKING:
     from litestar import Litestar
@@ -44,9 +44,9 @@ class Poller:
         self._service = service
         self._store = service.store
         self._profile = profile
-        self._claimant = Claimant(worker_id, {}, profile.queues, values.micros(self._store.lease))
+        self._claimant = Claimant(worker_id, {}, profile.queues, validation.micros(self._store.lease))
         self._tasks: object = None
-        self._poll_interval = values.seconds(service.config.worker.poll_interval, "poll_interval")
+        self._poll_interval = validation.seconds(service.config.worker.poll_interval, "poll_interval")
         self._is_claiming = True
         self._route = Route.DIRECT
         self._has_work = self._has_backlog = False

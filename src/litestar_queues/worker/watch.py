@@ -4,18 +4,20 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 
 from litestar_queues.observability.logs import fields_of
-from litestar_queues.store import holdings
-from litestar_queues.store.database import Database
-from litestar_queues.store.endings import Verdict
-from litestar_queues.worker.attempt import Attempt
+from litestar_queues.store.db.database import Database
+from litestar_queues.store.jobs import running_jobs
+from litestar_queues.store.jobs.transitions import Verdict
 from litestar_queues.worker.completer import json_in_ascii
-from litestar_queues.worker.runner import Runner
+from litestar_queues.worker.execution.attempt import Attempt
+from litestar_queues.worker.execution.runner import Runner
 
 logger = logging.getLogger(__name__)
 
 
-def stop_unwanted(runner: Runner, attempts: Iterable[Attempt], stored: Mapping[tuple[int, int], holdings.Held]) -> None:
-    """Stop attempts whose jobs were cancelled or taken away. ``stored`` is what ``holdings.held_by`` found."""
+def stop_unwanted(
+    runner: Runner, attempts: Iterable[Attempt], stored: Mapping[tuple[int, int], running_jobs.Held]
+) -> None:
+    """Stop attempts whose jobs were cancelled or taken away. ``stored`` is what ``running_jobs.held_by`` found."""
     for attempt in list(attempts):
         job = attempt.job
         held = stored.get((job.id, job.fence))
@@ -30,7 +32,7 @@ def stop_unwanted(runner: Runner, attempts: Iterable[Attempt], stored: Mapping[t
 async def save_progress(database: Database, reporting: Sequence[Attempt]) -> None:
     reports = [(each.job.id, each.job.fence, each.progress) for each in reporting]
     await database.write_each(
-        holdings.save_progress, [(job, fence, json_in_ascii(text)) for job, fence, text in reports]
+        running_jobs.save_progress, [(job, fence, json_in_ascii(text)) for job, fence, text in reports]
     )
     for attempt, (_, _, saved) in zip(reporting, reports, strict=True):
         attempt.saved_progress, attempt.is_start_saved = saved, True

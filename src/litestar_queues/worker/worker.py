@@ -11,11 +11,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 from uuid import uuid4
 
-from litestar_queues import values
-from litestar_queues.maintenance import QueueMaintenanceService
+from litestar_queues import validation
 from litestar_queues.service import QueueService
-from litestar_queues.store.processes import Renewal, WorkerProfile
+from litestar_queues.store.processes.registry import Renewal, WorkerProfile
 from litestar_queues.worker.banner import log_banner
+from litestar_queues.worker.maintenance import QueueMaintenanceService
 from litestar_queues.worker.poller import Poller
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ class Worker:
 
     async def _maintain(self) -> None:
         """Run all phases at each interval, and `stale` as soon as a renewal shows lost jobs."""
-        interval = values.seconds(self.config.maintenance_interval, "maintenance_interval")
+        interval = validation.seconds(self.config.maintenance_interval, "maintenance_interval")
         wait = interval if self._burst else min(interval, _FIRST_MAINTENANCE_AFTER)
         while True:
             with suppress(TimeoutError):
@@ -142,13 +142,13 @@ class Worker:
 
     async def _drain(self, poller: Poller, polling: "asyncio.Task[None]") -> None:
         runner = poller.active.runner
-        grace = values.seconds(self.config.shutdown_grace, "shutdown_grace") if self._stopping.is_set() else 0
+        grace = validation.seconds(self.config.shutdown_grace, "shutdown_grace") if self._stopping.is_set() else 0
         poller.stop_claiming()
         if polling.cancelled() or polling.cancelling():
             polling = asyncio.create_task(poller.run(burst=False))
         try:
             if runner.attempts:
-                logger.info("Waiting up to %s for %d running jobs.", values.in_words(grace), len(runner.attempts))
+                logger.info("Waiting up to %s for %d running jobs.", validation.in_words(grace), len(runner.attempts))
             await asyncio.wait([polling], timeout=max(grace / 2, grace - _TIME_TO_STOP - _TIME_TO_STORE))
             await runner.hand_back_all(lambda: asyncio.wait([polling], timeout=_TIME_TO_STOP))
             await asyncio.wait_for(polling, _LAST_CHANCE_TO_STORE)

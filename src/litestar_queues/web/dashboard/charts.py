@@ -5,7 +5,7 @@ from datetime import timedelta
 from itertools import count
 from typing import NamedTuple
 
-from litestar_queues.reports import Period
+from litestar_queues.jobs.reports import Period
 from litestar_queues.web.dashboard.wording import duration
 
 # In milliseconds. Each has a round half, for the middle line.

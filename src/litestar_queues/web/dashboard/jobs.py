@@ -4,10 +4,10 @@ from typing import Any
 
 from litestar import Response
 
-from litestar_queues import values
-from litestar_queues.records import JobStatus, QueuedTaskRecord
+from litestar_queues import validation
+from litestar_queues.jobs.records import JobStatus, QueuedTaskRecord
 from litestar_queues.web.dashboard import delays
-from litestar_queues.web.dashboard.visit import Refusal, Visit
+from litestar_queues.web.dashboard.context import Refusal, Visit
 
 _PAGE = 50
 _FILTERS = ("status", "task_name", "queue", "schedule_name", "key", "error", "since", "until")
@@ -85,18 +85,18 @@ def _filter(visit: Visit, *other_fields: str) -> tuple[dict[str, str], dict[str,
     """Return the filter as it goes into a URL, and as the service takes it."""
     query = {name: text for name, text in visit.fields(*_FILTERS, *other_fields).items() if name in _FILTERS}
     if "status" in query or "error" in query:
-        query["status"] = values.choice(query.get("status", "failed"), "status", map(str, JobStatus))
+        query["status"] = validation.choice(query.get("status", "failed"), "status", map(str, JobStatus))
     return query, {name: visit.time(name) if name in ("since", "until") else text for name, text in query.items()}
 
 
 def _matching(visit: Visit, *other_fields: str) -> tuple[str, dict[str, str], dict[str, Any]]:
     action, (query, match) = visit.action(_APPLIES_TO), _filter(visit, *other_fields)
-    values.choice(query.get("status"), f"To {action} many jobs, status", _APPLIES_TO[action])
+    validation.choice(query.get("status"), f"To {action} many jobs, status", _APPLIES_TO[action])
     return action, query, match
 
 
 async def _job(visit: Visit) -> QueuedTaskRecord:
-    job_id = values.job_id(visit.request.path_params["job_id"])
+    job_id = validation.job_id(visit.request.path_params["job_id"])
     if job := await visit.service.get_job(job_id):
         return job
     raise Refusal(404, f"There is no job {job_id}. If there was, its record has been removed after its retention.")

@@ -4,17 +4,17 @@ from typing import Any
 
 from litestar import Response
 
-from litestar_queues import values
-from litestar_queues.reports import ScheduleView
+from litestar_queues import validation
+from litestar_queues.jobs.reports import ScheduleView
 from litestar_queues.web.dashboard import charts
-from litestar_queues.web.dashboard.visit import Visit
+from litestar_queues.web.dashboard.context import Visit
 
 _FAILED_SCHEDULES_SHOWN = 5
 _QUEUES_SHOWN = 100
 
 
 async def show(visit: Visit) -> Response[Any]:
-    span_name = values.choice(visit.field("span") or "hour", "span", charts.SPANS)
+    span_name = validation.choice(visit.field("span") or "hour", "span", charts.SPANS)
     span, insights = charts.SPANS[span_name], visit.service.insights
     health = await visit.service.health()
     failing = await insights.schedules(text="", state="failing", after="", limit=_FAILED_SCHEDULES_SHOWN + 1, runs=3)

@@ -8,11 +8,11 @@ from litestar import Request, Response, Router
 from litestar.exceptions import ClientException
 from litestar.handlers import HTTPRouteHandler
 
-from litestar_queues.dashboard_config import DashboardConfig
+from litestar_queues.config.dashboard import DashboardConfig
 from litestar_queues.errors import QueueError, StoreError, UnknownScheduleError
 from litestar_queues.service import QueueService
 from litestar_queues.web.dashboard import jobs, overview, schedules
-from litestar_queues.web.dashboard.visit import HOME, Refusal, Visit, serve_asset
+from litestar_queues.web.dashboard.context import HOME, Refusal, Visit, serve_asset
 
 logger = logging.getLogger(__name__)
 

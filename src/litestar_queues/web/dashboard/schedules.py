@@ -6,11 +6,11 @@ from zoneinfo import ZoneInfo
 
 from litestar import Response
 
+from litestar_queues.jobs.reports import ScheduleView
 from litestar_queues.observability.health import OVERDUE_AFTER
-from litestar_queues.reports import ScheduleView
 from litestar_queues.web.dashboard import delays
+from litestar_queues.web.dashboard.context import Visit
 from litestar_queues.web.dashboard.timeline import Timeline
-from litestar_queues.web.dashboard.visit import Visit
 
 _PAGE = 25
 _RUNS_IN_STRIP = 16

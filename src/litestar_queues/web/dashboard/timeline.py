@@ -3,9 +3,9 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from litestar_queues.reports import ScheduleInfo
+from litestar_queues.jobs.reports import ScheduleInfo
 from litestar_queues.schedules.config import Grid
-from litestar_queues.values import SECOND, to_datetime, to_timestamp
+from litestar_queues.validation import SECOND, to_datetime, to_timestamp
 
 _HOUR = 3600 * SECOND
 _DAY = 24 * _HOUR

@@ -1,0 +1,96 @@
+"""What every command needs: the app's queue, an event loop, and errors as sentences with an exit code."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+import rich_click as click
+from click import get_current_context
+from litestar import Litestar
+
+from litestar_queues.cli.output import lines, own_output
+from litestar_queues.errors import ConfigurationError, PayloadError, QueueError
+from litestar_queues.plugin import QueuePlugin
+from litestar_queues.service import QueueService
+from litestar_queues.store.db.sqlite.database import SqliteDatabase
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
+
+
+class Failure(click.ClickException):
+    """Ends a command with a message and exit code 1."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(lines(message).plain)
+
+
+class WrongUse(Failure):
+    """Ends a command with a message and exit code 2."""
+
+    exit_code = 2
+
+
+def environment() -> Any:
+    """Return what Litestar's own command found: the ``app``, its ``app_path``, and ``is_app_factory``."""
+    context = get_current_context()
+    if callable(context.obj):  # After the first command in a process, Litestar loads the app only on demand.
+        context.obj = context.obj()
+    return context.obj
+
+
+def current_app() -> Litestar:
+    app: Litestar = environment().app
+    return app
+
+
+def plugin_of(app: Litestar) -> QueuePlugin:
+    return next(each for each in app.plugins.cli if isinstance(each, QueuePlugin))
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Turn the queue's own errors, even from inside a lifespan's exception group, into messages."""
+    try:
+        yield
+    except (QueueError, ExceptionGroup) as raised:
+        error: Exception = raised
+        while isinstance(error, ExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        if not isinstance(error, QueueError):
+            raise
+        raise (WrongUse if isinstance(error, ConfigurationError | PayloadError) else Failure)(str(error)) from None
+
+
+def require_shared_store(service: QueueService) -> None:
+    if isinstance(database := service.store.database, SqliteDatabase) and database.path is None:
+        raise ConfigurationError(
+            "This app's queue is in memory, where no other process can reach it. "
+            "Set queue_backend= to a SQLite file or to PostgreSQL."
+        )
+
+
+def with_service(**settings: Any) -> Callable[[Callable[..., Awaitable[None]]], Callable[..., None]]:
+    """Make ``async def command(service, output, ...)`` a command's callback, and give it ``--json``.
+
+    The service is opened without the app's lifespan. ``settings`` override those of the app's ``QueueConfig``.
+    """
+
+    def decorate(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
+        async def run(as_json: bool, parameters: dict[str, Any]) -> None:
+            with own_output(as_json=as_json) as output:
+                async with QueueService(replace(plugin_of(current_app()).config, metrics=None, **settings)) as service:
+                    require_shared_store(service)
+                    await command(service, output, **parameters)
+
+        @json_option
+        @wraps(command)
+        def callback(as_json: bool, **parameters: Any) -> None:
+            with plain_errors():
+                asyncio.run(run(as_json, parameters))
+
+        return callback
+
+    return decorate

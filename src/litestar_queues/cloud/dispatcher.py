@@ -1,0 +1,187 @@
+"""Making dispatches: reserve a number in the row, call Google, and record what came of it."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TypeVar, cast
+
+from litestar_queues import validation
+from litestar_queues.cloud import dispatches
+from litestar_queues.cloud.cloud_run import CloudRunJobs
+from litestar_queues.cloud.cloud_tasks import CloudTasks
+from litestar_queues.cloud.dispatches import Made, Reserved
+from litestar_queues.cloud.google import CONCURRENT_CALLS, GoogleError
+from litestar_queues.cloud.messages import MAINTENANCE_PATH, RUN_PATH, MaintenanceMessage, RunMessage
+from litestar_queues.cloud.platform import Platform
+from litestar_queues.errors import StoreError
+from litestar_queues.jobs.records import JobRow
+from litestar_queues.store.db.database import Connection
+from litestar_queues.store.jobs.outbox import Outbox
+from litestar_queues.store.store import Store
+from litestar_queues.tasks.registry import TaskRegistry
+from litestar_queues.validation import SECOND
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+BATCH = 500
+# Cloud Tasks takes times up to 30 days off and keeps a task for 31. A later job is reached in hops.
+_LONGEST_HOP = 28 * 86_400 * SECOND
+_LONGEST_PATIENCE = 3600 * SECOND
+# Google refuses a purged task's name for up to a day, so its replacement takes the next of these endings.
+_NAME_ENDINGS = [(), (1,), (2,), (3,), (4,)]
+
+
+@dataclass
+class Sent:
+    """How many dispatches were made, and why others were not."""
+
+    count: int = 0
+    errors: list[str] = field(default_factory=list)
+
+
+class Dispatcher:
+    def __init__(self, store: Store, platform: Platform, tasks: TaskRegistry) -> None:
+        self.platform = platform
+        self.database = store.database
+        self.cloud_tasks = CloudTasks(platform.tasks) if platform.tasks else None
+        self.cloud_run = CloudRunJobs(platform.jobs) if platform.jobs else None
+        self._installation = store.schema.installation
+        self._tasks = tasks
+        cast(Outbox, store.database).send = self.send_committed
+
+    async def close(self) -> None:
+        for client in (self.cloud_tasks, self.cloud_run):
+            if client:
+                await client.api.close()
+
+    async def send_committed(self, ids: list[int]) -> bool:
+        """Dispatch jobs that have just been committed. Nothing may fail that commit's caller now."""
+        try:
+            return not (await self.send(ids)).errors
+        except Exception as error:
+            unexpected = not isinstance(error, StoreError)
+            logger.error(
+                "Jobs are stored but not dispatched; maintenance will see to it. %s", error, exc_info=unexpected
+            )
+            return False
+
+    async def send_next_in_line(self, job: JobRow) -> None:
+        """Call for the job that waits behind this one. It is only a shortcut, so failing at it does no harm."""
+        with suppress(StoreError):
+            await self.send(await self.database.read(dispatches.find_next_in_line, job), afresh=True)
+
+    async def send(self, ids: list[int], *, afresh: bool = False, delay: int = 0, start: bool = False) -> Sent:
+        """Dispatch jobs, for their due times.
+
+        Args:
+            ids: The jobs.
+            afresh: Do so even where a dispatch seems to stand, because it is known to be spent.
+            delay: The least time until the delivery.
+            start: Start executions now, where a Cloud Task would otherwise go first.
+        """
+        sent = Sent()
+        for first in range(0, len(ids), BATCH):
+            reserved = await self.database.write_each(dispatches.reserve, ids[first : first + BATCH], afresh=afresh)
+            count, errors = await self._send_batch(reserved, delay, start) if reserved else (0, [])
+            sent.count, sent.errors = sent.count + count, list(dict.fromkeys(sent.errors + errors))
+            if errors and not count:
+                break
+        for error in sent.errors:
+            logger.warning("Jobs are stored but not dispatched; they will be tried again. %s", error)
+        return sent
+
+    def check_time(self, name: str, expected_at: int, scheduled_at: int) -> int:
+        """When to ask after a dispatch whose job still waits. The longer a job has waited, the rarer the asking."""
+        grace = 0.0
+        if self.platform.jobs and dispatches.is_execution(name):
+            grace = validation.seconds(self.platform.jobs.start_grace, "start_grace")
+        elif self.platform.tasks:
+            grace = validation.seconds(self.platform.tasks.delivery_grace, "delivery_grace")
+        return expected_at + max(validation.micros(grace), min(expected_at - scheduled_at, _LONGEST_PATIENCE))
+
+    async def arm_maintenance(self) -> list[str]:
+        """Have Cloud Tasks call for maintenance at the next two times of a fixed grid. Return what stood in the way.
+
+        A time has one live name, so however many processes arm it, it comes once. Arming two carries the chain past a
+        task that is lost, or comes so early that the next time is still its own.
+        """
+        client = self.cloud_tasks
+        if not client or client.config.maintenance_interval is None:
+            return []
+        interval = validation.micros(validation.seconds(client.config.maintenance_interval, "maintenance_interval"))
+        current = await self.database.read(Connection.now) // interval
+        times = {(current + ahead) * interval for ahead in (1, 2)}
+
+        async def arm(at: int) -> None:
+            identity = (self._installation, self.database.scope.namespace, "maintenance", at)
+            for ending in _NAME_ENDINGS:
+                name = client.task_name(None, *identity, *ending)
+                if await client.create(
+                    name, MAINTENANCE_PATH, MaintenanceMessage(chained=True), validation.to_datetime(at)
+                ):
+                    return
+                try:
+                    if await client.is_alive(name):
+                        return
+                except GoogleError:  # Asking takes the viewer role. Without it, the next time of the grid mends a loss.
+                    return
+
+        errors = list(dict.fromkeys(await for_each(times, arm)))
+        for error in errors:
+            logger.warning("Cloud Tasks was not asked to trigger the next maintenance. %s", error)
+        return errors
+
+    async def _send_batch(self, reserved: list[Reserved], delay: int, start: bool) -> tuple[int, list[str]]:
+        made = {job.id: Made(job.id, job.number, None, job.now) for job in reserved}
+
+        async def send_one(job: Reserved) -> None:
+            made[job.id] = await self._make(job, delay, start)
+
+        # Each Cloud Tasks queue by itself, so that one which is broken does not hold up the others.
+        by_destination = defaultdict(list)
+        for job in reserved:
+            by_destination[self.cloud_tasks and self.cloud_tasks.queue_path(job.queue)].append(job)
+        errors = await asyncio.gather(*(for_each(group, send_one) for group in by_destination.values()))
+        await self.database.write_each(dispatches.record, list(made.values()))
+        return sum(each.name is not None for each in made.values()), [error for each in errors for error in each]
+
+    async def _make(self, job: Reserved, delay: int, start: bool) -> Made:
+        at = max(job.scheduled_at, job.now + delay)
+        if self.cloud_tasks and not start:
+            at = min(at, job.now + _LONGEST_HOP)
+            # A delivery that came early shows Google's clock to be ahead of the database's. Ours is Google's.
+            lead = max(0, time.time_ns() // 1000 - job.now) if delay else 0
+            name = self.cloud_tasks.task_name(job.queue, self._installation, job.id, job.created_at, job.number)
+            await self.cloud_tasks.create(name, RUN_PATH, RunMessage(job.id), validation.to_datetime(at + lead))
+        elif self.cloud_run and at <= job.now:
+            task = self._tasks.find(job.task_name)
+            timeout = self.platform.execution_timeout(task.template.options if task else None, job.options)
+            name = await self.cloud_run.start(job.id, timeout)
+        else:  # An execution cannot be given a start time, so maintenance starts it.
+            return Made(job.id, job.number, None, at)
+        return Made(job.id, job.number, name, self.check_time(name, at, job.scheduled_at))
+
+
+async def for_each(items: Iterable[T], call: Callable[[T], Awaitable[None]]) -> list[str]:
+    """Call Google for each item, several at a time, and return the errors.
+
+    Each failure closes one lane. So a stray one costs little, and an outage ends the work after one round.
+    """
+    remaining, errors = list(items), []
+    lanes, shared = min(len(remaining), CONCURRENT_CALLS), iter(remaining)
+
+    async def lane() -> None:
+        try:
+            for item in shared:
+                await call(item)
+        except GoogleError as error:
+            errors.append(validation.printable(str(error)))
+
+    await asyncio.gather(*(lane() for _ in range(lanes)))
+    return errors

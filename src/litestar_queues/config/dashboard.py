@@ -1,0 +1,50 @@
+"""The settings of the dashboard."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from litestar_queues import validation
+from litestar_queues.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from litestar.types import Guard
+
+
+@dataclass(kw_only=True)
+class DashboardConfig:
+    """Mounts the dashboard. It needs the ``dashboard`` extra.
+
+    Attributes:
+        guards: Litestar guards that decide who may use it. The app's own guards and authentication apply as well.
+        public: Lets it start with no guards, open to everyone who can reach the app.
+        read_only: Leaves out everything that would change a job, a queue or a schedule.
+        path: Where it is mounted.
+    """
+
+    guards: Sequence["Guard"] = ()
+    public: bool = False
+    read_only: bool = False
+    path: str = "/queues"
+
+    def __post_init__(self) -> None:
+        guards = [self.guards] if callable(self.guards) else self.guards
+        if not isinstance(guards, list | tuple) or not all(map(callable, guards)):
+            raise ConfigurationError(f"guards must be a list of Litestar guards, not {validation.brief(guards)}.")
+        self.guards = tuple(guards)
+        for option in ("public", "read_only"):
+            if not isinstance(given := getattr(self, option), bool):
+                raise ConfigurationError(f"{option} must be True or False, not {validation.brief(given)}.")
+        if not self.guards and not self.public:
+            raise ConfigurationError(
+                "The dashboard shows jobs' arguments and can change them, so it needs guards=[...]. "
+                "To open it to everyone who can reach the app, say DashboardConfig(public=True)."
+            )
+        if self.guards and self.public:
+            raise ConfigurationError("A dashboard with guards is not public. Leave out guards= or public=True.")
+        if not isinstance(self.path, str) or not re.fullmatch(r"/|/?([\w~-][\w.~-]*(/|$))+", self.path.strip(), re.A):
+            raise ConfigurationError(
+                f"path must be a plain URL path such as '/queues', not {validation.brief(self.path)}."
+            )
+        self.path = "/" + self.path.strip().strip("/")

@@ -1,0 +1,73 @@
+"""The settings of hooks, metrics and traces. Nothing optional is imported until a service opens with them."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, TypeAlias
+
+from litestar_queues import validation
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.tasks.context import JobContext
+from litestar_queues.validation import Duration
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
+    from prometheus_client import CollectorRegistry
+
+AttemptHook: TypeAlias = Callable[[JobContext], AbstractContextManager[object] | AbstractAsyncContextManager[object]]
+"""Takes a job, and returns a context manager that is held around its attempt."""
+
+
+@dataclass(kw_only=True)
+class MetricsConfig:
+    """Turns on Prometheus metrics. It needs the ``prometheus`` extra.
+
+    Attributes:
+        registry: Where the metrics go. By default the global registry, which Litestar's controller serves.
+        refresh_interval: How often the gauges are read from the store.
+    """
+
+    registry: "CollectorRegistry | None" = None
+    refresh_interval: Duration = 15
+
+    def __post_init__(self) -> None:
+        _require("prometheus_client", "Metrics need the prometheus extra: install litestar-queues with [prometheus].")
+        self.refresh_interval = validation.seconds(self.refresh_interval, "refresh_interval", positive=True)
+
+
+@dataclass(kw_only=True)
+class TracingConfig:
+    """Turns on OpenTelemetry traces. It needs the ``otel`` extra.
+
+    Attributes:
+        tracer_provider: Where the spans go. By default the global provider.
+    """
+
+    tracer_provider: "TracerProvider | None" = None
+
+    def __post_init__(self) -> None:
+        _require("opentelemetry", "Traces need the otel extra: install litestar-queues with [otel].")
+
+
+def check_hooks(given: object) -> tuple[AttemptHook, ...]:
+    hooks = [given] if callable(given) else given
+    if not isinstance(hooks, list | tuple) or not all(map(callable, hooks)):
+        raise ConfigurationError(f"hooks must be a list of functions that take a job, not {validation.brief(hooks)}.")
+    for hook in hooks:
+        if inspect.iscoroutinefunction(hook) or inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook):
+            raise ConfigurationError(
+                f"The hook {name_of(hook)!r} must return a context manager. "
+                "Have it yield once, and decorate it with @contextmanager or @asynccontextmanager."
+            )
+    return tuple(hooks)
+
+
+def name_of(hook: AttemptHook) -> str:
+    return getattr(hook, "__qualname__", type(hook).__qualname__)
+
+
+def _require(module: str, message: str) -> None:
+    if not find_spec(module):
+        raise ConfigurationError(message)

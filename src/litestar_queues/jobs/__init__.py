@@ -1,0 +1,1 @@
+"""What a job is: its states, options and records. No I/O."""

@@ -1,0 +1,250 @@
+"""A job as it is stored, and as users read it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+
+import msgspec
+
+from litestar_queues.encoding.codec import encode, masked
+from litestar_queues.errors import ConfigurationError, PayloadError
+from litestar_queues.jobs.options import OCCURRENCE_PREFIX, JobTemplate, RunOptions
+from litestar_queues.validation import to_datetime, to_datetime_or_none
+
+if TYPE_CHECKING:
+    from litestar_queues.tasks.definition import Task
+
+T = TypeVar("T")
+
+
+class JobStatus(StrEnum):
+    """Where a job stands. Each member equals its string."""
+
+    PENDING = "pending"
+    SCHEDULED = "scheduled"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+
+    @property
+    def is_ending(self) -> bool:
+        return self in ENDINGS
+
+
+ENDINGS = (JobStatus.COMPLETED, JobStatus.FAILED, JobStatus.CANCELLED, JobStatus.EXPIRED)
+
+
+class NewJob(NamedTuple):
+    """A job that is ready to be stored."""
+
+    template: JobTemplate
+    payload: str
+    key: str | None = None
+    schedule_name: str | None = None
+    scheduled_for: int | None = None
+
+
+class JobRow(msgspec.Struct, gc=False, array_like=True):
+    """A job's columns, with times in microseconds and JSON as text. A claim reads those up to ``status``."""
+
+    id: int
+    fence: int
+    task_name: str
+    queue: str
+    priority: int
+    payload: str
+    options: str | None
+    created_at: int
+    scheduled_at: int
+    started_at: int | None = None
+    retry_count: int = 0
+    lost_count: int = 0
+    key: str | None = None
+    metadata: str | None = None
+    expires_at: int | None = None
+    schedule_name: str | None = None
+    scheduled_for: int | None = None
+    failures: str | None = None
+    status: str = "running"
+    finished_at: int | None = None
+    result: str | None = None
+    error: str | None = None
+    progress: str | None = None
+    worker_id: str | None = None
+    cancelled_at: int | None = None
+    result_ttl: int | None = None
+    prefetched: bool | None = None
+    unfit_count: int | None = None
+
+    @property
+    def is_occurrence(self) -> bool:
+        return self.key is not None and self.key.startswith(OCCURRENCE_PREFIX)
+
+
+class Failure(msgspec.Struct, frozen=True):
+    """An attempt that failed, or whose worker was lost."""
+
+    attempt: int
+    at: datetime
+    error: str
+    traceback: str | None = None
+
+
+class Progress(msgspec.Struct, frozen=True):
+    """What a task last reported of its progress."""
+
+    done: float
+    total: float | None = None
+    message: str | None = None
+
+
+class QueuedTaskRecord:
+    """A job at the moment when it was read. Arguments and results are typed where this process knows the task."""
+
+    def __init__(self, row: JobRow, now: int, task: "Task[..., Any] | None") -> None:
+        self._row = row
+        self._now = now
+        self._task = task
+        self.id = row.id
+        self.task_name = row.task_name
+        self.queue = row.queue
+        self.priority = row.priority
+        self.key = row.key
+        self.retry_count = row.retry_count
+        self.error = row.error
+        self.schedule_name = row.schedule_name
+
+    def __repr__(self) -> str:
+        return f"<QueuedTaskRecord {self.id} of {self.task_name!r}: {self.status}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, QueuedTaskRecord) and self._row == other._row
+
+    @property
+    def status(self) -> JobStatus:
+        is_due = self._row.status == JobStatus.SCHEDULED and self._row.scheduled_at <= self._now
+        return JobStatus.PENDING if is_due else JobStatus(self._row.status)
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return tuple(self._call[0])
+
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self._call[1]
+
+    @cached_property
+    def result(self) -> Any:
+        if self._row.result is None:
+            return None
+        if self._task:
+            with suppress(PayloadError, ConfigurationError):
+                return self._task.signature.result.decode(self._row.result)
+        return _read(self._row.result, Any, None)
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        return _read(self._row.metadata, dict[str, Any], {})
+
+    @property
+    def max_retries(self) -> int:
+        return RunOptions.stored(self._task and self._task.template.options, self._row.options).retries
+
+    @property
+    def failures(self) -> list[Failure]:
+        """The failed attempts with their tracebacks, oldest first. The latest 50 are kept."""
+        return _read(self._row.failures, list[Failure], [])
+
+    @property
+    def progress(self) -> Progress | None:
+        return _read(self._row.progress, Progress, None)
+
+    @property
+    def created_at(self) -> datetime:
+        return to_datetime(self._row.created_at)
+
+    @property
+    def scheduled_at(self) -> datetime:
+        """When the job, or its next retry, is due."""
+        return to_datetime(self._row.scheduled_at)
+
+    @property
+    def scheduled_for(self) -> datetime | None:
+        """The slot of a schedule that this job stands for, before jitter."""
+        return to_datetime_or_none(self._row.scheduled_for)
+
+    @property
+    def started_at(self) -> datetime | None:
+        """When the latest attempt began."""
+        return to_datetime_or_none(self._row.started_at)
+
+    @property
+    def finished_at(self) -> datetime | None:
+        return to_datetime_or_none(self._row.finished_at)
+
+    @property
+    def expires_at(self) -> datetime | None:
+        return to_datetime_or_none(self._row.expires_at)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return plain JSON values for showing, with ``arguments`` by name and secret-looking values masked."""
+        shown = {name: getattr(self, name) for name in _SHOWN}
+        shown["arguments"] = self._arguments_by_name()
+        plain: dict[str, Any] = masked(msgspec.json.decode(encode(shown)))
+        return plain
+
+    @cached_property
+    def _call(self) -> tuple[list[Any], dict[str, Any]]:
+        if self._task:
+            with suppress(PayloadError, ConfigurationError, msgspec.DecodeError):
+                return self._task.signature.decode(self._row.payload)
+        return self._plain_call()
+
+    def _plain_call(self) -> tuple[list[Any], dict[str, Any]]:
+        return _read(self._row.payload, tuple[list[Any], dict[str, Any]], ([], {}))
+
+    def _arguments_by_name(self) -> dict[str, Any]:
+        args, kwargs = self._plain_call()
+        if self._task:
+            with suppress(TypeError, ConfigurationError):
+                return self._task.signature.by_name(args, kwargs)
+        # Without a signature there are no names, so any text could be a secret.
+        return {f"#{place}": "***" if isinstance(each, str) else each for place, each in enumerate(args, 1)} | kwargs
+
+
+def _read(stored: str | None, kind: Any, otherwise: T) -> T:
+    """Decode a column. One that was spoilt by hand must not break the listing that holds it."""
+    try:
+        return cast("T", msgspec.json.decode(stored, type=kind)) if stored else otherwise
+    except msgspec.DecodeError:
+        return otherwise
+
+
+_SHOWN = (
+    *("id", "task_name", "status", "queue", "priority", "key", "schedule_name", "retry_count", "max_retries"),
+    *("created_at", "scheduled_at", "scheduled_for", "started_at", "finished_at", "expires_at"),
+    *("result", "error", "failures", "progress", "metadata"),
+)
+
+
+@dataclass(frozen=True)
+class JobPage:
+    """One page of jobs, newest first. For the next, pass ``before=page.next_before``, which is ``None`` at the end."""
+
+    items: Sequence[QueuedTaskRecord]
+    next_before: int | None
+
+    def __iter__(self) -> Iterator[QueuedTaskRecord]:
+        return iter(self.items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> QueuedTaskRecord:
+        return self.items[index]

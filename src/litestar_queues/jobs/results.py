@@ -1,0 +1,122 @@
+"""The handle that an enqueue returns."""
+
+import asyncio
+from collections import UserList
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, Protocol, Self, TypeVar, cast
+
+from litestar_queues import validation
+from litestar_queues.blocking import Blocking
+from litestar_queues.errors import QueueError
+from litestar_queues.jobs.options import JobTemplate
+from litestar_queues.jobs.records import JobRow, JobStatus, QueuedTaskRecord
+from litestar_queues.validation import Duration
+
+R = TypeVar("R")
+
+
+class JobSource(Protocol):
+    """What a handle needs of the service."""
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop: ...
+
+    def record_of(self, row: JobRow, now: int) -> QueuedTaskRecord: ...
+
+    async def get_job(self, job_id: int) -> QueuedTaskRecord | None: ...
+
+    async def wait_for_job(self, job_id: int) -> QueuedTaskRecord | None: ...
+
+
+class TaskResult(Generic[R]):
+    """A stored job. It shows what was last read; ``refresh`` and ``wait`` read again."""
+
+    __slots__ = ("_known", "_now", "_payload", "_source", "id")
+
+    def __init__(
+        self, source: JobSource, job_id: int, known: QueuedTaskRecord | JobTemplate, payload: str = "", now: int = 0
+    ) -> None:
+        self._source = source
+        self.id = job_id
+        # A new job's record is made on demand, from its template, payload and time: most callers never look.
+        self._known = known
+        self._payload = payload
+        self._now = now
+
+    def __repr__(self) -> str:
+        return f"<TaskResult {self.id} of {self.record.task_name!r}: {self.status}>"
+
+    @property
+    def record(self) -> QueuedTaskRecord:
+        if isinstance(self._known, JobTemplate):
+            template, payload, now = self._known, self._payload, self._now
+            due = now + template.delay if template.run_at is None else template.run_at
+            row = JobRow(
+                *(self.id, 0, template.task_name, template.queue, template.priority, payload, template.options),
+                created_at=now,
+                scheduled_at=due,
+                metadata=template.metadata,
+                expires_at=None if template.expires is None else due + template.expires,
+                status="scheduled" if due > now else "pending",
+                result_ttl=template.result_ttl,
+            )
+            self._known = self._source.record_of(row, now)
+        return self._known
+
+    @property
+    def status(self) -> JobStatus:
+        return self.record.status
+
+    @property
+    def result(self) -> R | None:
+        return cast("R | None", self.record.result)
+
+    @property
+    def error(self) -> str | None:
+        return self.record.error
+
+    @property
+    def sync(self) -> Blocking:
+        """``refresh`` and ``wait`` for blocking code."""
+        return Blocking(self, lambda: self._source.loop)
+
+    async def refresh(self) -> Self:
+        """Read the job again."""
+        return self._update(await self._source.get_job(self.id))
+
+    async def wait(self, timeout: Duration | None = None) -> Self:
+        """Wait for any ending, a failure included. Raises ``TimeoutError`` after ``timeout``; the job goes on."""
+        limit = None if timeout is None else validation.seconds(timeout, "timeout")
+        try:
+            async with asyncio.timeout(limit):
+                return self._update(await self._source.wait_for_job(self.id))
+        except TimeoutError:
+            if (await self.refresh()).status.is_ending:
+                return self
+            raise TimeoutError(f"Job {self.id} is still {self.status} after {limit:g} seconds.") from None
+
+    def _update(self, record: QueuedTaskRecord | None) -> Self:
+        if record is None:
+            raise QueueError(
+                f"Job {self.id} is not in the store: its transaction has not been committed, or its record was removed."
+            )
+        self._known = record
+        return self
+
+
+class TaskResults(UserList[TaskResult[Any]]):
+    """The handles of a bulk enqueue, as a list. They are made on first use, since most callers never look."""
+
+    _make: Callable[[], Iterable[TaskResult[Any]]]
+
+    @classmethod
+    def deferred(cls, make: Callable[[], Iterable[TaskResult[Any]]]) -> Self:
+        handles = cls.__new__(cls)
+        handles._make = make
+        return handles
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "data":
+            raise AttributeError(name)
+        self.data = list(self._make())
+        return self.data

@@ -1,0 +1,1 @@
+"""Which jobs a worker gets, and whether they may start."""

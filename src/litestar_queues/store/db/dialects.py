@@ -1,0 +1,136 @@
+"""How PostgreSQL and SQLite each read a batch, tell the time and wake a worker."""
+
+import time
+from typing import Any
+
+import msgspec
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    FromClause,
+    Select,
+    Table,
+    any_,
+    cast,
+    func,
+    literal_column,
+    null,
+    select,
+)
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
+
+from litestar_queues.store.db.statements import NAMESPACE, ColumnType, Dialect, constant, param
+from litestar_queues.validation import SECOND
+
+WAKE_CHANNEL = "litestar_queues"
+_encode = msgspec.json.Encoder().encode
+
+
+def _as_micros(moment: Any) -> ColumnElement[int]:
+    # As a subquery, it is worked out once and not for each row.
+    micros = cast(func.extract("epoch", moment) * constant(SECOND), BigInteger)
+    return select(micros + param("clock")).scalar_subquery()
+
+
+class PostgresDialect(Dialect):
+    core = PGDialect_asyncpg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
+    now = _as_micros(func.statement_timestamp())
+    up_since = _as_micros(func.pg_postmaster_start_time())
+    database_name = select(func.current_database())
+    wake = select(func.pg_notify(constant(WAKE_CHANNEL), NAMESPACE).is_(None)).scalar_subquery()
+
+    def schema_of(self, table: Table) -> Select[Any]:
+        address = func.pg_identify_object_as_address(
+            func.to_regclass(constant("pg_class")), func.to_regclass(constant(table.name)), constant(0)
+        )
+        return select(literal_column("object_names[1]")).select_from(address)
+
+    def insert(self, table: Table) -> Any:
+        return postgresql.insert(table)
+
+    def rows(self, **columns: ColumnType) -> FromClause:
+        arrays = [param(f"rows_{place}", postgresql.ARRAY(kind)) for place, kind in enumerate(columns.values())]
+        return func.unnest(*arrays).table_valued(*columns).render_derived("given")
+
+    def values(self, name: str, kind: ColumnType) -> Select[Any]:
+        return select(func.unnest(param(name, postgresql.ARRAY(kind))).label("value"))
+
+    def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:
+        return column == any_(func.array(choices.scalar_subquery()))
+
+    def looked_up(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
+        # A plain equality lets a plan that was made while the table was tiny walk all of it, once per row.
+        return column == any_(postgresql.array([value]))
+
+    def pinned(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
+        # Given an equality, the planner drops the column from the order, and may then walk all of some other index.
+        return column.between(value, value)
+
+    def comma_separated(self, text: ColumnElement[str]) -> ColumnElement[str]:
+        return func.string_agg(text, constant(","))
+
+    def returning_ids(self, insert: Any) -> Any:
+        new = insert.returning(insert.table.c.id).cte("new")
+        return select(func.array_agg(new.c.id), self.now, self.wake)
+
+    def lock(self, name: ColumnElement[str]) -> ColumnElement[Any]:
+        return func.pg_advisory_xact_lock(func.hashtext(constant(WAKE_CHANNEL)), func.hashtext(name))
+
+    def bind(self, params: dict[str, Any], clock_offset: int) -> None:
+        params["clock"] = clock_offset
+        if "rows" in params:
+            for place, column in enumerate(zip(*params.pop("rows"), strict=True)):
+                params[f"rows_{place}"] = list(column)
+
+
+class SqliteDialect(Dialect):
+    """Batches travel as JSON: one step of one statement, however many rows, with the GIL released."""
+
+    core = sqlite.dialect(paramstyle="qmark")
+    # All users of a file share one machine, and SQLite's own clock stops at milliseconds.
+    now = param("clock")
+    up_since = constant(0)
+    database_name = select(func.pragma_database_list().table_valued("file").c.file)
+    wake = null()
+
+    def schema_of(self, table: Table) -> Select[Any]:
+        return select(null())
+
+    def insert(self, table: Table) -> Any:
+        return sqlite.insert(table)
+
+    def rows(self, **columns: ColumnType) -> FromClause:
+        row = func.json_each(param("rows")).table_valued("value").c.value
+        fields = (func.json_extract(row, constant(f"$[{place}]")).label(name) for place, name in enumerate(columns))
+        return select(*fields).subquery("given")
+
+    def values(self, name: str, kind: ColumnType) -> Select[Any]:
+        return select(func.json_each(param(name)).table_valued("value").c.value)
+
+    def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:
+        return column.in_(choices)
+
+    def looked_up(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
+        return column == value
+
+    pinned = looked_up
+
+    def comma_separated(self, text: ColumnElement[str]) -> ColumnElement[str]:
+        return func.group_concat(text)
+
+    def returning_ids(self, insert: Any) -> Any:
+        return insert  # RETURNING costs more than reading the ids afterwards.
+
+    def lock(self, name: ColumnElement[str]) -> ColumnElement[Any]:
+        return null()  # A transaction already has the whole file to itself.
+
+    def bind(self, params: dict[str, Any], clock_offset: int) -> None:
+        params["clock"] = time.time_ns() // 1000 + clock_offset
+        for name, value in params.items():
+            if type(value) is list:
+                params[name] = _encode(value).decode()
+
+
+POSTGRES = PostgresDialect()
+SQLITE = SqliteDialect()

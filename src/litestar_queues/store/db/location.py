@@ -1,0 +1,90 @@
+"""From ``queue_backend``, in any of its forms, to a database."""
+
+import os
+from pathlib import Path
+
+from sqlalchemy import URL
+from sqlalchemy.ext.asyncio import AsyncEngine
+
+from litestar_queues.config.queue import QueueBackend
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.store.db.database import Database, Scope
+from litestar_queues.store.db.postgres.sources import Source
+from litestar_queues.store.db.sqlite.database import SqliteDatabase
+from litestar_queues.store.db.urls import parse_url
+
+URL_VARIABLE = "LITESTAR_QUEUES_DATABASE_URL"
+_DEFAULT_FILE = "litestar-queues.db"
+_PLATFORMS_WITHOUT_A_LASTING_DISK = {
+    "K_SERVICE": "Cloud Run",
+    "CLOUD_RUN_JOB": "Cloud Run",
+    "CLOUD_RUN_WORKER_POOL": "Cloud Run",
+    "KUBERNETES_SERVICE_HOST": "Kubernetes",
+    "ECS_CONTAINER_METADATA_URI": "ECS",
+    "ECS_CONTAINER_METADATA_URI_V4": "ECS",
+    "AWS_LAMBDA_FUNCTION_NAME": "Lambda",
+    "DYNO": "Heroku",
+}
+_PATIENCE = 15.0
+# In the app's own file, the likeliest holder of the lock is the caller, who should hear of it soon.
+_PATIENCE_WHEN_SHARED = 4.0
+
+
+def open_database(backend: QueueBackend, scope: Scope) -> Database:
+    """Return the database that ``backend`` names. Nothing connects until it is used."""
+    if backend is None:
+        backend = os.environ.get(URL_VARIABLE, "").strip() or _default_file()
+    if isinstance(backend, URL):
+        backend = backend.render_as_string(hide_password=False)
+    if isinstance(backend, str):
+        target = parse_url(backend)
+        if isinstance(target, Source):
+            return _postgres(target, scope)
+        return _sqlite(target, scope, _PATIENCE)
+    if isinstance(backend, Path):
+        return _sqlite(backend, scope, _PATIENCE)
+    engine = getattr(backend, "get_engine", lambda: backend)()
+    if not isinstance(engine, AsyncEngine):
+        raise ConfigurationError(
+            "queue_backend must be 'memory', a database URL, an AsyncEngine or a SQLAlchemyAsyncConfig, "
+            f"not a {type(backend).__name__}."
+        )
+    return _borrow(engine, scope)
+
+
+def _default_file() -> Path:
+    for variable, platform in _PLATFORMS_WITHOUT_A_LASTING_DISK.items():
+        if os.environ.get(variable):
+            raise ConfigurationError(
+                f"On {platform} (${variable} is set) the default SQLite file would vanish with the instance, and its "
+                f"jobs with it. Set ${URL_VARIABLE} or queue_backend= to PostgreSQL, or to a file on a lasting volume."
+            )
+    here = Path.cwd()
+    return next((each for each in (here, *here.parents) if (each / "pyproject.toml").is_file()), here) / _DEFAULT_FILE
+
+
+def _sqlite(path: Path | None, scope: Scope, patience: float) -> Database:
+    if path is None:
+        return SqliteDatabase("SQLite in memory", scope, None, patience)
+    path = path.expanduser().resolve()
+    return SqliteDatabase(f"SQLite at {path}", scope, path, patience)
+
+
+def _postgres(source: Source, scope: Scope) -> Database:
+    # Spares SQLite's users the import of asyncpg.
+    from litestar_queues.store.db.postgres.connector import Connector
+    from litestar_queues.store.db.postgres.database import PostgresDatabase
+
+    return PostgresDatabase(scope, Connector(source))
+
+
+def _borrow(engine: AsyncEngine, scope: Scope) -> Database:
+    """Reach the engine's database as the engine does, but on connections outside its pool."""
+    if engine.dialect.name == "postgresql":
+        from litestar_queues.store.db.postgres.engines import source_of
+
+        return _postgres(source_of(engine), scope)
+    target = parse_url(engine.url.render_as_string(hide_password=False))
+    if isinstance(target, Source):
+        return _postgres(target, scope)
+    return _sqlite(target, scope, _PATIENCE_WHEN_SHARED)

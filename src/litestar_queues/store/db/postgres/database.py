@@ -1,0 +1,365 @@
+"""Operations on PostgreSQL, over asyncpg connections that the app's own pool cannot starve."""
+
+import asyncio
+import hashlib
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any, Self, TypeVar, cast
+from weakref import WeakSet
+
+import asyncpg
+from sqlalchemy import Connection as CoreConnection
+from sqlalchemy import NullPool, func, select
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from litestar_queues.blocking import on_loop
+from litestar_queues.errors import StoreError
+from litestar_queues.store.db.database import Access, Connection, Database, Rows, Scope, Work
+from litestar_queues.store.db.dialects import POSTGRES, WAKE_CHANNEL
+from litestar_queues.store.db.postgres.connector import Connector
+from litestar_queues.store.db.postgres.errors import FAILURES, connection_failure, spares_connection, work_failure
+from litestar_queues.store.db.postgres.timeouts import Patience
+from litestar_queues.store.db.statements import Compiled
+
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+_POOL_SIZE = 4
+_CONNECT_TIMEOUT = 10.0
+_STATEMENT_TIMEOUT = 10.0
+_REPORT_TIMEOUT = 60.0
+# A server that waits for a lock does not notice a hang-up. Unless it gives up too, each retry takes one more session.
+_LOCK_WAIT_PAST_TIMEOUT = 5.0
+_RENEWAL_LOCK_TIMEOUT = 0.9
+# Large writes get longer, at a pace that any working database beats.
+_SLOWEST_ROWS_PER_SECOND = 2000
+# Firewalls and Cloud Run drop idle connections without a word.
+_LONGEST_IDLE = 60.0
+_LISTENER_CHECK_INTERVAL = 60.0
+_DEADLOCK_TRIES = 5
+
+# A process that freezes in mid-transaction must not keep its locks. READ COMMITTED overrides a server's default.
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '10s'"
+_BEGINNINGS = {Access.TRANSACTION: _BEGIN, Access.IMPATIENT: f"{_BEGIN}; SET LOCAL lock_timeout = '100ms'"}
+# A queue's table changes faster than its statistics. Each statement has an index made for it, so leave no other choice.
+_GENERAL_SETTINGS = (
+    "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off; "
+    "SET enable_sort = off; SET enable_hashjoin = off; SET enable_mergejoin = off; SET jit = off; "
+    "SET default_transaction_isolation = 'read committed'"
+)
+_REPORT_SETTINGS = "SET plan_cache_mode = force_custom_plan; SET jit = off"
+# The server ends the session of a machine that has vanished within ten seconds, and never ends it for being idle.
+_LIFE_LOCK_SETTINGS = (
+    "SELECT set_config(name, wanted, false) FROM pg_settings JOIN (VALUES ('tcp_keepalives_idle', '4'), "
+    "('tcp_keepalives_interval', '2'), ('tcp_keepalives_count', '3'), ('tcp_user_timeout', '10000'), "
+    "('idle_session_timeout', '0')) AS ours (name, wanted) USING (name)"
+)
+_HELD_LIFE_LOCKS = (
+    "SELECT classid::bigint << 32 | objid::bigint FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 "
+    "AND granted AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+)
+
+# A migration on an app's loop waits here: waiting for Alembic's turn would block the loop that the other one needs.
+_migrating_on_a_loop = threading.Lock()
+
+
+class _PostgresConnection(Connection):
+    dialect = POSTGRES
+
+    def __init__(self, scope: Scope, raw: Any, timeout: float) -> None:
+        super().__init__(scope)
+        self.raw = raw
+        self.idle_since = 0.0
+        self.life_locks: set[str] = set()
+        self.transaction_settings = ""
+        self._timeout = timeout
+        self._args: Sequence[object] = ()
+        self._patience = Patience(self._time_allowed, self._hang_up)
+        self._has_timed_out = False
+
+    def execute(self, compiled: Compiled, params: dict[str, Any]) -> Coroutine[Any, Any, Rows]:
+        args = tuple(map(params.__getitem__, compiled.names))
+        return self.answer(self.raw.fetch(compiled.sql, *args), args)
+
+    async def has_table(self, name: str) -> bool:
+        return bool(await self.answer(self.raw.fetchval("SELECT to_regclass($1) IS NOT NULL", name)))
+
+    async def answer(self, request: Awaitable[T], args: Sequence[object] = ()) -> T:
+        """Await a request. A server that stays silent is hung up on: asking it to cancel would hang too."""
+        self._args = args
+        self._patience.start()
+        try:
+            return await request
+        except FAILURES:
+            if self._has_timed_out:
+                raise TimeoutError(f"no answer within {self._time_allowed():.0f} seconds") from None
+            raise
+        finally:
+            self._args = ()
+            self._patience.stop()
+
+    async def recover(self, error: BaseException) -> None:
+        """After an operation has raised, roll back. A connection that is not fit to serve again is closed."""
+        is_fit = False
+        try:
+            with suppress(*FAILURES):
+                if spares_connection(error) and not self.raw.is_closed():
+                    # A statement that the driver gave up half-way stays open on the server until the next one.
+                    await self.answer(self.raw.execute("ROLLBACK" if self.raw.is_in_transaction() else "SELECT"))
+                    is_fit = True
+        finally:
+            if not is_fit:
+                self.raw.terminate()
+
+    async def hold_life_lock(self, name: str) -> bool:
+        if name not in self.life_locks:
+            # Shared, so that a former session of ours which the server has yet to end is not in the way.
+            take = f"SELECT pg_advisory_lock_shared({_life_lock_key(name)})"
+            await self.answer(self.raw.execute(f"{_LIFE_LOCK_SETTINGS}; {take}"))
+            self.life_locks.add(name)
+        return True
+
+    async def release_life_lock(self, name: str) -> None:
+        if name in self.life_locks:
+            await self.answer(self.raw.execute(f"SELECT pg_advisory_unlock_shared({_life_lock_key(name)})"))
+            self.life_locks.remove(name)
+
+    async def held_life_locks(self, names: Collection[str]) -> set[str]:
+        keys = {key for (key,) in await self.answer(self.raw.fetch(_HELD_LIFE_LOCKS))}
+        return {name for name in names if _life_lock_key(name) in keys}
+
+    def _time_allowed(self) -> float:
+        rows = max((len(each) for each in self._args if type(each) is list), default=0)
+        return self._timeout + rows / _SLOWEST_ROWS_PER_SECOND
+
+    def _hang_up(self) -> None:
+        self._has_timed_out = True
+        self.raw.terminate()
+
+
+def _life_lock_key(name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(f"{WAKE_CHANNEL}:{name}".encode(), digest_size=8).digest()) >> 1
+
+
+async def _learn_array_types(raw: Any) -> None:
+    """asyncpg turns JIT off and on again to look a type up. In a transaction, both happen in one server session."""
+    kinds = ("bigint", "integer", "smallint", "boolean", "float8", "varchar", "bytea")
+    await raw.execute("BEGIN")
+    await raw.fetch("SELECT " + ", ".join(f"NULL::{kind}[]" for kind in kinds))
+    await raw.execute("ROLLBACK")
+
+
+class _Pool:
+    def __init__(self, size: int, settings: str, timeout: float, lock_timeout: float | None = None) -> None:
+        self.settings = f"{settings}; SET lock_timeout = '{lock_timeout or timeout + _LOCK_WAIT_PAST_TIMEOUT}s'"
+        self.timeout = timeout
+        self.slots = asyncio.Semaphore(size)
+        self.idle: list[_PostgresConnection] = []
+        self.timed_out_at = 0.0
+
+    def take(self) -> _PostgresConnection | None:
+        while self.idle:
+            connection = self.idle.pop()
+            is_wanted = connection.life_locks or time.monotonic() - connection.idle_since < _LONGEST_IDLE
+            if is_wanted and not connection.raw.is_closed():
+                return connection
+            connection.raw.terminate()
+        return None
+
+    def clear(self) -> None:
+        while self.idle:
+            self.idle.pop().raw.terminate()
+
+
+class PostgresDatabase(Database):
+    def __init__(self, scope: Scope, connector: Connector, *, is_twin: bool = False) -> None:
+        super().__init__(connector.source.label, scope)
+        self._connector = connector
+        self._source = connector.source
+        size, lock_timeout = (1, _RENEWAL_LOCK_TIMEOUT) if is_twin else (_POOL_SIZE, None)
+        self._general = _Pool(size, _GENERAL_SETTINGS, _STATEMENT_TIMEOUT, lock_timeout)
+        self._reports = _Pool(_POOL_SIZE, _REPORT_SETTINGS, _REPORT_TIMEOUT)
+        self._twins: WeakSet[PostgresDatabase] = WeakSet()
+        self._listening: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def twin(self) -> Self:
+        self._twins.add(twin := type(self)(self.scope, self._connector, is_twin=True))
+        return twin
+
+    def disown(self) -> None:
+        super().disown()
+        self._connector.disown()
+
+    def expect_more(self) -> None:
+        """Notifications are pushed, so there is no pace to change."""
+
+    async def hold_life_lock(self, name: str) -> bool:
+        """Hold a session's advisory lock on a twin's one connection. Behind a pooler no session is ours to hold it."""
+
+        async def hold(db: Connection) -> bool:
+            return not self._connector.is_behind_pooler and await cast("_PostgresConnection", db).hold_life_lock(name)
+
+        return await self.read(hold)
+
+    async def release_life_lock(self, name: str) -> None:
+        if self._connector.is_behind_pooler is False:
+            await self.read(lambda db: cast("_PostgresConnection", db).release_life_lock(name))
+
+    async def held_life_locks(self, names: Collection[str]) -> set[str]:
+        """Return those of the names that a live session holds."""
+        return await self.read(lambda db: cast("_PostgresConnection", db).held_life_locks(names))
+
+    async def run(self, work: Work[T], access: Access) -> T:
+        own_loop = self.loop
+        if asyncio.get_running_loop() is not (loop := self._connector.only_loop or own_loop):
+            return await on_loop(loop, self.run(work, access))
+        pool = self._reports if access is Access.REPORT else self._general
+        tries_left, asked_at = _DEADLOCK_TRIES, time.monotonic()
+        while True:
+            try:
+                async with pool.slots:
+                    # Or each call in line would wait out the timeouts of all those before it.
+                    if pool.timed_out_at - asked_at > pool.timeout:
+                        raise connection_failure(self.label, TimeoutError())
+                    return await self._run_once(pool, work, _BEGINNINGS.get(access))
+            except (StoreError, *FAILURES) as error:
+                if (self._connector.only_loop or loop) is not loop:  # Connecting has just failed for want of it.
+                    return await self.run(work, access)
+                if isinstance(error, StoreError):
+                    raise
+                if isinstance(error, asyncpg.TransactionRollbackError) and (tries_left := tries_left - 1):
+                    continue
+                if not spares_connection(error):
+                    pool.clear()  # Whatever broke this connection has probably broken the others.
+                if isinstance(error, TimeoutError):
+                    pool.timed_out_at = time.monotonic()
+                raise work_failure(self.label, error) from None
+
+    async def _run_once(self, pool: _Pool, work: Work[T], begin: str | None) -> T:
+        connection = pool.take() or await self._open(pool)
+        raw = connection.raw
+        if connection.transaction_settings:
+            begin = f"{begin or _BEGIN}; {connection.transaction_settings}"
+        try:
+            if begin:
+                await connection.answer(raw.execute(begin))
+            result = await work(connection)
+            if begin:
+                await connection.answer(raw.execute("COMMIT"))
+        except BaseException as error:
+            await connection.recover(error)
+            raise
+        finally:
+            connection.idle_since = time.monotonic()
+            pool.idle.append(connection)
+            if self._closed:
+                pool.clear()
+        return result
+
+    async def _open(self, pool: _Pool) -> _PostgresConnection:
+        connection = _PostgresConnection(self.scope, await self._connector.open(_CONNECT_TIMEOUT), pool.timeout)
+        raw = connection.raw
+        try:
+            if self._connector.is_behind_pooler:
+                await connection.answer(_learn_array_types(raw))
+                if self._source.settings:
+                    connection.transaction_settings = self._connector.apply_settings(local=True)
+            else:
+                await connection.answer(raw.execute(f"{self._connector.apply_settings(local=False)}; {pool.settings}"))
+        except BaseException:
+            raw.terminate()
+            raise
+        return connection
+
+    def listen(self, listener: Callable[[], None]) -> None:
+        super().listen(listener)
+        self._listening = self._listening or self.loop.create_task(self._keep_listening())
+
+    async def _keep_listening(self) -> None:
+        # Through a pooler, LISTEN would stay on a connection that others get next, and we would hear nothing.
+        while not self._connector.is_behind_pooler:
+            try:
+                await self._listen_until_cut()
+            except (StoreError, *FAILURES) as error:
+                logger.debug("Not listening for wake-ups; polling carries on: %s", error)
+            await asyncio.sleep(1)
+
+    async def _listen_until_cut(self) -> None:
+        cut = asyncio.Event()
+        raw = await self._connector.open(_CONNECT_TIMEOUT)
+        connection = _PostgresConnection(self.scope, raw, _STATEMENT_TIMEOUT)
+        try:
+            if self._connector.is_behind_pooler:
+                return
+            raw.add_termination_listener(lambda _: cut.set())
+            await connection.answer(raw.add_listener(WAKE_CHANNEL, self._on_notification))
+            self.wake()
+            while not cut.is_set():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_LISTENER_CHECK_INTERVAL):
+                        await cut.wait()
+                await connection.answer(raw.execute("SELECT"))
+        finally:
+            raw.terminate()
+
+    def _on_notification(self, raw: object, pid: int, channel: str, namespace: str) -> None:
+        if namespace == self.scope.namespace:
+            self.wake()
+
+    async def migrate(self, upgrade: Callable[[CoreConnection], None]) -> None:
+        try:
+            if self._source.app_loop is None:
+                await asyncio.to_thread(lambda: asyncio.run(self._migrate(upgrade)))
+            else:
+                await on_loop(self._source.app_loop, self._migrate_in_turn(upgrade))
+        except (DBAPIError, *FAILURES) as error:
+            cause = error.orig.__cause__ or error.orig if isinstance(error, DBAPIError) and error.orig else error
+            raise work_failure(self.label, cause) from None
+
+    async def _migrate_in_turn(self, upgrade: Callable[[CoreConnection], None]) -> None:
+        while not _migrating_on_a_loop.acquire(blocking=False):
+            await asyncio.sleep(0.01)
+        try:
+            await self._migrate(upgrade)
+        finally:
+            _migrating_on_a_loop.release()
+
+    async def _migrate(self, upgrade: Callable[[CoreConnection], None]) -> None:
+        # Statements have no names, so that none outlives the transaction on a pooler's connection.
+        connect_args = {
+            "async_creator_fn": lambda: self._connector.open(_CONNECT_TIMEOUT),
+            "prepared_statement_name_func": lambda: "",
+            "prepared_statement_cache_size": 0,
+        }
+        engine = create_async_engine(
+            "postgresql+asyncpg://", connect_args=connect_args, poolclass=NullPool, isolation_level="READ COMMITTED"
+        )
+        async with engine.begin() as connection:
+            await connection.exec_driver_sql(self._connector.apply_settings(local=True))
+            await connection.execute(select(func.pg_advisory_xact_lock(func.hashtext(WAKE_CHANNEL))))
+            await connection.run_sync(upgrade)
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._listening:
+            self._listening.cancel()
+            await asyncio.wait([self._listening])
+        if (loop := self._connector.only_loop) is None:
+            self._close_connections()
+        elif loop is asyncio.get_running_loop():
+            for database in (self, *self._twins):  # This loop may be gone by the time a twin is closed.
+                database._close_connections()
+        else:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._close_connections)
+
+    def _close_connections(self) -> None:
+        self._closed = True
+        self._general.clear()
+        self._reports.clear()

@@ -1,0 +1,48 @@
+"""Keeping the queue's tables from the roles that an HTTP data API gives to the public.
+
+Supabase's default privileges grant each new table to those roles. Whoever has the public key could then read
+arguments and insert jobs.
+"""
+
+import logging
+
+from sqlalchemy import Connection as CoreConnection
+from sqlalchemy import text
+
+from litestar_queues.store.db.tables import PREFIX, meta
+
+logger = logging.getLogger(__name__)
+
+# As Supabase, Neon's Data API and PostgREST's tutorial name them.
+_API_ROLES = ["anon", "anonymous", "authenticated", "web_anon"]
+
+# By prefix, so that Alembic's version table and whatever a later migration adds are covered. An owner needs its rights.
+_select_exposed = text("""
+    SELECT relation.oid::regclass::text AS name, api.rolname AS role, pg_has_role(relowner, 'USAGE') AS may_revoke
+    FROM pg_class AS relation, pg_roles AS api
+    WHERE relnamespace = (SELECT relnamespace FROM pg_class WHERE oid = to_regclass(:meta))
+      AND starts_with(relname, :prefix) AND api.rolname = ANY(:roles) AND api.oid <> relowner
+      AND CASE
+        WHEN relkind = 'S' THEN has_sequence_privilege(api.oid, relation.oid, 'USAGE, SELECT, UPDATE')
+        WHEN relkind IN ('r', 'p', 'v', 'm') THEN
+          has_any_column_privilege(api.oid, relation.oid, 'SELECT, INSERT, UPDATE, REFERENCES')
+          OR has_table_privilege(api.oid, relation.oid, 'DELETE, TRUNCATE, TRIGGER')
+      END
+    ORDER BY name, role
+""").bindparams(meta=meta.name, prefix=PREFIX, roles=_API_ROLES)
+
+
+def revoke_from_api_roles(connection: CoreConnection) -> None:
+    """Take away what those roles hold directly or through PUBLIC. Other roles keep theirs: an app may use one."""
+    if connection.dialect.name != "postgresql":
+        return
+    if revocable := [each for each in connection.execute(_select_exposed) if each.may_revoke]:
+        names, roles = {each.name for each in revocable}, {each.role for each in revocable}
+        connection.exec_driver_sql(f"REVOKE ALL ON {', '.join(names)} FROM PUBLIC, {', '.join(roles)} CASCADE")
+    if left := connection.execute(_select_exposed).all():
+        logger.error(
+            "The roles %s can still use %s, so a data API may offer them to the public. The rights come through "
+            "another role, or the migrating role does not own these. Revoke them as the owner or the grantor.",
+            ", ".join(sorted({each.role for each in left})),
+            ", ".join(sorted({each.name for each in left})),
+        )

@@ -1,0 +1,254 @@
+"""Operations on SQLite. Each runs whole on the connection's own thread: one hop, however many statements."""
+
+import asyncio
+import math
+import random
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from sqlalchemy import Connection as CoreConnection
+from sqlalchemy import StaticPool, create_engine, event
+from sqlalchemy.exc import DBAPIError
+
+from litestar_queues.errors import StoreBusyError, StoreError, StoreRefusedError
+from litestar_queues.store.db.database import Access, Connection, Database, Rows, Scope, Work, run_to_end
+from litestar_queues.store.db.dialects import SQLITE
+from litestar_queues.store.db.sqlite.files import SqliteFiles
+from litestar_queues.store.db.sqlite.life_locks import LifeLocks
+from litestar_queues.store.db.sqlite.links import Link, open_link
+from litestar_queues.store.db.statements import Compiled
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+T = TypeVar("T")
+
+_OLDEST_SQLITE = (3, 35)
+_READS = (Access.READ, Access.REPORT)
+# Other processes' commits are looked for at a pace that slackens with the time since a job last arrived.
+_QUICKEST_WATCH, _SLOWEST_WATCH, _WATCH_PER_IDLE_SECOND = 0.0002, 0.025, 0.02
+_REFUSALS = (sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_FULL, sqlite3.SQLITE_MISMATCH)
+# SQLite keeps one record of each file's locks for the whole process. A forked child's copy claims locks that it lacks.
+_open_in_parent: set[Path] = set()
+
+
+class _SqliteConnection(Connection):
+    dialect = SQLITE
+
+    def __init__(self, scope: Scope, link: Link) -> None:
+        super().__init__(scope)
+        self.link = link
+        self.raw = link.raw
+
+    async def execute(self, compiled: Compiled, params: dict[str, Any]) -> Rows:
+        return self.raw.execute(compiled.sql, [params[name] for name in compiled.names]).fetchall()
+
+    async def has_table(self, name: str) -> bool:
+        return bool(self.raw.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchall())
+
+
+class _ConnectionThread:
+    """Owns one connection and runs calls on it in turn. Between calls it can watch for others' commits."""
+
+    def __init__(self, connect: Callable[[], _SqliteConnection]) -> None:
+        self.on_change: Callable[[], None] | None = None
+        self.last_arrival = -math.inf
+        self._connect = connect
+        self._connection: _SqliteConnection | None = None
+        self._data_version = None
+        self._calls: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="litestar-queues-sqlite", daemon=True)
+        self._thread.start()
+
+    @property
+    def connection(self) -> _SqliteConnection:
+        self._connection = self._connection or self._connect()
+        return self._connection
+
+    def submit(self, call: Callable[[], T]) -> "asyncio.Future[T]":
+        answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._calls.put((call, answer))
+        return answer
+
+    async def close(self) -> None:
+        closed = self.submit(lambda: self._connection.link.close() if self._connection else None)
+        self._calls.put(None)
+        await closed
+
+    def _serve(self) -> None:
+        while True:
+            pace = min(
+                _SLOWEST_WATCH, max(_QUICKEST_WATCH, (time.monotonic() - self.last_arrival) * _WATCH_PER_IDLE_SECOND)
+            )
+            try:
+                request = self._calls.get(timeout=pace if self.on_change else None)
+            except Empty:
+                self._watch()
+                continue
+            if request is None:
+                return
+            self._answer(*request)
+
+    def _answer(self, call: Callable[[], Any], answer: "asyncio.Future[Any]") -> None:
+        if answer.cancelled():
+            return
+        try:
+            settle, value = answer.set_result, call()
+        except Exception as error:
+            settle, value = answer.set_exception, error
+        with suppress(RuntimeError):  # The caller's loop has closed.
+            answer.get_loop().call_soon_threadsafe(lambda: answer.cancelled() or settle(value))
+
+    def _watch(self) -> None:
+        with suppress(sqlite3.Error, OSError, StoreError):
+            version = self.connection.raw.execute("PRAGMA data_version").fetchone()
+            if version != self._data_version and self.on_change:
+                self._data_version = version
+                self.on_change()
+
+
+class SqliteDatabase(Database):
+    """A SQLite file, or with no ``path`` a database in memory. ``patience`` is the longest wait for the write lock."""
+
+    def __init__(self, label: str, scope: Scope, path: Path | None, patience: float) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise StoreError(f"This Python has SQLite {sqlite3.sqlite_version}. Use 3.35 or later, or PostgreSQL.")
+        if path in _open_in_parent:
+            raise StoreError(
+                f"{label} was open when this process was forked, and SQLite cannot safely use it in the child. "
+                "Start the child with multiprocessing's 'spawn', or fork before the service opens."
+            )
+        super().__init__(label, scope)
+        self.path = path
+        self._patience = patience
+        self._files = SqliteFiles(path) if path else None
+        self._writer = _ConnectionThread(self._connect)
+        self._readers = {each: _ConnectionThread(self._connect) for each in _READS} if path else {}
+        self._life_locks = LifeLocks(path)
+        self._closed = False
+
+    def disown(self) -> None:
+        super().disown()
+        if self.path and not self._closed:
+            _open_in_parent.add(self.path)
+
+    async def hold_life_lock(self, name: str) -> bool:
+        """Show that this process lives, until it releases the name, closes this database or dies."""
+        self._check_usable()
+        try:
+            return self._life_locks.hold(name)
+        except OSError as error:
+            raise StoreError(f"{self.label} could not lock a file beside it: {error}. Check its folder.") from None
+
+    async def release_life_lock(self, name: str) -> None:
+        _ = self.loop
+        self._life_locks.release(name)
+
+    async def held_life_locks(self, names: Collection[str]) -> set[str]:
+        """Return the names that a live process holds."""
+        self._check_usable()
+        return self._life_locks.held(names)
+
+    def twin(self) -> Self:
+        _ = self.loop
+        if not self.path:
+            return self
+        twin = type(self)(self.label, self.scope, self.path, self._patience)
+        twin._files = self._files
+        return twin
+
+    def in_session(self, session: "Session", work: Work[T]) -> Work[T]:
+        self._check_files()
+        if self not in session.info:
+            session.info[self] = True
+            event.listen(session, "before_commit", lambda session: self._check_files())
+        return work
+
+    def _check_files(self) -> None:
+        if self._files and not self._closed:
+            self._files.check()
+
+    def listen(self, listener: Callable[[], None]) -> None:
+        _ = self.loop
+        super().listen(listener)
+        if self.path:
+            self._writer.on_change = self.wake
+            self._writer.submit(lambda: None)
+
+    def unlisten(self, listener: Callable[[], None]) -> None:
+        super().unlisten(listener)
+        if not self._listeners:
+            self._writer.on_change = None
+
+    def expect_more(self) -> None:
+        self._writer.last_arrival = time.monotonic()
+
+    async def run(self, work: Work[T], access: Access) -> T:
+        thread = self._readers.get(access, self._writer)
+
+        def call() -> T:
+            db = thread.connection
+            if access in _READS:
+                return db.link.read(lambda: run_to_end(work(db)), is_long=access is Access.REPORT)
+            return db.link.write(lambda: run_to_end(work(db)))
+
+        return await self._submit(thread, call)
+
+    async def migrate(self, upgrade: Callable[[CoreConnection], None]) -> None:
+        def call() -> None:
+            link = self._writer.connection.link
+            with create_engine("sqlite://", creator=lambda: link.raw, poolclass=StaticPool).begin() as connection:
+                link.write(lambda: upgrade(connection))
+
+        await self._submit(self._writer, call)
+
+    async def close(self) -> None:
+        if self._loop is None or self._closed:  # A forked child has none of the threads, and nothing of its own.
+            return
+        self._closed = True
+        self._life_locks.release_all()
+        for thread in (*self._readers.values(), self._writer):
+            await thread.close()
+
+    def _check_usable(self) -> None:
+        _ = self.loop
+        if self._closed:
+            raise StoreError(f"{self.label} has been closed.")
+
+    def _submit(self, thread: _ConnectionThread, call: Callable[[], T]) -> "asyncio.Future[T]":
+        self._check_usable()
+        deadline = time.monotonic() + self._patience
+        return thread.submit(lambda: self._when_unlocked(call, deadline))
+
+    def _when_unlocked(self, call: Callable[[], T], deadline: float) -> T:
+        # SQLite's own wait backs off to 100 ms, so a busy writer can starve a lease's renewal. Short waits are fair.
+        while True:
+            try:
+                return call()
+            except BlockingIOError:
+                pass
+            except (sqlite3.Error, DBAPIError, OSError) as error:
+                cause = getattr(error, "orig", error)
+                code = getattr(cause, "sqlite_errorcode", 0) & 0xFF
+                if code != sqlite3.SQLITE_BUSY:
+                    kind = StoreRefusedError if code in _REFUSALS else StoreError
+                    raise kind(f"{self.label} did not do the work: {cause}. Check the file and its disk.") from None
+            except (OverflowError, UnicodeEncodeError) as error:  # The driver's refusal of a value.
+                raise StoreRefusedError(f"{self.label} cannot store a value: {type(error).__name__}.") from None
+            if self._closed:
+                raise StoreError(f"{self.label} was closed while another writer had it locked.")
+            if time.monotonic() > deadline:
+                raise StoreBusyError(
+                    f"{self.label} stayed locked by another writer for {self._patience:g} seconds. If that is this "
+                    "request's own transaction, commit it first, or join it with my_task.using(session=db_session)."
+                )
+            time.sleep(random.uniform(0.0001, 0.002))
+
+    def _connect(self) -> _SqliteConnection:
+        return _SqliteConnection(self.scope, open_link(self._files))

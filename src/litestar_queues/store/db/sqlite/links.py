@@ -1,0 +1,257 @@
+"""One connection to SQLite, with the care that its reads, writes and checkpoints need.
+
+Before 3.51.3, a checkpoint that overlaps another connection's commit can corrupt the file
+(https://sqlite.org/wal.html#walresetbug). So automatic checkpoints are off, and ours run with writers locked out.
+"""
+
+import os
+import sqlite3
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from litestar_queues.errors import StoreError
+from litestar_queues.store.db.sqlite.file_locks import FREE_BYTES, LockFile, has_lasting_locks
+from litestar_queues.store.db.sqlite.files import MAIN, PARTS, SHM, WAL, SqliteFiles
+
+T = TypeVar("T")
+
+# About the thousand pages at which SQLite would checkpoint. The file is cut back to this when it starts again.
+_FULL_WAL = 4 * 1024 * 1024
+_SETTINGS = (
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "temp_store = MEMORY",
+    "cache_size = -8000",
+    "wal_autocheckpoint = 0",
+    f"journal_size_limit = {_FULL_WAL}",
+)
+
+# Places in the database and in its WAL index, which all versions share: https://sqlite.org/walformat.html
+_FORMAT_BYTE, _WAL_FORMAT = 18, b"\x02"
+_SHARED_LOCK = (0x40000002, 510)
+_WRITE_LOCK, _CHECKPOINT_LOCK, _BACKFILL_LOCK, _IN_USE_LOCK = 120, 121, 123, 128
+_LAST_COMMIT, _SALT, _BACKFILLED, _BACKFILL_BEGUN = slice(0, 48), slice(32, 40), slice(96, 100), slice(128, 132)
+_INDEX_HEADER = 136
+# Our writers take turns by a byte that SQLite never locks, next to the other two so that one call unlocks all three.
+_TURN_LOCK = 119
+# Enough of the database to hold its tables' root pages.
+_SAMPLE = 256 * 1024
+
+
+def open_link(files: SqliteFiles | None) -> "Link":
+    if files is None:
+        return Link(_configured(_connect(":memory:")))
+    files.check()
+    with suppress(FileExistsError):
+        files.path.touch(mode=0o600, exist_ok=False)
+    return GuardedLink(files) if has_lasting_locks(files.path.parent) else FileLink(files)
+
+
+def _connect(path: Path | str) -> sqlite3.Connection:
+    raw = sqlite3.connect(path, timeout=0, isolation_level=None, cached_statements=512)
+    # On macOS, a plain fsync leaves data in the drive's cache. This covers checkpoints too.
+    raw.execute("PRAGMA fullfsync = ON")
+    return raw
+
+
+def _configured(raw: sqlite3.Connection) -> sqlite3.Connection:
+    try:
+        for setting in (*_SETTINGS, "schema_version"):  # The first read opens the WAL.
+            raw.execute(f"PRAGMA {setting}").fetchall()
+    except sqlite3.Error:
+        with closing(raw):
+            raise
+    return raw
+
+
+class Link:
+    """All that a database in memory needs. ``BlockingIOError`` means, as SQLite's "busy" does, to try again."""
+
+    def __init__(self, raw: sqlite3.Connection) -> None:
+        self.raw = raw
+
+    def read(self, call: Callable[[], T], *, is_long: bool) -> T:
+        return call()
+
+    def write(self, call: Callable[[], T]) -> T:
+        with self.raw:
+            self.raw.execute("BEGIN IMMEDIATE")
+            return call()
+
+    def close(self) -> None:
+        self.raw.close()
+
+
+class FileLink(Link):
+    """Answers only from, and acknowledges only what is in, the files that the path names."""
+
+    def __init__(self, files: SqliteFiles) -> None:
+        super().__init__(_configured(_connect(files.path)))
+        self._files = files
+        files.remember()
+
+    def read(self, call: Callable[[], T], *, is_long: bool) -> T:
+        self._check(*PARTS)
+        return call()
+
+    def write(self, call: Callable[[], T]) -> T:
+        # Under another index, others may be writing where this connection would.
+        self._check(SHM)
+        result = super().write(call)
+        if self._check(MAIN, WAL)[1].st_size > _FULL_WAL:
+            with suppress(sqlite3.Error), closing(_connect(self._files.path)) as other:
+                other.execute("BEGIN IMMEDIATE")
+                self._checkpoint("PASSIVE")
+        return result
+
+    def close(self) -> None:
+        with suppress(StoreError, OSError):
+            self._check(*PARTS)
+        super().close()
+
+    def _check(self, *parts: str) -> list[os.stat_result]:
+        try:
+            return self._files.check(parts)
+        except StoreError:
+            # This saves a deleted WAL's jobs, and keeps an old WAL from being applied to a new database.
+            if self._files.is_wal_stranded:
+                self._empty_wal()
+            raise
+
+    def _empty_wal(self) -> None:
+        self._checkpoint("TRUNCATE")
+
+    def _checkpoint(self, mode: str) -> None:
+        with suppress(sqlite3.Error):  # What is committed is safe in the WAL, and the next write tries again.
+            self.raw.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
+
+
+class GuardedLink(FileLink):
+    """Doubles SQLite's locks with ones that last when a task, such as a backup, opens and closes the files."""
+
+    def __init__(self, files: SqliteFiles) -> None:
+        with ExitStack() as undo:
+            self._main = LockFile.open(files.names[MAIN])
+            undo.callback(self._main.release)
+            # Keeps a process that closes from taking itself for the last, and deleting the WAL.
+            self._main.share(*_SHARED_LOCK)
+            _refuse_mixed_files(files, self._main)
+            if os.pread(self._main.descriptor, 1, _FORMAT_BYTE) != _WAL_FORMAT:
+                self._main.unlock()
+                with closing(_connect(files.path)) as raw:
+                    raw.execute("PRAGMA journal_mode = WAL").fetchall()
+                self._main.share(*_SHARED_LOCK)
+            super().__init__(files)
+            undo.callback(self.raw.close)
+            self._index = LockFile.open(files.names[SHM])
+            undo.callback(self._index.release)
+            # Keeps a process that opens from taking itself for the first, and emptying the index.
+            self._index.share(_IN_USE_LOCK)
+            self._header = self._index.map(_INDEX_HEADER)
+            for file in (self._main, self._index):
+                file.share(_badge(files))
+            undo.pop_all()
+        self._seen: tuple[bytes, int, tuple[int, int]] = (b"", 0, (0, 0))
+
+    def read(self, call: Callable[[], T], *, is_long: bool) -> T:
+        """If SQLite's lock is dropped, a checkpoint can change pages under a read. Notice one, or keep it out."""
+        self._check(*PARTS)
+        if not is_long:
+            before = self._checkpoint_state()
+            try:
+                result = call()
+            except Exception:
+                if self._checkpoint_state() == before:
+                    raise
+            else:
+                if self._checkpoint_state() == before:
+                    return result
+        self._index.share(_BACKFILL_LOCK)
+        try:
+            return call()
+        finally:
+            self._index.unlock(_BACKFILL_LOCK, 1)
+
+    def write(self, call: Callable[[], T]) -> T:
+        self._check(SHM)
+        try:
+            with self.raw:
+                self._begin()
+                state = self._checkpoint_state()
+                result = call()
+            main, wal = self._check(MAIN, WAL)
+            self._notice_overwrite(state, main)
+            if wal.st_size > _FULL_WAL:
+                self._index.unlock(_CHECKPOINT_LOCK, 1)
+                self._checkpoint("PASSIVE")
+                self._notice_overwrite(self._checkpoint_state(), os.fstat(self._main.descriptor))
+        finally:
+            self._index.unlock(_TURN_LOCK, 3)
+        return result
+
+    def close(self) -> None:
+        with suppress(StoreError, OSError):
+            self._check(*PARTS)
+        # The last to close writes its WAL into the database. With damaged files, our lock stays to prevent that.
+        if not self._files.damage:
+            with suppress(BlockingIOError):
+                self._main.share_as_process(*_SHARED_LOCK)
+                self._index.share_as_process(_IN_USE_LOCK)
+            self._index.unlock()
+            self._main.unlock()
+        self.raw.close()
+        self._index.release()
+        self._main.release()
+
+    def _begin(self) -> None:
+        """Begin a transaction that keeps out all other writers and checkpoints, whatever becomes of SQLite's lock."""
+        self._index.take(_TURN_LOCK)
+        last_commit = self._header[_LAST_COMMIT]
+        try:
+            self.raw.execute("BEGIN IMMEDIATE")
+            # SQLite's writers need the byte to themselves, so a shared lock bars them too, and ours can join that.
+            self._index.share_as_process(_WRITE_LOCK)
+            self._index.share(_WRITE_LOCK, 2)
+        finally:
+            if self._header[_LAST_COMMIT] != last_commit:  # Another program may have slipped in.
+                raise BlockingIOError
+
+    def _empty_wal(self) -> None:
+        self._index.unlock(_TURN_LOCK, 3)
+        super()._empty_wal()
+
+    def _checkpoint_state(self) -> bytes:
+        header = self._header
+        return header[_BACKFILLED] + header[_BACKFILL_BEGUN] + header[_SALT]
+
+    def _notice_overwrite(self, state: bytes, main: os.stat_result) -> None:
+        """Only checkpoints write to the database, so a change without one is a copy over it."""
+        seen_state, seen_time, seen_sample = self._seen
+        sample = seen_sample
+        if main.st_mtime_ns != seen_time or state != seen_state:
+            sample = (main.st_size, zlib.crc32(os.pread(self._main.descriptor, _SAMPLE, 0)))
+            is_settled = state[:4] == state[4:8]
+            if sample != seen_sample and state == seen_state == self._checkpoint_state() and is_settled:
+                raise self._files.damaged(MAIN, "overwritten")
+        self._seen = (state, main.st_mtime_ns, sample)
+
+
+def _badge(files: SqliteFiles) -> int:
+    """Return the byte that a connection locks to tell others which three files it has open."""
+    return FREE_BYTES + zlib.crc32(repr([(found := files.find(part)) and found.st_ino for part in PARTS]).encode())
+
+
+def _refuse_mixed_files(files: SqliteFiles, main: LockFile) -> None:
+    badges = {main.find_lock(FREE_BYTES)}
+    with suppress(FileNotFoundError):
+        index = LockFile.open(files.names[SHM])
+        badges.add(index.find_lock(FREE_BYTES))
+        index.release()
+    if badges - {None, _badge(files)}:
+        raise StoreError(
+            f"Another process has {files.path} open, but not the same three files: it, its {WAL} or its {SHM} was "
+            "deleted or replaced, or they are mounted apart. Stop that process first, and share the whole folder."
+        )

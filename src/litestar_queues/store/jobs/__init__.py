@@ -1,0 +1,1 @@
+"""Storing jobs and changing their state."""

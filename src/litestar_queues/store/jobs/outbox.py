@@ -1,0 +1,138 @@
+"""A database that, after each commit, has the jobs which that commit left waiting dispatched."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Coroutine
+from typing import Any, Self, TypeVar
+
+from sqlalchemy import Connection as CoreConnection
+from sqlalchemy import event
+from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.util import await_only
+from sqlalchemy.util.concurrency import in_greenlet
+
+from litestar_queues.blocking import on_loop
+from litestar_queues.store.db.database import Access, Connection, Database, Work
+
+T = TypeVar("T")
+Send = Callable[[list[int]], Coroutine[Any, Any, bool]]
+
+
+class Outbox(Database):
+    """Wraps the real database under a cloud back end, so that local jobs never pass through here.
+
+    ``send`` must not raise, and says whether all went well. What it misses shows in the rows, and is repaired.
+    """
+
+    send: Send
+
+    def __init__(self, inner: Database) -> None:
+        super().__init__(inner.label, inner.scope)
+        self._inner = inner
+        self._sending: set[asyncio.Task[Any]] = set()
+
+    async def run(self, work: Work[T], access: Access) -> T:
+        return (await self.run_and_send(work, access))[0]
+
+    async def run_and_send(self, work: Work[T], access: Access) -> tuple[T, bool]:
+        result, waiting = await self._inner.run(lambda db: _noting(work, db), access)
+        return result, not waiting or await on_loop(self.loop, self.send(waiting))
+
+    @property
+    def inner(self) -> Database:
+        """The real database. What is written there is not dispatched."""
+        return self._inner
+
+    async def store_and_send(self, store: Callable[[], Awaitable[T]], id_of: Callable[[T], int]) -> T:
+        """Store one job in ``inner`` and dispatch it. A caller that is cancelled leaves no stored job undispatched."""
+
+        async def both() -> T:
+            stored = await store()
+            await self.send([id_of(stored)])
+            return stored
+
+        async def shielded() -> T:
+            return await asyncio.shield(self._start(both()))
+
+        loop = self.loop
+        return await on_loop(loop, shielded())
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start work that closing waits for."""
+        self._sending.add(started := self.loop.create_task(work))
+        started.add_done_callback(self._sending.discard)
+        return started
+
+    def in_session(self, session: Session, work: Work[T]) -> Work[T]:
+        async def until_commit(db: Connection) -> T:
+            result, waiting = await _noting(work, db)
+            self._uncommitted(session).extend(waiting)
+            return result
+
+        return until_commit
+
+    def _uncommitted(self, session: Session) -> list[int]:
+        """The jobs to send when this session commits. Sending one that a savepoint took back finds no row."""
+        if self not in session.info:
+            waiting = session.info[self] = []
+
+            @event.listens_for(session, "after_commit")
+            def send(session: Session) -> None:
+                if waiting and not session.in_nested_transaction():
+                    self._send_from_blocking_code(waiting.copy())
+
+            @event.listens_for(session, "after_transaction_end")
+            def forget(session: Session, transaction: SessionTransaction) -> None:
+                if transaction.parent is None:
+                    waiting.clear()
+
+        uncommitted: list[int] = session.info[self]
+        return uncommitted
+
+    def _send_from_blocking_code(self, waiting: list[int]) -> None:
+        if not self.loop.is_running():
+            return
+        if in_greenlet():  # An AsyncSession's commit.
+            await_only(on_loop(self.loop, self.send(waiting)))
+        elif asyncio._get_running_loop() is not self.loop:
+            asyncio.run_coroutine_threadsafe(self.send(waiting), self.loop).result()
+        else:  # A blocking commit on our own loop cannot wait for that loop.
+            self._start(self.send(waiting))
+
+    def listen(self, listener: Callable[[], None]) -> None:
+        self._inner.listen(listener)
+
+    def unlisten(self, listener: Callable[[], None]) -> None:
+        self._inner.unlisten(listener)
+
+    def wake(self) -> None:
+        self._inner.wake()
+
+    def expect_more(self) -> None:
+        self._inner.expect_more()
+
+    async def hold_life_lock(self, name: str) -> bool:
+        return bool(await self._inner.hold_life_lock(name))
+
+    async def release_life_lock(self, name: str) -> None:
+        await self._inner.release_life_lock(name)
+
+    async def held_life_locks(self, names: Collection[str]) -> set[str]:
+        return set(await self._inner.held_life_locks(names))
+
+    def twin(self) -> Self:
+        return type(self)(self._inner.twin())
+
+    async def migrate(self, upgrade: Callable[[CoreConnection], None]) -> None:
+        await self._inner.migrate(upgrade)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._sending, return_exceptions=True)
+        await self._inner.close()
+
+
+async def _noting(work: Work[T], db: Connection) -> tuple[T, list[int]]:
+    waiting = db.left_waiting = []
+    try:
+        return await work(db), waiting
+    finally:
+        db.left_waiting = None

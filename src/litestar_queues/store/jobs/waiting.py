@@ -1,0 +1,64 @@
+"""Waiting for jobs to end. However many callers wait, one poll serves them all."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import suppress
+from contextvars import Context
+
+from litestar_queues.errors import StoreError
+from litestar_queues.jobs.records import JobRow
+from litestar_queues.store.db.database import Database
+from litestar_queues.store.jobs import job_rows
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.2
+
+Ended = tuple[JobRow, int] | None
+
+
+class Waiters:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._waiting: defaultdict[int, set[asyncio.Future[Ended]]] = defaultdict(set)
+        self._nudged = asyncio.Event()
+        self._polling: asyncio.Task[None] | None = None
+
+    async def wait(self, job_id: int) -> Ended:
+        """Return the job once it has ended, or ``None`` if it is not in the store."""
+        ended: asyncio.Future[Ended] = self._database.loop.create_future()
+        self._waiting[job_id].add(ended)
+        self.nudge()
+        if self._polling is None or self._polling.done():
+            self._polling = self._database.loop.create_task(self._poll(), context=Context())
+        try:
+            return await ended
+        finally:
+            self._waiting[job_id].discard(ended)
+            if not self._waiting[job_id]:
+                del self._waiting[job_id]
+
+    def nudge(self) -> None:
+        """Look now: this process has just ended some jobs."""
+        if self._waiting:
+            self._database.loop.call_soon_threadsafe(self._nudged.set)
+
+    def close(self) -> None:
+        if self._polling:
+            self._polling.cancel()
+        for ended in (each for futures in self._waiting.values() for each in futures if not each.done()):
+            ended.set_exception(StoreError("The queue service was closed while a caller waited for a job."))
+
+    async def _poll(self) -> None:
+        pause = _FIRST_PAUSE
+        while ids := list(self._waiting):
+            pause = _FIRST_PAUSE if self._nudged.is_set() else min(pause * 1.5, _LONGEST_PAUSE)
+            self._nudged.clear()
+            with suppress(StoreError):  # A wait outlasts an outage; the caller's timeout bounds it.
+                ended, active = await self._database.read(job_rows.get_ended, ids)
+                found = {job.id: (job, now) for job, now in ended}
+                for job_id in set(ids) - active:
+                    for waiter in self._waiting.get(job_id, ()):
+                        if not waiter.done():
+                            waiter.set_result(found.get(job_id))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await self._nudged.wait()

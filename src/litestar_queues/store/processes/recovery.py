@@ -1,0 +1,92 @@
+"""When a job counts as lost, and what becomes of it.
+
+A worker whose lease has lapsed is gone, unless its life lock shows that it lives: then it is stalled, as by a task
+that holds the GIL, and keeps its jobs up to the stall limit.
+
+A kill from outside looks the same as one that a job caused, so a job is blamed only after many. By then it is
+quarantined: a worker runs one such job at a time, beside its ordinary work.
+"""
+
+from typing import Any, NamedTuple
+
+import msgspec
+from sqlalchemy import Text, case, func, select
+
+from litestar_queues.jobs.records import JobRow
+from litestar_queues.store.db.database import Connection, Database
+from litestar_queues.store.db.statements import Dialect, as_filter, param, statement
+from litestar_queues.store.db.tables import jobs, processes
+from litestar_queues.store.jobs.job_rows import WITHOUT_CONTENT, has_status, to_jobs
+from litestar_queues.store.jobs.transitions import Outcome, Verdict
+from litestar_queues.store.processes.registry import is_lost
+
+_QUARANTINED_AFTER = 5
+_FAILED_IN_ANY_COMPANY_AFTER = 12
+
+
+class Lapse(NamedTuple):
+    """A worker that holds jobs and has not renewed its lease."""
+
+    worker_id: str
+    lapsed_for: int
+    server_age: int
+    sync_tasks: str | None
+
+
+def is_quarantined(job: JobRow) -> bool:
+    return job.lost_count >= _QUARANTINED_AFTER
+
+
+async def find_lapses(db: Connection) -> list[Lapse]:
+    return [Lapse(*row) for row in await db.fetch(_select_lapses)]
+
+
+async def find_lost(database: Database, lapses: list[Lapse], stall_limit: int) -> list[Outcome]:
+    """Return what becomes of the jobs of those workers that are gone, or have stalled for too long."""
+    alive = await database.held_life_locks([each.worker_id for each in lapses])
+    lost: list[Outcome] = []
+    for lapse in lapses:
+        may_be_stalled = lapse.lapsed_for < stall_limit
+        if may_be_stalled and lapse.worker_id in alive:
+            continue
+        held = await database.read(_get_lapsed_jobs, lapse.worker_id)
+        # Where a worker can hold no life lock, a late recovery does less harm than a second run.
+        sync_tasks = set(msgspec.json.decode(lapse.sync_tasks or "[]"))
+        if not (may_be_stalled and any(job.task_name in sync_tasks for job in held)):
+            lost += _blame(held)
+    return lost
+
+
+async def _get_lapsed_jobs(db: Connection, worker_id: str) -> list[JobRow]:
+    return to_jobs(await db.fetch(_select_lapsed_jobs, worker=worker_id))
+
+
+def _blame(held: list[JobRow]) -> list[Outcome]:
+    lost_before = sum(job.lost_count > 0 for job in held)
+    quarantined = sum(map(is_quarantined, held))
+
+    def outcome(job: JobRow) -> Outcome:
+        if job.prefetched:
+            return Outcome(job, Verdict.LOST)
+        losses = job.lost_count + 1
+        if is_quarantined(job) and (lost_before == 1 or (quarantined == 1 and losses >= _FAILED_IN_ANY_COMPANY_AFTER)):
+            return Outcome(job, Verdict.FAILED, error=f"The job killed its worker, or lost it, {losses} times.")
+        return Outcome(job, Verdict.LOST, error="The worker was lost.", was_started=True)
+
+    return list(map(outcome, held))
+
+
+@statement
+def _select_lapses(sql: Dialect) -> Any:
+    """A worker's jobs are lost together, when the last lease ends. One found by itself would take all the blame."""
+    held = select(jobs.c.worker_id, func.max(jobs.c.lease_until).label("lease_until")).where(has_status("running"))
+    claims = held.group_by(jobs.c.worker_id).subquery()
+    renewed = func.coalesce(processes.c.lease_until, claims.c.lease_until)
+    lease_until = case((renewed > claims.c.lease_until, renewed), else_=claims.c.lease_until)
+    lapses = select(claims.c.worker_id, sql.now - lease_until, sql.now - sql.up_since, processes.c.sync_tasks)
+    return lapses.outerjoin_from(claims, processes, processes.c.id == claims.c.worker_id).where(lease_until < sql.now)
+
+
+@statement
+def _select_lapsed_jobs(sql: Dialect) -> Any:
+    return select(*WITHOUT_CONTENT).where(is_lost(sql), as_filter(jobs.c.worker_id == param("worker", Text)))

@@ -1,0 +1,1 @@
+"""Reads for people: lists, counts, charts and health."""

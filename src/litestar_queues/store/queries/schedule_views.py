@@ -1,0 +1,78 @@
+"""Schedules as an operator looks them up: by part of a name or by state, each with its latest runs."""
+
+import re
+from collections import defaultdict
+from heapq import nlargest
+from typing import Any
+
+from sqlalchemy import Text, func, or_, select, true
+
+from litestar_queues.jobs.options import OCCURRENCE_PREFIX
+from litestar_queues.jobs.records import JobStatus
+from litestar_queues.jobs.reports import Run, ScheduleView
+from litestar_queues.store.db.database import Connection
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, param, statement
+from litestar_queues.store.db.tables import jobs, schedules
+from litestar_queues.store.schedules import catalog
+from litestar_queues.store.schedules.occurrences import EXISTS, with_occurrences
+from litestar_queues.validation import to_datetime, to_datetime_or_none
+
+STATES = {"all": true(), "failing": schedules.c.failure_streak > constant(0), "paused": schedules.c.paused}
+_LONGEST_ERROR = 300
+
+
+async def find_names(db: Connection, text: str, state: str, after: str, limit: int) -> list[str]:
+    """Return the names, past ``after``, of the schedules in a state whose name or task contains ``text``."""
+    lowered = text.encode().lower().decode()  # Both databases lower only ASCII in names.
+    pattern = "%" + re.sub("([%_/])", r"/\1", lowered) + "%"
+    rows = await db.fetch(_select_names.variant(state), pattern=pattern, after=after, limit=limit)
+    return [name for (name,) in rows]
+
+
+async def view(db: Connection, names: list[str], runs: int) -> list[ScheduleView]:
+    if not names:
+        return []
+    now = await db.now()
+    latest: defaultdict[str, dict[int, Run]] = defaultdict(dict)
+    # Occurrences are read apart, or one large backfill would hide them.
+    for occurrences in (True, False):
+        rows = await db.fetch(_select_runs.variant(occurrences), rows=[(name,) for name in names], limit=runs + 1)
+        for name, job_id, status, slot, started_at, finished_at, error in rows:
+            if slot <= now:
+                times = (to_datetime(slot), to_datetime_or_none(started_at), to_datetime_or_none(finished_at))
+                latest[name][job_id] = Run(job_id, JobStatus(status), *times, error)
+    active = {name: (job_id, status) for name, job_id, status in await db.fetch(_select_active, names=names)}
+    views = []
+    for info in await catalog.describe(db, names=names):
+        job_id, status = active.get(info.name, (None, None))
+        newest = nlargest(runs, latest[info.name].values(), key=lambda run: (run.slot, run.id))
+        views.append(ScheduleView(info, newest, job_id, is_running=status == "running"))
+    return views
+
+
+@statement
+def _select_names(sql: Dialect, state: str) -> Any:
+    name = schedules.c.name
+    has_text = or_(*(func.lower(each).like(param("pattern", Text), "/") for each in (name, schedules.c.task_name)))
+    found = select(name).where(EXISTS, STATES[state], has_text, name > param("after", Text))
+    return found.order_by(name).limit(param("limit"))
+
+
+@statement
+def _select_runs(sql: Dialect, occurrences: bool) -> Any:
+    given, other = sql.rows(name=Text), jobs.alias("other")
+    its_own = select(other.c.id).where(in_namespace(other), sql.pinned(other.c.schedule_name, given.c.name))
+    if occurrences:
+        its_own = its_own.where(as_filter(other.c.key == constant(OCCURRENCE_PREFIX).concat(given.c.name)))
+    newest = its_own.order_by(other.c.schedule_name.desc(), other.c.id.desc()).limit(param("limit")).correlate(given)
+    job = jobs.c
+    slot, error = func.coalesce(job.scheduled_for, job.created_at), func.substr(job.error, 1, _LONGEST_ERROR)
+    runs = select(job.schedule_name, job.id, job.status, slot, job.started_at, job.finished_at, error)
+    return runs.select_from(given.join(jobs, sql.among(job.id, newest)))
+
+
+@statement
+def _select_active(sql: Dialect) -> Any:
+    is_named = sql.among(schedules.c.name, sql.values("names", Text))
+    active = select(schedules.c.name, jobs.c.id, jobs.c.status).select_from(with_occurrences(sql))
+    return active.where(in_namespace(schedules), is_named)

@@ -1,0 +1,102 @@
+"""Bringing schedules back to the grid after the clock was ahead and has been put right.
+
+A schedule notes the latest time at which it was written. Only a clock that has gone back leaves that in the future, so
+a far first run or a long wait for a retry is never taken for one.
+"""
+
+import logging
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from sqlalchemy import Text, and_, or_, select
+
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.jobs.options import OCCURRENCE_PREFIX
+from litestar_queues.jobs.records import JobRow
+from litestar_queues.schedules.config import Grid
+from litestar_queues.schedules.spent import with_spent
+from litestar_queues.store.db.database import Connection
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, param, statement
+from litestar_queues.store.db.tables import jobs, schedules
+from litestar_queues.store.jobs import job_rows
+from litestar_queues.store.schedules import occurrences
+from litestar_queues.store.schedules.occurrences import WITHDRAWN, ScheduleRow
+from litestar_queues.validation import SECOND
+
+logger = logging.getLogger(__name__)
+
+# A smaller step back is waited out.
+_TOLERANCE = 5 * SECOND
+
+
+async def find_ahead(db: Connection, limit: int) -> list[str]:
+    """Return the names of schedules that were written at a time which has not come yet."""
+    return [name for (name,) in await db.fetch(_select_ahead, limit=limit)]
+
+
+async def rewind(db: Connection, names: list[str]) -> int:
+    """Move schedules back to their next real slot, and return how many. One that is running waits for its ending."""
+    locked, now = await occurrences.lock_schedules(db, names), await db.now()
+    keys = [OCCURRENCE_PREFIX + name for name in names]
+    active = {job.schedule_name: job for job in await job_rows.get_active(db, keys, lock=True)}
+    spent = defaultdict(list)
+    for name, slot in await db.fetch(_select_spent_early, names=names):
+        spent[name].append(slot)
+    rewound, changed = [], []
+    for schedule in locked:
+        job, ahead_by = active.get(schedule.name), max(schedule.written_at or 0, schedule.last_run or 0) - now
+        if ahead_by <= _TOLERANCE or (job and job.status == "running"):
+            continue
+        if job and (job.retry_count or job.lost_count):
+            # It keeps its slot and the length of its wait. If that slot is still to come, its ending brings us back.
+            job.scheduled_at = max(now, job.scheduled_at - ahead_by)
+            changed.append(job)
+        else:
+            with suppress(ConfigurationError, msgspec.DecodeError):  # Saving reports a schedule that cannot be read.
+                if _move_back(schedule, job, spent[schedule.name], now) and job:
+                    job.status, job.finished_at, job.error = "cancelled", now, f"{WITHDRAWN} ahead of the clock."
+                    changed.append(job)
+        schedule.written_at, schedule.last_run = now, schedule.last_run and min(schedule.last_run, now)
+        rewound.append(schedule)
+    await job_rows.rewrite(db, changed)
+    await occurrences.save(db, rewound, now)
+    if rewound:
+        logger.warning("The clock has gone back. Schedules that were ahead of it and now follow it: %d.", len(rewound))
+    return len(rewound)
+
+
+def _move_back(schedule: ScheduleRow, job: JobRow | None, spent: list[int], now: int) -> bool:
+    grid, has_run = Grid.stored(schedule.timing), schedule.spent_slot is not None
+    if has_run and grid.catch_up == "all":
+        return False  # Every slot before its own has run.
+    if schedule.spent_slot and schedule.last_status != "expired":
+        spent = [*spent, schedule.spent_slot]  # Retention may have removed the job.
+    schedule.spent_early = with_spent(schedule.spent_early, spent, grid, now)
+    slot = grid.first_from(now + 1, schedule.slot) if has_run else grid.first(now)
+    if slot >= ((job and job.scheduled_for) or schedule.slot):
+        return False
+    schedule.slot, schedule.spent_slot, schedule.displaced = slot, None, None
+    return True
+
+
+@statement
+def _select_ahead(sql: Dialect) -> Any:
+    soon = sql.now + constant(_TOLERANCE)
+    is_ahead = or_(schedules.c.written_at > soon, schedules.c.last_run > soon)
+    return select(schedules.c.name).where(in_namespace(schedules), is_ahead).limit(param("limit"))
+
+
+@statement
+def _select_spent_early(sql: Dialect) -> Any:
+    """The slots still to come whose occurrences have run, or were cancelled on request."""
+    job = jobs.c
+    was_skipped = and_(job.status == constant("cancelled"), ~job.error.startswith(constant(WITHDRAWN)))
+    is_spent = and_(job.finished_at.is_not(None), or_(job.started_at.is_not(None), was_skipped))
+    is_occurrence = job.key == constant(OCCURRENCE_PREFIX).concat(job.schedule_name)
+    return select(job.schedule_name, job.scheduled_for).where(
+        in_namespace(jobs),
+        sql.among(job.schedule_name, sql.values("names", Text)),
+        as_filter(and_(is_occurrence, is_spent, job.scheduled_for > sql.now)),
+    )

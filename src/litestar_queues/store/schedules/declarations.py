@@ -1,0 +1,122 @@
+"""Bringing the stored schedules into line with what a process's code declares, when other versions may be running.
+
+``precedence`` says whose definition holds. Having no schedule counts as a definition too, which is how a schedule is
+retired.
+"""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import select
+
+from litestar_queues.jobs.records import JobRow
+from litestar_queues.store.db.database import Connection
+from litestar_queues.store.db.statements import Dialect, in_namespace, statement
+from litestar_queues.store.db.tables import schedules
+from litestar_queues.store.jobs import job_rows
+from litestar_queues.store.schedules import catalog, occurrences, precedence
+from litestar_queues.store.schedules.occurrences import COLUMNS, RETIRED, ScheduleRow, with_occurrences
+from litestar_queues.store.schedules.precedence import Precedence, Standing
+from litestar_queues.tasks.definition import ScheduleDefinition
+from litestar_queues.validation import SECOND
+
+logger = logging.getLogger(__name__)
+
+Code = Mapping[str, ScheduleDefinition | None]
+"""What a process declares for each of its tasks."""
+
+FLIPS_FORGOTTEN_AFTER = 3600 * SECOND
+
+
+@dataclass
+class Declared:
+    now: int = 0
+    occurrences: list[JobRow] = field(default_factory=list)
+    stored: list[str] = field(default_factory=list)
+    """Tasks that have, or once had, a declared schedule in the store."""
+    unsettled: list[str] = field(default_factory=list)
+    """Tasks whose stored schedule differs from this code's, or lacks its occurrence."""
+    overruled: set[str] = field(default_factory=set)
+    """Those of them whose stored schedule differs."""
+    aliases: dict[str, str] = field(default_factory=dict)
+    """Where this code's definition is stored under another release's fingerprint, that fingerprint."""
+    deleted: list[str] = field(default_factory=list)
+    settled: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+def fingerprints(code: Code) -> dict[str, str]:
+    return {name: definition.fingerprint if definition else RETIRED for name, definition in code.items()}
+
+
+async def compare(db: Connection, code: Code) -> Declared:
+    """Read how the store stands against the code, in one statement."""
+    unseen, found = dict(code), Declared()
+    for *row, found.now in await db.fetch(_select_declared):
+        schedule, job = ScheduleRow(*row[: len(COLUMNS)]), row[len(COLUMNS) :]
+        if schedule.name not in unseen:
+            continue
+        definition, has_job = unseen.pop(schedule.name), job[0] is not None
+        found.stored.append(schedule.name)
+        is_same = schedule.is_defined_as(definition)
+        if not is_same:
+            found.overruled.add(schedule.name)
+        if not is_same or schedule.outvoted or (schedule.enabled and not has_job):
+            found.unsettled.append(schedule.name)
+        if definition is None:
+            continue
+        if is_same and schedule.fingerprint != definition.fingerprint:
+            found.aliases[schedule.name] = schedule.fingerprint
+        if schedule.enabled and has_job:
+            found.occurrences.append(JobRow(*job))
+        if schedule.deleted:
+            found.deleted.append(schedule.name)
+    found.unsettled += [name for name, definition in unseen.items() if definition]
+    return found
+
+
+async def note_unscheduled(db: Connection, code: Code) -> None:
+    """Record which tasks have no schedule, so that this code counts as older than code that later gives them one."""
+    await precedence.record(db, [(name, RETIRED) for name in sorted(code) if code[name] is None])
+
+
+async def reconcile(db: Connection, code: Code, standing: Standing) -> list[str]:
+    """Store those of the code's definitions that hold, and repair their occurrences. Return what stood in the way."""
+    versions = await Precedence.lock(db, fingerprints(code), standing)
+    now = await db.now()
+    locked = await catalog.lock_or_create(db, list(code), now)
+    problems = []
+    for schedule in locked:
+        name, definition = schedule.name, code[schedule.name]
+        if not schedule.declared and schedule.exists and (definition is None or schedule.task_name != name):
+            if definition:
+                problems.append(
+                    f"The schedule of task {name!r} is not stored, because a registered schedule of "
+                    f"{schedule.task_name!r} has that name. Delete that one, or rename the task."
+                )
+                logger.error("%s", problems[-1])
+        elif schedule.declared and schedule.is_defined_as(definition):
+            schedule.outvoted = 0
+        elif not schedule.declared or versions.replaces(name, schedule.fingerprint, schedule):
+            if schedule.declared and name not in versions.first_seen:
+                _count_flip(schedule, now)
+            if definition:
+                catalog.redefine(schedule, definition, now, declared=True)
+            else:
+                schedule.fingerprint, schedule.outvoted = RETIRED, 0
+        if standing is Standing.IMPOSED:
+            schedule.flips = None
+    return problems + await occurrences.save(db, locked, now)
+
+
+def _count_flip(schedule: ScheduleRow, now: int) -> None:
+    is_recent = now - (schedule.flipped_at or 0) < FLIPS_FORGOTTEN_AFTER
+    schedule.flips, schedule.flipped_at = (schedule.flips or 0) + 1 if is_recent else 1, now
+
+
+@statement
+def _select_declared(sql: Dialect) -> Any:
+    query = select(*COLUMNS, *job_rows.COLUMNS, sql.now).select_from(with_occurrences(sql))
+    return query.where(in_namespace(schedules), schedules.c.declared)

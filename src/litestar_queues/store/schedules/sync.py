@@ -1,0 +1,187 @@
+"""A process's side of what its code declares: it stores schedules and task options, vouches for them while it lives,
+and reacts when other processes come and go.
+"""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from contextvars import Context
+from uuid import uuid4
+
+from litestar_queues.errors import StoreError
+from litestar_queues.store.db.database import Connection, Database
+from litestar_queues.store.processes import registry
+from litestar_queues.store.processes.heartbeat import Presence
+from litestar_queues.store.processes.registry import Member, Renewal
+from litestar_queues.store.schedules import clock_repair, declarations, occurrences, precedence, task_options
+from litestar_queues.store.schedules.declarations import Declared
+from litestar_queues.store.schedules.precedence import Standing
+from litestar_queues.tasks.registry import TaskRegistry
+from litestar_queues.validation import MAX_BIG_INTEGER, micros
+
+logger = logging.getLogger(__name__)
+
+_REPAIRED_AT_ONCE = 1000
+_FAREWELL_TIMEOUT = 1.0
+# Seconds. A cloud instance may have a CPU only while it serves a request, so it renews seldom and for long.
+CLOUD_RENEWAL, CLOUD_LEASE = 600.0, 1800.0
+
+
+class Declarer:
+    """``presence`` is ``None`` under a cloud back end, where no process can keep a short lease."""
+
+    def __init__(self, database: Database, tasks: TaskRegistry, presence: Presence | None) -> None:
+        self._database = database
+        self._tasks = tasks
+        self._presence = presence
+        self._id = uuid4().hex
+        self._introduced: declarations.Code | None = None
+        self._aliases: dict[str, str] = {}
+        self._overruled: set[str] = set()
+        self._member: Member | None = None
+        self._announced_at = 0.0
+        self._declarers_seen: tuple[int, int] | None = None
+        self._is_settled = False
+        self._reacting: asyncio.Task[None] | None = None
+        self._repaired_up_to = ""
+        if presence:
+            presence.observers.append(self._on_renewal)
+
+    @property
+    def standing_in_maintenance(self) -> Standing | None:
+        """Where instances scale to zero, only maintenance runs show that a version is gone. A start-up does not."""
+        return None if self._presence else Standing.BY_VOTE
+
+    async def declare(self, standing: Standing | None = None) -> Declared:
+        """Store this code's schedules and task options where they hold, in a fixed number of statements."""
+        tasks = self._tasks.by_name
+        code = {name: task.declaration for name, task in tasks.items()}
+        options = {name: task.options_text for name, task in tasks.items()}
+        if (is_new := code != self._introduced) and None in code.values():
+            await self._database.write_each(declarations.note_unscheduled, code)
+        self._introduced = code
+        await self._vouch(code, options)
+        found, other_options = await self._database.read(_compare, code, options)
+        await self._adopt(found.aliases, code, options)
+
+        if standing is None:
+            standing = Standing.UNOPPOSED if self._presence and self._presence.is_steady else Standing.NEVER
+        is_imposed = standing is Standing.IMPOSED
+        if contested := options if is_imposed else {name: options[name] for name in other_options}:
+            await self._store_options(contested, standing)
+        if names := {*found.unsettled, *(found.stored if is_imposed else ())}:
+            unsettled = len(found.unsettled)
+            problems = await self._database.write(
+                declarations.reconcile, {name: code[name] for name in names}, standing
+            )
+            self._database.wake()
+            found = await self._database.read(declarations.compare, code)
+            found.settled, found.problems = unsettled - len(found.unsettled), problems
+        self._is_settled = not (found.unsettled or other_options)
+        for name in sorted(found.overruled - self._overruled):
+            logger.warning(
+                "Newer code defines the schedule %r differently, and its definition holds. Outside a deploy, look for "
+                "another app in this namespace.",
+                name,
+            )
+        self._overruled = found.overruled
+        for name in found.deleted if is_new else ():
+            logger.warning("The declared schedule %r was deleted, and stays so until it is resumed or changed.", name)
+        return found
+
+    async def repair(self) -> tuple[int, list[str], bool]:
+        """Mend one batch of schedules: those ahead of the clock, behind their task's options, or with no occurrence.
+
+        Return how many, what stood in the way, and whether more remain.
+        """
+        database = self._database
+        ahead, has_outdated, vacant = await database.read(_find_damage, self._repaired_up_to)
+        rewound = await database.write(clock_repair.rewind, ahead) if ahead else 0
+        updated = await database.write(task_options.update_followers, _REPAIRED_AT_ONCE) if has_outdated else 0
+        problems = await database.write(occurrences.repair, vacant) if vacant else []
+        # Going on from the last name keeps schedules that cannot be repaired from crowding out the rest.
+        self._repaired_up_to = vacant[-1] if len(vacant) == _REPAIRED_AT_ONCE else ""
+        if repaired := rewound + updated + len(vacant) - len(problems):
+            database.wake()
+        has_more = (rewound > 0 and len(ahead) == _REPAIRED_AT_ONCE) or updated >= _REPAIRED_AT_ONCE
+        return repaired, problems, has_more or bool(self._repaired_up_to)
+
+    async def leave(self) -> None:
+        """Stop vouching under a cloud back end. If the store is out of reach, the lease ends by itself."""
+        self.close()
+        if self._member and not self._presence:
+            with suppress(StoreError, TimeoutError):
+                async with asyncio.timeout(_FAREWELL_TIMEOUT):
+                    await self._database.write_each(registry.leave, [self._id])
+
+    def close(self) -> None:
+        self._introduced = None
+        if self._reacting:
+            self._reacting.cancel()
+
+    async def _store_options(self, options: dict[str, str], standing: Standing) -> None:
+        if await self._database.write(task_options.reconcile, options, standing):
+            # In the cloud each change is a call to Google, so maintenance does what would hold up a start.
+            limit = MAX_BIG_INTEGER if self._presence else _REPAIRED_AT_ONCE
+            await self._database.write(task_options.update_followers, limit)
+            self._database.wake()
+
+    async def _adopt(self, aliases: dict[str, str], code: declarations.Code, options: dict[str, str]) -> None:
+        """Vouch for definitions under the fingerprints that they are stored with, which is how others know them."""
+        if aliases == self._aliases:
+            return
+        if aliases:
+            ours = declarations.fingerprints(code)
+            rows = [(name, ours[name], theirs) for name, theirs in sorted(aliases.items())]
+            await self._database.write_each(precedence.record_aliases, rows)
+        self._aliases = aliases
+        await self._vouch(code, options)
+
+    async def _vouch(self, code: declarations.Code, options: dict[str, str]) -> None:
+        declares = declarations.fingerprints(code) | self._aliases | task_options.fingerprints(options)
+        member = Member(self._id, declares=declares)
+        if self._presence:
+            await self._presence.announce(member)
+        elif declares and (member != self._member or time.time() - self._announced_at >= CLOUD_RENEWAL / 2):
+            await self._database.write_each(registry.announce, [member], micros(CLOUD_LEASE))
+            self._member, self._announced_at = member, time.time()
+            if self._reacting is None:
+                self._reacting = self._database.loop.create_task(self._keep_vouching(), context=Context())
+
+    async def _keep_vouching(self) -> None:
+        while True:
+            await asyncio.sleep(CLOUD_RENEWAL)
+            await self._declare_again()
+
+    def _on_renewal(self, renewal: Renewal) -> None:
+        if self._presence and not self._presence.is_steady:
+            self._declarers_seen = None  # Others may have taken this process for gone.
+        is_idle = self._reacting is None or self._reacting.done()
+        if is_idle and self._introduced is not None and renewal.declarers != self._declarers_seen:
+            self._reacting = self._database.loop.create_task(self._react(renewal), context=Context())
+
+    async def _react(self, renewal: Renewal) -> None:
+        was_steady = self._presence and self._presence.is_steady
+        if await self._declare_again() and (was_steady or self._is_settled):
+            self._declarers_seen = renewal.declarers
+
+    async def _declare_again(self) -> bool:
+        try:
+            await self.declare()
+        except StoreError as error:
+            logger.warning("Schedules could not be checked; trying again. %s", error)
+            return False
+        return True
+
+
+async def _compare(db: Connection, code: declarations.Code, options: dict[str, str]) -> tuple[Declared, list[str]]:
+    return await declarations.compare(db, code), await task_options.find_unsettled(db, options)
+
+
+async def _find_damage(db: Connection, after: str) -> tuple[list[str], bool, list[str]]:
+    return (
+        await clock_repair.find_ahead(db, _REPAIRED_AT_ONCE),
+        await task_options.has_outdated_followers(db),
+        await occurrences.find_vacant(db, after, _REPAIRED_AT_ONCE),
+    )

@@ -1,0 +1,81 @@
+"""One try at a job, and what the task can see of it."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from contextvars import Context
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from litestar_queues import validation
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.jobs.options import RunOptions
+from litestar_queues.jobs.records import JobRow, Progress, QueuedTaskRecord
+from litestar_queues.store.claiming.prefetching import StartPermit
+from litestar_queues.store.jobs.transitions import Verdict
+from litestar_queues.tasks.context import AttemptOutcome
+from litestar_queues.tasks.definition import Task
+from litestar_queues.worker.execution.failures import LONGEST_ERROR
+
+if TYPE_CHECKING:
+    from litestar_queues.worker.execution.hooks import OpenHooks
+    from litestar_queues.worker.execution.threads import ThreadCall
+
+
+class Attempt:
+    """What ``current_job()`` returns."""
+
+    progress: str | None = None
+    saved_progress: str | None = None
+    running: asyncio.Task[Any]
+    context: Context
+    hooks: "OpenHooks | None" = None
+    has_begun = False
+    is_start_saved = True
+    thread: "ThreadCall | None" = None
+    error: BaseException | None = None
+    outcome: AttemptOutcome | None = None
+    timer: asyncio.TimerHandle | None = None
+    stop_reason: Verdict | TimeoutError | None = None
+
+    def __init__(
+        self, job: JobRow, task: Task[..., Any], on_progress: Callable[[], None], permit: StartPermit | None
+    ) -> None:
+        self.permit = permit
+        self.job = job
+        self.task = task
+        self._on_progress = on_progress
+
+    @property
+    def record(self) -> QueuedTaskRecord:
+        return QueuedTaskRecord(self.job, self.job.scheduled_at, self.task)
+
+    @property
+    def attempt(self) -> int:
+        return self.job.retry_count + 1
+
+    @property
+    def scheduled_for(self) -> datetime:
+        return validation.to_datetime(self.job.scheduled_for or self.job.scheduled_at)
+
+    @property
+    def options(self) -> RunOptions:
+        return RunOptions.stored(self.task.template.options, self.job.options)
+
+    @property
+    def is_unsaved(self) -> bool:
+        """Whether the store has yet to hear of its start or its progress."""
+        return self.progress != self.saved_progress or not self.is_start_saved
+
+    def report_progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        if not all(isinstance(each, int | float) and math.isfinite(each) for each in (done, total or 0)):
+            raise ConfigurationError(
+                f"Progress takes numbers, not {validation.brief(done)} of {validation.brief(total)}."
+            )
+        text = None if message is None else validation.storable(str(message), LONGEST_ERROR)
+        was_saved = self.progress == self.saved_progress
+        self.progress = msgspec.json.encode(Progress(float(done), total and float(total), text)).decode()
+        if was_saved:
+            self._on_progress()

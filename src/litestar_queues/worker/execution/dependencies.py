@@ -1,0 +1,170 @@
+"""Filling a task's ``NamedDependency`` parameters from the app's own providers, with no request."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import cache, partial
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+from advanced_alchemy.config.common import GenericSQLAlchemyConfig
+from litestar.constants import RESERVED_KWARGS
+from litestar.di import Provide
+from litestar.serialization import default_deserializer
+from litestar.utils.helpers import unwrap_partial
+from litestar.utils.signature import get_fn_type_hints
+from litestar.utils.sync import AsyncCallable
+
+from litestar_queues import validation
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.service import QueueService
+from litestar_queues.tasks.definition import Task
+from litestar_queues.tasks.needs import Need, need_of
+
+if TYPE_CHECKING:
+    from litestar import Litestar
+
+T = TypeVar("T")
+
+
+class Injector:
+    """Gives a task what a handler with the same parameters would get."""
+
+    def __init__(self, service: QueueService, app: "Litestar | None") -> None:
+        self._app = app
+        self._given: dict[str, Any] = {"queue_service": service} | ({"state": app.state} if app else {})
+        declared = app.dependencies if app else {}
+        self._providers = {
+            name: each if isinstance(each, Provide) else Provide(each) for name, each in declared.items()
+        }
+        self._needs = cache(self._find_needs)
+
+    def check(self, tasks: Iterable[Task[..., Any]]) -> None:
+        """Raise if a task has a dependency that cannot be filled."""
+        for task in tasks:
+            self._check(task.signature.dependencies, [f"Task {task.name!r}"])
+
+    async def call(self, needs: Mapping[str, Need], work: Callable[[dict[str, Any]], Awaitable[T]]) -> T:
+        """Do work with dependencies, then clean them up. Sessions commit if it succeeds, and otherwise roll back."""
+        self._check(needs, ["A task"])
+        async with AsyncExitStack() as cleanup:
+            return await work(await self._fill(needs, dict(self._given), cleanup))
+
+    def _is_provided(self, name: str) -> bool:
+        return name in self._given or name in self._providers
+
+    def _check(self, needs: Mapping[str, Need], path: list[str]) -> None:
+        for name, need in needs.items():
+            if name in self._given or (name not in self._providers and need.has_default):
+                continue
+            chain = ", which needs ".join([*path[1:], repr(name)])
+            if repr(name) in path:
+                raise ConfigurationError(f"{path[0]} needs {chain}. Break the circle.")
+            if name in RESERVED_KWARGS:
+                raise ConfigurationError(
+                    f"{path[0]} needs {chain}, but a job has no request. Pass what the task needs as an argument."
+                )
+            if name not in self._providers:
+                hint = validation.suggestion(name, [*self._given, *self._providers])
+                raise ConfigurationError(
+                    f"{path[0]} needs {chain}, which the app does not provide outside a request.{hint} "
+                    "Tasks can use what is in Litestar(dependencies=...)."
+                )
+            self._check(self._needs(name), [*path, repr(name)])
+
+    def _find_needs(self, name: str) -> dict[str, Need]:
+        """Return what a provider must be given. What a request would give it has its default."""
+        assert self._app is not None
+        function, hints = _function_of(self._providers[name]), {}
+        with suppress(NameError):  # Litestar refuses such a provider itself, if the app has any handler.
+            hints = get_fn_type_hints(unwrap_partial(function), self._app.signature_namespace)
+        needs = {}
+        for each in inspect.signature(function).parameters.values():
+            need = need_of(each, hints.get(each.name, each.annotation))
+            if not need.has_default and (app_wide := self._app.parameters.get(each.name)):
+                need = need._replace(default=app_wide.default)
+            fills_itself = need.default is each.default and not self._is_provided(each.name)
+            if not fills_itself and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+                needs[each.name] = need
+        if "scope" in needs and _session_config(function):
+            needs["scope"] = Need(None, default={})
+        return needs
+
+    async def _fill(self, needs: Mapping[str, Need], made: dict[str, Any], cleanup: AsyncExitStack) -> dict[str, Any]:
+        filled = {}
+        for name, need in needs.items():
+            if name not in made and name in self._providers:
+                made[name] = await self._make(name, made, cleanup)
+            filled[name] = self._convert(made[name], need.kind) if name in made else need.default
+        return filled
+
+    async def _make(self, name: str, made: dict[str, Any], cleanup: AsyncExitStack) -> Any:
+        provider = self._providers[name]
+        arguments = await self._fill(self._needs(name), made, cleanup)
+        if config := _session_config(_function_of(provider)):
+            # It keeps the session in the request's scope, and finds its maker in what the app's lifespan has stored.
+            if config.session_maker_app_state_key not in made["state"]:
+                config.update_app_state(self._app)
+            own_scope: dict[str, Any] = {"scope": {}} if "scope" in arguments else {}
+            return await cleanup.enter_async_context(_transaction(await provider(**arguments | own_scope)))
+        value = await provider(**arguments)
+        if not (provider.has_async_generator_dependency or provider.has_sync_generator_dependency):
+            return value
+        first = await anext(value) if provider.has_async_generator_dependency else next(value)
+        cleanup.push_async_exit(partial(_resume, value))
+        return first
+
+    def _convert(self, value: Any, kind: type | None) -> Any:
+        """Make a value the class that is asked for, as Litestar does. One that cannot be, such as a fake, stays."""
+        with suppress(TypeError, msgspec.ValidationError):
+            if kind and not isinstance(value, kind):
+                decode = partial(default_deserializer, type_decoders=self._app.type_decoders if self._app else None)
+                return msgspec.convert(value, kind, strict=False, dec_hook=decode, str_keys=True)
+        return value
+
+
+def _function_of(provider: Provide) -> Callable[..., Any]:
+    function = provider.dependency
+    return function.func if isinstance(function, AsyncCallable) else function
+
+
+def _session_config(function: Callable[..., Any]) -> Any:
+    """Return the advanced-alchemy config whose session a provider gives, if it is such a provider."""
+    config = getattr(function, "__self__", None)
+    is_alchemy = isinstance(config, GenericSQLAlchemyConfig)
+    return config if is_alchemy and function == getattr(config, "provide_session", None) else None
+
+
+async def _resume(
+    generator: AsyncGenerator[Any, None] | Generator[Any, None, None],
+    kind: type[BaseException] | None,
+    error: BaseException | None,
+    traceback: TracebackType | None,
+) -> None:
+    """Run a provider's clean-up. It sees a failure but cannot hide it, or the session that it wraps would commit."""
+    try:
+        if isinstance(generator, AsyncGenerator):
+            await (anext(generator, None) if error is None else generator.athrow(error))
+        elif error is None:
+            await asyncio.to_thread(next, generator, None)
+        else:
+            generator.throw(error)
+    except BaseException as raised:
+        if raised is error:
+            raised.__traceback__ = traceback
+        elif not isinstance(raised, StopIteration | StopAsyncIteration):
+            raise
+
+
+@asynccontextmanager
+async def _transaction(session: Any) -> AsyncIterator[Any]:
+    def finish(step: Callable[[], Any]) -> Awaitable[Any]:
+        return step() if inspect.iscoroutinefunction(step) else asyncio.to_thread(step)
+
+    try:
+        yield session
+        await finish(session.commit)
+    finally:
+        await finish(session.close)

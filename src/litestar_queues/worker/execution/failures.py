@@ -1,0 +1,80 @@
+"""What an exception means for a job. Nothing here trusts an exception to be well-behaved."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from types import TracebackType
+
+from litestar_queues import validation
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.jobs.options import Rate, RunOptions
+from litestar_queues.jobs.records import JobRow
+from litestar_queues.store.jobs.transitions import Outcome, Verdict
+from litestar_queues.tasks.exceptions import Fail, Retry
+
+LONGEST_ERROR = 2000
+_LONGEST_TRACEBACK = 20_000
+
+
+class NonRetryable(Exception):
+    """Stands for its cause: a failure that another try would only repeat, or must not repeat."""
+
+
+class Unfit(Exception):
+    """Stands for its cause: the job's arguments do not fit this version of its task."""
+
+
+def cause_of(error: BaseException) -> BaseException:
+    is_wrapper = type(error) in (NonRetryable, Unfit)
+    return error.__cause__ if is_wrapper and error.__cause__ is not None else error
+
+
+def classify_failure(job: JobRow, error: BaseException, options: RunOptions, retry_budget: Rate | None) -> Outcome:
+    """Decide what a failed attempt means: another try if one is left, and otherwise the end."""
+    leaves = list(_leaves(error))
+    fail, retry = (next((each for each in leaves if issubclass(type(each), kind)), None) for kind in (Fail, Retry))
+    decisive = next(each for each in (fail, retry, cause_of(error)) if each is not None)
+    outcome = Outcome(job, Verdict.FAILED, error=_summary(decisive), traceback=_traceback(cause_of(error)))
+    if type(error) is Unfit:
+        outcome.verdict = Verdict.UNFIT
+    elif fail is not None or type(error) is NonRetryable:
+        pass
+    elif job.retry_count < options.retries:
+        delay = options.backoff(job.retry_count)
+        with suppress(ConfigurationError):
+            delay = validation.seconds(getattr(retry, "delay", None), "delay")
+        outcome.verdict, outcome.delay, outcome.retry_budget = Verdict.RETRY, validation.micros(delay), retry_budget
+    elif retry is not None:
+        outcome.error = f"{outcome.error} (no retry is left; the job has retries={options.retries})"
+    return outcome
+
+
+def _leaves(error: BaseException) -> Iterator[BaseException]:
+    if issubclass(type(error), BaseExceptionGroup) and isinstance(error, BaseExceptionGroup):
+        for each in error.exceptions:
+            yield from _leaves(each)
+    else:
+        yield error
+
+
+def _summary(error: BaseException) -> str:
+    text = "(its message could not be made)"
+    with suppress(Exception):
+        text = str(error)
+    return validation.storable(f"{type(error).__name__}: {text}".removesuffix(": "), LONGEST_ERROR)
+
+
+def _traceback(error: BaseException) -> str:
+    frames = _from_the_task(error.__traceback__)
+    try:
+        lines = traceback.format_exception(type(error), error, frames)
+    except Exception:
+        lines = ["Traceback (most recent call last):\n", *traceback.format_tb(frames), _summary(error)]
+    return validation.storable("".join(lines), _LONGEST_TRACEBACK)
+
+
+def _from_the_task(frames: TracebackType | None) -> TracebackType | None:
+    """Leave out the worker's own frames, which are the same for every failure and slow to format."""
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next
+    return frames

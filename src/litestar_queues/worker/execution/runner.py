@@ -1,0 +1,224 @@
+"""Running attempts, for workers and cloud callbacks alike: calling the task, timing it, and stopping it."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from contextvars import copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from litestar_queues import validation
+from litestar_queues.errors import PayloadError
+from litestar_queues.jobs.options import DEFAULT_TIMEOUT
+from litestar_queues.jobs.records import JobRow
+from litestar_queues.observability.logs import fields_of, traceback_for_log
+from litestar_queues.service import QueueService
+from litestar_queues.store.claiming.prefetching import StartPermit
+from litestar_queues.store.jobs.commands import CANCEL_REASON
+from litestar_queues.store.jobs.transitions import Outcome, Verdict
+from litestar_queues.tasks.context import active_job, active_service
+from litestar_queues.worker import signals
+from litestar_queues.worker.execution.attempt import Attempt
+from litestar_queues.worker.execution.dependencies import Injector
+from litestar_queues.worker.execution.failures import NonRetryable, Unfit, cause_of, classify_failure
+from litestar_queues.worker.execution.hooks import OpenHooks
+from litestar_queues.worker.execution.threads import TaskThreads, ThreadCall
+
+if TYPE_CHECKING:
+    from litestar import Litestar
+
+logger = logging.getLogger(__name__)
+
+
+class Runner:
+    """Runs claimed jobs, and gives exactly one outcome for each to ``on_outcome``. The caller stores it.
+
+    A job whose permit runs out before it starts has no outcome, and goes to ``on_late``.
+    """
+
+    def __init__(
+        self,
+        service: QueueService,
+        app: "Litestar | None",
+        on_outcome: Callable[[Outcome], None],
+        on_progress: Callable[[], None],
+        default_timeout: float = DEFAULT_TIMEOUT,
+        on_late: Callable[[JobRow], None] = lambda job: None,
+    ) -> None:
+        signals.reset_in_forked_children()
+        self._on_late = on_late
+        self.attempts: set[Attempt] = set()
+        self._service = service
+        self._injector = Injector(service, app)
+        self._injector.check(service.tasks.by_name.values())
+        self._threads = TaskThreads()
+        self._on_outcome = on_outcome
+        self._default_timeout = default_timeout
+        self._stall_limit = service.config.worker.longest_stall
+        self._loop = asyncio.get_running_loop()
+        self._owner = asyncio.current_task()
+        self._on_progress: Callable[[], Any] = partial(self._loop.call_soon_threadsafe, on_progress)
+        # Each attempt gets a copy, so that nothing it sets reaches another.
+        self._context = copy_context()
+        self._context.run(active_service.set, service)
+
+    def start(self, jobs: Iterable[JobRow], permit: StartPermit | None = None) -> None:
+        tasks = self._service.tasks.by_name
+        started = [Attempt(job, tasks[job.task_name], self._on_progress, permit) for job in jobs]
+        self.attempts.update(started)
+        for attempt in started:
+            attempt.context = context = self._context.copy()
+            attempt.running = self._loop.create_task(self._run(attempt), context=context)
+        # This runs after their first steps, so attempts that end at once never need a timer.
+        self._loop.call_soon(self._set_timers, started)
+
+    def stop(self, attempt: Attempt, reason: Verdict | TimeoutError) -> None:
+        """Interrupt an attempt. Its job stays held until it has stopped, or up to the stall limit."""
+        if attempt.stop_reason or attempt not in self.attempts:
+            return
+        attempt.stop_reason = reason
+        if attempt.thread:
+            attempt.thread.interrupt()
+        elif attempt.has_begun:
+            attempt.running.cancel()
+        if attempt.timer:
+            attempt.timer.cancel()
+        attempt.timer = self._loop.call_later(self._stall_limit, self.abandon, attempt)
+
+    async def hand_back_all(
+        self, wait_for_stops: Callable[[], Awaitable[object]], reason: Verdict | TimeoutError = Verdict.HAND_BACK
+    ) -> None:
+        """Interrupt every attempt, by default at no cost, and abandon those that have not stopped after the wait."""
+        for attempt in list(self.attempts):
+            self.stop(attempt, reason)
+        await wait_for_stops()
+        for attempt in list(self.attempts):
+            self.abandon(attempt)
+
+    def abandon(self, attempt: Attempt) -> None:
+        """Give up on an attempt that was told to stop and has not."""
+        job, hooks = attempt.job, attempt.hooks
+        if hooks and hooks.outcome:  # The task has ended, and only a hook is slow.
+            self._finish(attempt, hooks.outcome)
+            return
+        kind = "coroutine" if attempt.task.is_async else "thread"
+        message = "Job %d of %r did not stop. Its %s is abandoned and may still run."
+        logger.error(message, job.id, job.task_name, kind, extra=fields_of(job))
+        if isinstance(attempt.stop_reason, TimeoutError):
+            attempt.stop_reason = TimeoutError(f"{attempt.stop_reason}, and its {kind} was abandoned")
+        outcome = self._outcome_of(attempt, asyncio.CancelledError())
+        if hooks:
+            hooks.leave_abandoned(outcome)
+        self._finish(attempt, outcome)
+
+    async def _run(self, attempt: Attempt) -> None:
+        if attempt.permit and not attempt.permit.allows(attempt.job) and not attempt.stop_reason:
+            self.attempts.discard(attempt)
+            self._on_late(attempt.job)
+            return
+        active_job.set(attempt)
+        attempt.has_begun = True
+        try:
+            if self._service.hooks:
+                attempt.hooks = OpenHooks(attempt)
+                await attempt.hooks.enter(self._service.hooks)
+            outcome = Outcome(attempt.job, Verdict.COMPLETED, await self._perform(attempt))
+        except BaseException as error:  # Not even SystemExit in a task may end the worker.
+            if attempt not in self.attempts:
+                return
+            outcome = self._outcome_of(attempt, error)
+        if attempt.hooks:
+            await attempt.hooks.leave(outcome)
+        self._finish(attempt, outcome)
+
+    async def _perform(self, attempt: Attempt) -> str | None:
+        signature = attempt.task.signature
+        if attempt.stop_reason:
+            raise asyncio.CancelledError
+        try:
+            args, kwargs = signature.decode(attempt.job.payload)
+        except PayloadError as error:
+            raise Unfit from error
+        except msgspec.DecodeError as error:
+            raise NonRetryable from error
+        if not signature.dependencies:
+            return await self._call(attempt, args, kwargs)
+
+        async def call_with(dependencies: dict[str, Any]) -> str | None:
+            call = signature.with_dependencies(args, kwargs, dependencies)
+            return await self._call(attempt, call.args, call.kwargs)
+
+        return await self._injector.call(signature.dependencies, call_with)
+
+    async def _call(self, attempt: Attempt, args: Iterable[Any], kwargs: dict[str, Any]) -> str | None:
+        task = attempt.task
+        if task.is_async:
+            result = await task.function(*args, **kwargs)
+        else:
+            attempt.thread = ThreadCall(partial(task.function, *args, **kwargs))
+            try:
+                result = await self._threads.run(attempt.thread)
+            finally:
+                attempt.thread = None
+            if inspect.isawaitable(result):  # An async function under a plain decorator.
+                result = await result
+        # Work that is done in spite of a shutdown counts. After a timeout, a cancel or a lost lease it is too late.
+        if attempt.stop_reason and (attempt.stop_reason is not Verdict.HAND_BACK or attempt not in self.attempts):
+            raise asyncio.CancelledError
+        try:
+            return None if result is None else task.signature.result.encode(result)
+        except PayloadError as error:
+            raise NonRetryable from error
+
+    def _outcome_of(self, attempt: Attempt, error: BaseException) -> Outcome:
+        reason = attempt.stop_reason
+        if reason is None and isinstance(error, asyncio.CancelledError) and self._owner and self._owner.cancelling():
+            reason = Verdict.HAND_BACK  # The whole loop is being torn down.
+        if isinstance(reason, Verdict):
+            why = CANCEL_REASON if reason is Verdict.CANCELLED else None
+            return Outcome(attempt.job, reason, error=why, was_started=True)
+        error = error if reason is None else reason.with_traceback(error.__traceback__)
+        attempt.error = cause_of(error)
+        outcome = classify_failure(attempt.job, error, attempt.options, attempt.task.limits.retry_budget)
+        _log_failure(attempt, outcome)
+        return outcome
+
+    def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
+        if attempt in self.attempts:
+            self.attempts.remove(attempt)
+            if attempt.timer:
+                attempt.timer.cancel()
+            # Both lead back to the attempt. Left to the collector, such cycles make it pause the whole process.
+            del attempt.running, attempt.context
+            outcome.progress = attempt.progress
+            self._on_outcome(outcome)
+
+    def _set_timers(self, started: list[Attempt]) -> None:
+        for attempt in self.attempts.intersection(started):
+            timeout = attempt.options.timeout
+            timeout = self._default_timeout if timeout is msgspec.UNSET else timeout
+            if timeout is not None and attempt.timer is None:
+                error = TimeoutError(f"the attempt ran past its timeout of {validation.in_words(timeout)}")
+                attempt.timer = self._loop.call_later(timeout, self.stop, attempt, error)
+
+
+def _log_failure(attempt: Attempt, outcome: Outcome) -> None:
+    if outcome.verdict is Verdict.UNFIT:
+        job, cause = attempt.job, validation.printable(outcome.error or "")
+        message = "Job %d of %r does not fit this code, so it waits for a worker with other code. %s"
+        logger.warning(message, job.id, job.task_name, cause, extra=fields_of(job))
+        return
+    is_final = outcome.verdict is Verdict.FAILED
+    logger.log(
+        logging.ERROR if is_final else logging.WARNING,
+        "Job %d of %r failed on attempt %d, %s.\n%s",
+        attempt.job.id,
+        attempt.job.task_name,
+        attempt.attempt,
+        "for good" if is_final else f"and is due again in {validation.in_words(outcome.delay / validation.SECOND)}",
+        traceback_for_log(outcome.traceback or ""),
+        extra=fields_of(attempt.job),
+    )

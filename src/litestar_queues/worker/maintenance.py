@@ -1,0 +1,152 @@
+"""Repairs that keep the queue's promises when processes die or rows go missing."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable
+
+import msgspec
+
+from litestar_queues import validation
+from litestar_queues.cloud.repair import Repair
+from litestar_queues.errors import StoreError
+from litestar_queues.jobs.records import JobRow
+from litestar_queues.observability.logs import fields_of
+from litestar_queues.service import QueueService
+from litestar_queues.store.jobs import retention, transitions
+from litestar_queues.store.jobs.transitions import Outcome
+from litestar_queues.store.processes import recovery, registry
+from litestar_queues.store.queries import rollups
+from litestar_queues.validation import Duration
+
+logger = logging.getLogger(__name__)
+
+PHASES = ("schedules", "stale", "expired", "dispatch", "retention")
+_BATCH = 1000
+_Batch = Callable[["PhaseSummary"], Awaitable[bool]]
+
+
+class PhaseSummary(msgspec.Struct):
+    """What one phase did.
+
+    Attributes:
+        changed: How many schedules or jobs it repaired, ended or removed.
+        finished: ``False`` if it failed, or ran out of time and left the rest to the next run.
+        errors: What went wrong, or could not be repaired.
+    """
+
+    changed: int = 0
+    finished: bool = False
+    errors: list[str] = []
+    seconds: float = 0
+
+    def add(self, other: "PhaseSummary") -> None:
+        self.changed, self.finished = self.changed + other.changed, self.finished and other.finished
+        self.errors, self.seconds = self.errors + other.errors, round(self.seconds + other.seconds, 4)
+
+
+class QueueMaintenanceService:
+    """Runs the phases of maintenance. It is safe to run from many processes at once.
+
+    Args:
+        service: An open service.
+        time_budget: When this is spent, each remaining phase does one batch and no more.
+        declare: Whether the ``schedules`` phase stores this code's declared schedules before it repairs.
+    """
+
+    def __init__(self, service: QueueService, *, time_budget: Duration = 20, declare: bool = True) -> None:
+        self._service = service
+        self._time_budget = validation.seconds(time_budget, "time_budget")
+        self._declare = declare
+
+    async def run(self, phases: Iterable[str] | None = None) -> dict[str, PhaseSummary]:
+        """Run the given phases, or all, and return a summary of each. One that fails does not stop the rest."""
+        named = PHASES if phases is None else [phases] if isinstance(phases, str) else phases
+        wanted = {validation.choice(phase, "A phase", PHASES) for phase in named}
+        deadline = time.monotonic() + self._time_budget
+        summaries = {phase: await self._run_phase(phase, deadline) for phase in PHASES if phase in wanted}
+        if self._service.dispatcher and "schedules" in wanted and "dispatch" not in wanted:
+            # An occurrence that nothing will deliver is as good as missing.
+            summaries["schedules"].add(await self._run_phase("dispatch", deadline))
+        return summaries
+
+    async def _run_phase(self, phase: str, deadline: float) -> PhaseSummary:
+        summary, started = PhaseSummary(), time.monotonic()
+        do_batch: _Batch = self._begin_dispatch() if phase == "dispatch" else getattr(self, f"_{phase}")
+        declarer = self._service.store.declarer
+        try:
+            if phase == "schedules" and self._declare:
+                declared = await declarer.declare(declarer.standing_in_maintenance)
+                summary.changed, summary.errors = declared.settled, declared.problems
+            while (more := await do_batch(summary)) and time.monotonic() < deadline:
+                pass
+            summary.finished = not more and not (phase == "dispatch" and summary.errors)
+        except Exception as error:
+            summary.errors.append(str(error))
+            logger.error(
+                "The %s phase of maintenance failed: %s", phase, error, exc_info=not isinstance(error, StoreError)
+            )
+        summary.seconds = round(time.monotonic() - started, 4)
+        return summary
+
+    # Each phase does one batch, and says whether there may be more.
+
+    async def _schedules(self, summary: PhaseSummary) -> bool:
+        repaired, problems, more = await self._service.store.declarer.repair()
+        summary.changed += repaired
+        summary.errors += problems
+        return more
+
+    async def _stale(self, summary: PhaseSummary) -> bool:
+        store = self._service.store
+        lapses = await store.database.read(recovery.find_lapses)
+        if lapses and store.presence.is_steady:
+            # The store may have come back only just now, so owners get their time to renew. A server that sleeps
+            # between calls is always that young, so this waits and does not leave the jobs to a later run.
+            wait = store.lease - lapses[0].server_age / validation.SECOND
+            # An instance in the cloud is often new, and cannot afford to wait for that reason as well.
+            await asyncio.sleep(wait if self._service.dispatcher else max(wait, store.presence.time_to_settle))
+            lapses = await store.database.read(recovery.find_lapses)
+        if lapses and store.presence.is_steady:
+            stall_limit = validation.micros(self._service.config.worker.longest_stall)
+            for job in await self._settle(await recovery.find_lost(store.database, lapses, stall_limit), summary):
+                if job.started_at:
+                    fate = job.error if job.finished_at else "It will run again."
+                    message = "Job %d of %r lost its worker. %s"
+                    logger.warning(message, job.id, job.task_name, fate, extra=fields_of(job))
+        await store.database.write_each(registry.forget_departed)
+        return False
+
+    async def _expired(self, summary: PhaseSummary) -> bool:
+        expired = await self._service.store.database.read(retention.find_expired, _BATCH)
+        await self._settle(expired, summary)
+        return len(expired) == _BATCH
+
+    def _begin_dispatch(self) -> _Batch:
+        repair = Repair(self._service.dispatcher) if self._service.dispatcher else None
+
+        async def do_batch(summary: PhaseSummary) -> bool:
+            if repair is None:
+                return False
+            more = await repair.run_batch()
+            summary.changed, summary.errors = repair.sent.count, list(repair.sent.errors)
+            return more
+
+        return do_batch
+
+    async def _retention(self, summary: PhaseSummary) -> bool:
+        kept = {ending: validation.micros(each) for ending, each in self._service.config.retention.in_seconds().items()}
+        database, ended_by = self._service.store.database, validation.MAX_BIG_INTEGER
+        if self._service.config.dashboard:  # A job must be in the charts before it is removed.
+            tallied = await rollups.tally_batch(database)
+            if tallied.is_full and tallied.rows:
+                return True
+            ended_by = tallied.end
+        removed = await database.write_each(retention.remove_old, kept, _BATCH, ended_by)
+        summary.changed += removed
+        return removed >= _BATCH
+
+    async def _settle(self, outcomes: list[Outcome], summary: PhaseSummary) -> list[JobRow]:
+        settled = await self._service.store.change(lambda db: transitions.settle(db, outcomes)) if outcomes else []
+        summary.changed += len(settled)
+        return settled

@@ -1,0 +1,114 @@
+"""`ScheduleConfig`: the cron grammar, zones, intervals and jitter."""
+
+import json
+from datetime import UTC, datetime, timedelta, timezone
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from litestar_queues import ScheduleConfig
+
+CASES = json.loads((Path(__file__).parents[1] / "data" / "cron-cases.json").read_text())
+NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
+
+
+def schedule(**timing):
+    return ScheduleConfig(task_name="report", **timing)
+
+
+@pytest.mark.parametrize("case", CASES["next"], ids=lambda case: f"{case['cron']} {case['timezone']}")
+def test_cron_fires_at_the_listed_times(case):
+    config, moment = schedule(cron=case["cron"], timezone=case["timezone"]), datetime.fromisoformat(case["after"])
+    fired = [(moment := config.get_next_run(after=moment)).isoformat() for _ in case["expect"]]
+    assert fired == case["expect"], case["why"]
+
+
+@pytest.mark.parametrize("case", CASES["rejected"], ids=lambda case: f"{case['cron']} {case['timezone']}")
+def test_a_listed_mistake_is_refused(case):
+    with pytest.raises(ValueError, match=r"Invalid cron expression|IANA name"):
+        schedule(cron=case["cron"], timezone=case["timezone"])
+
+
+@pytest.mark.parametrize(
+    ("cron", "remedy"),
+    [
+        ("0 30 2 * * ?", "write '30 2 * * *'"),
+        ("*/10 * * * * *", "interval="),
+        ("5/15 * * * *", "write 5-59/15"),
+        ("0 22-2 * * *", "write 22-23,0-2"),
+        ("0 0 ? * MON", "write * instead of ?"),
+        ("0 0 L * *", "days 28-31"),
+        ("*/90 * * * *", "interval="),
+        ("@every 5m", "interval="),
+        ("0 0 * * Monday", "SUN-SAT"),
+        ("0 0 30 feb *", "never comes"),
+        ("CRON_TZ=Europe/Berlin 0 2 * * *", "timezone="),
+        ("0 9, 17 * * *", "no spaces"),
+        ("0 9 * * mon - fri", "no spaces"),
+        ("1," * 100_000, "up to 1000 characters"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_refusal_says_what_to_write(cron, remedy):
+    with pytest.raises(ValueError) as refusal:
+        schedule(cron=cron)
+    assert remedy in str(refusal.value)
+    assert len(str(refusal.value)) < 400
+
+
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        ({"cron": "  0\t9  * * Sat-SUN\n"}, {"cron": "0 9 * * 0,6"}),
+        ({"cron": " @Daily "}, {"cron": "0 0 * * *"}),
+        ({"cron": "00 09 * JAN 7"}, {"cron": "0 9 * 1 0"}),
+        ({"cron": ",".join(["5"] * 490) + " * * * *"}, {"cron": "5 * * * *"}),
+        ({"cron": "@daily", "timezone": " america/new york"}, {"cron": "@daily", "timezone": "America/New_York"}),
+        ({"cron": "@daily", "timezone": ZoneInfo("Asia/Tokyo")}, {"cron": "@daily", "timezone": "Asia/Tokyo"}),
+        ({"cron": "@daily", "timezone": UTC}, {"cron": "@daily", "timezone": "utc"}),
+        ({"interval": timedelta(minutes=5)}, {"interval": 300}),
+    ],
+)
+def test_spellings_agree(typed, clean):
+    assert schedule(**typed).get_next_run(after=NOON) == schedule(**clean).get_next_run(after=NOON)
+
+
+@pytest.mark.parametrize(
+    ("timing", "cause"),
+    [
+        ({}, "neither"),
+        ({"cron": "@daily", "interval": 60}, "both"),
+        ({"cron": 5}, "cron must be text"),
+        *(({"interval": each}, "interval must be") for each in (0, -1, "5m", True, float("nan"), float("inf"), 1e12)),
+        ({"interval": 60, "jitter": -1}, "jitter must be"),
+        ({"interval": 60, "initial_delay": None}, "initial_delay must be"),
+        ({"interval": 60, "catch_up": "never"}, "'latest', 'all', 'skip'"),
+        ({"cron": "@daily", "timezone": "Europe/Berlni"}, "Did you mean 'Europe/Berlin'"),
+        *(({"cron": "@daily", "timezone": each}, "IANA") for each in ("", "../UTC", "localtime", "+02:00", None)),
+    ],
+)
+def test_bad_timing_is_refused(timing, cause):
+    with pytest.raises(ValueError, match=cause):
+        schedule(**timing)
+
+
+def test_the_next_run_is_strictly_later_and_in_utc():
+    hourly = schedule(cron="@hourly")
+    assert hourly.get_next_run(after=NOON - timedelta(microseconds=1)) == NOON
+    following = hourly.get_next_run(after=NOON.astimezone(timezone(timedelta(hours=5.5))))
+    assert following.isoformat() == "2030-01-01T13:00:00+00:00"
+
+
+def test_a_naive_time_is_refused():
+    with pytest.raises(ValueError, match="with a time zone"):
+        schedule(cron="@hourly").get_next_run(after=NOON.replace(tzinfo=None))
+
+
+@pytest.mark.parametrize("timing", [{"cron": "* * * * *"}, {"interval": 60}])
+@pytest.mark.parametrize(("jitter", "latest"), [(10, 70), (3600, 120)])
+def test_jitter_only_delays_and_stops_short_of_the_next_slot(timing, jitter, latest):
+    config = schedule(**timing, jitter=jitter)
+    waits = {(config.get_next_run(after=NOON) - NOON).total_seconds() for _ in range(200)}
+    assert len(waits) > 100
+    assert all(60 <= wait < latest for wait in waits)

@@ -1,0 +1,78 @@
+"""Backlogs like the soak's, which once drained a few jobs to a round trip."""
+
+import asyncio
+
+import pytest
+
+from litestar_queues import Worker, task
+from litestar_queues.jobs.options import Limits
+from litestar_queues.store.claiming.claims import claim
+from litestar_queues.store.claiming.requests import Claimant, Demand, Route
+from tests.support.queue import run_sql, until
+
+
+async def test_many_short_lanes_neither_ration_nor_reorder_the_long_ones(open_service):
+    service, short = await open_service(), [f"short-{number}" for number in range(100)]
+    jobs = []
+    for name in short:
+        jobs += await service.enqueue_many("long", [()] * 7)
+        jobs += await service.enqueue_many("also long", [()] * 3)
+        jobs += await service.enqueue_many(name, [()])
+    claimant = Claimant("worker", dict.fromkeys([*short, "long", "also long"], Limits()), None, 10**9)
+    taken = await service.store.database.write(claim, claimant, Demand(1000, 10, Route.BY_LANE))
+    assert [job.id for job in taken.jobs] == [job.id for job in jobs[:1000]]
+
+
+@pytest.mark.parametrize("blocked", [0, 50, 150, 199, 200, 450])
+async def test_a_gated_claim_keeps_the_order_however_many_jobs_at_the_head_must_wait(open_service, blocked):
+    service = await open_service()
+    capped = await service.enqueue_many("capped", [()] * (1 + blocked))
+    free = await service.enqueue_many("free", [()] * 300)
+    claimant = Claimant("worker", {"capped": Limits(max_concurrent=1), "free": Limits()}, None, 10**9)
+    taken, more = [], True
+    while more:
+        batch = await service.store.database.write(claim, claimant, Demand(1000, 10, Route.GATED))
+        taken, more = taken + batch.jobs, batch.more
+    assert [job.id for job in taken] == [job.id for job in [capped[0], *free]]
+
+
+async def test_a_long_job_does_not_keep_quick_ones_from_being_claimed_ahead(open_service):
+    @task
+    async def long():
+        await asyncio.Event().wait()
+
+    @task
+    async def quick(): ...
+
+    service = await open_service()
+    await service.enqueue(long)
+    await service.enqueue_many(quick, [()] * 500)
+    async with Worker(service, concurrency=10):
+        await until(lambda: _all_done(service))
+        await service.cancel_jobs(status="running")
+    claims = {job.started_at for job in await service.list_jobs(status="completed", limit=500)}
+    assert len(claims) < 500 / 9
+
+
+async def _all_done(service):
+    return await service.count_jobs(status="completed") == 500
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+async def test_a_claim_by_lane_never_sifts_the_backlog_whenever_it_was_planned(open_service, url):
+    claimant = Claimant("worker", {"rare": Limits(max_concurrent=100)}, None, 10**9)
+    for backlog in (10, 100, 1000, 3000):
+        service = await open_service()
+        await service.enqueue_many("a long name makes the lanes index look dear" * 4, [()] * backlog)
+        await service.enqueue("rare")
+        assert len((await service.store.database.write(claim, claimant, Demand(10, 10, Route.BY_LANE))).jobs) == 1
+        await service.__aexit__()
+
+    def scans(index):
+        """A connection reports these as it ends."""
+        query = f"SELECT idx_scan FROM pg_stat_user_indexes WHERE indexrelname = 'litestar_queues_jobs_{index}'"
+        return run_sql(url, query)[0][0]
+
+    others = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    await until(lambda: not run_sql(url, others) and scans("lanes"))
+    assert scans("ready") == 0

@@ -1,0 +1,357 @@
+"""What can befall a SQLite file under a running service: stray closes, forks, deletion."""
+
+import asyncio
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import asynccontextmanager, closing, suppress
+from textwrap import dedent
+
+import pytest
+from sqlalchemy.ext.asyncio import AsyncSession
+
+from litestar_queues import QueueConfig, QueueService
+from litestar_queues.errors import StoreError, StoreRefusedError
+from tests.support.probes import JOBS, on_sqlite, refusing
+
+pytestmark = on_sqlite
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has open file description locks.")
+
+OUTSIDER = """
+import sqlite3, sys
+db = sqlite3.connect(sys.argv[1], timeout=0, isolation_level=None)
+for sql in sys.argv[2:]:
+    try:
+        print(db.execute(sql).fetchone())
+    except sqlite3.Error as error:
+        print(error)
+db.close()
+"""
+
+PROGRAM = """
+import asyncio, os, sys, time
+from litestar_queues import QueueConfig, QueueService, task
+
+@task("echo")
+async def echo(value: int = 0) -> None: ...
+
+def open_service():
+    return QueueService(QueueConfig(queue_backend=sys.argv[1]))
+
+async def main():
+    async with open_service() as service:
+        database = service.store.database
+{}
+
+asyncio.run(main())
+"""
+
+
+@pytest.fixture
+def file(url, tmp_path):
+    return tmp_path / "queue.db"
+
+
+@asynccontextmanager
+async def running(url, body):
+    """Another process, which runs `body` with a service open."""
+    program = PROGRAM.format("\n".join(" " * 8 + line for line in dedent(body).splitlines()))
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-uc", program, url, stdout=asyncio.subprocess.PIPE, start_new_session=True
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()
+
+
+async def said(process):
+    return (await asyncio.wait_for(process.stdout.readline(), 30)).decode().strip()
+
+
+def open_and_close_all(file):
+    for each in file.parent.iterdir():
+        with suppress(FileNotFoundError):
+            each.open("rb").close()
+
+
+def outsider(file, *statements):
+    """Run statements in a process that knows nothing of the queue, and return each one's first row or error."""
+    command = [sys.executable, "-Sc", OUTSIDER, file, *statements]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+
+
+def contents(file):
+    with closing(sqlite3.connect(file)) as db:
+        return db.execute(f"SELECT count(*), (SELECT * FROM pragma_integrity_check) FROM {JOBS}").fetchone()
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+async def test_a_life_lock_lasts_until_it_is_released_or_closed(url, file, in_memory):
+    async with QueueService(QueueConfig(queue_backend="memory" if in_memory else url)) as service:
+        database = service.store.database
+        assert [await database.hold_life_lock(name) for name in "aab"] == [True] * 3
+        open_and_close_all(file)
+        assert await database.held_life_locks("abc") == {"a", "b"}
+        await database.release_life_lock("a")
+        assert await database.held_life_locks("abc") == {"b"}
+    assert list(file.parent.iterdir()) == ([] if in_memory else [file])
+
+
+async def test_a_life_lock_dies_with_its_process_and_leaves_nothing(url, file, open_service):
+    database = (await open_service()).store.database
+    body = """
+        await database.hold_life_lock("asked"), await database.hold_life_lock("forgotten")
+        if os.fork() == 0:
+            print("forked")
+            os.close(1)
+        time.sleep(60)
+    """
+    async with running(url, body) as process:
+        assert await said(process) == "forked"
+        assert await database.held_life_locks(["asked"]) == {"asked"}
+        process.kill()
+        await process.wait()
+        assert await database.held_life_locks(["asked"]) == set()
+        await database.hold_life_lock("next")
+        assert [each.name for each in file.parent.glob("*-life-*")] == ["queue.db-life-next"]
+
+
+async def test_a_forked_child_is_refused_and_disturbs_nothing(url, file):
+    body = """
+        await echo.enqueue(), await database.hold_life_lock("parent")
+        async def in_child():
+            for use in (echo.enqueue, service.count_jobs, lambda: database.release_life_lock("parent"),
+                        open_service().__aenter__):
+                try:
+                    await use()
+                except Exception as error:
+                    print(type(error).__name__, "fork" in str(error))
+            await database.close()
+        def fork():
+            if (child := os.fork()) == 0:
+                asyncio.run(in_child())
+                os._exit(0)
+            os.waitpid(child, 0)
+        await asyncio.to_thread(fork)
+        await echo.enqueue()
+        print(await database.held_life_locks(["parent"]))
+        time.sleep(60)
+    """
+    async with running(url, body) as process:
+        assert [await said(process) for _ in range(5)] == ["StoreError True"] * 4 + ["{'parent'}"]
+    assert contents(file) == (2, "ok")
+
+
+async def test_a_rejected_statement_is_a_refusal(url, echo, open_service):
+    await open_service()
+    async with refusing(url, "INSERT"):
+        with pytest.raises(StoreRefusedError, match="disk full"):
+            await echo.enqueue()
+
+
+@on_linux
+async def test_jobs_outlive_a_backup_a_visitor_and_a_kill(url, file):
+    body = f"""
+        import shutil, subprocess
+        await echo.enqueue()
+        shutil.copytree({str(file.parent)!r}, {str(file.parent / "backup")!r})
+        subprocess.run([sys.executable, "-Sc", {OUTSIDER!r}, {str(file)!r}, "SELECT count(*) FROM {JOBS}"])
+        for value in range(20):
+            await echo.enqueue(value)
+        print("enqueued")
+        time.sleep(60)
+    """
+    async with running(url, body) as process:
+        assert [await said(process), await said(process)] == ["(1,)", "enqueued"]
+    assert contents(file) == (21, "ok")
+
+
+@on_linux
+async def test_a_stray_close_lets_no_writer_or_checkpoint_into_a_transaction(file, echo, open_service):
+    service = await open_service()
+    await echo.enqueue()
+
+    async def interrupted(db):
+        db.raw.execute(f"UPDATE {JOBS} SET priority = 1")
+        open_and_close_all(file)
+        return outsider(file, f"DELETE FROM {JOBS}", "PRAGMA wal_checkpoint")
+
+    assert await service.store.database.write(interrupted) == ["database is locked", "(1, -1, -1)"]
+    assert outsider(file, f"SELECT priority FROM {JOBS}", f"DELETE FROM {JOBS}") == ["(1,)", "None"]
+
+
+@on_linux
+@pytest.mark.parametrize("kind", ["read", "report"])
+async def test_a_stray_close_does_not_tear_a_read(file, open_service, kind):
+    service = await open_service()
+    rows = "WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 50) SELECT 0 AS v, zeroblob(3000) FROM n"
+    outsider(file, f"CREATE TABLE pages AS {rows}", "PRAGMA wal_checkpoint")
+
+    async def interrupted(db):
+        cursor = db.raw.execute("SELECT v FROM pages")
+        open_and_close_all(file)
+        outsider(file, "UPDATE pages SET v = v + 2", "PRAGMA wal_checkpoint")
+        return set(cursor)
+
+    assert len(await getattr(service.store.database, kind)(interrupted)) == 1
+
+
+@on_linux
+async def test_closing_leaves_the_apps_own_connection_its_locks(url, file):
+    async with QueueService(QueueConfig(queue_backend=url)):
+        own = sqlite3.connect(file, isolation_level=None)
+        own.execute("BEGIN IMMEDIATE")
+    with closing(own):
+        assert outsider(file, "BEGIN IMMEDIATE") == ["database is locked"]
+    async with QueueService(QueueConfig(queue_backend=url)):
+        pass
+    assert list(file.parent.iterdir()) == [file]
+    with os.scandir("/proc/self/fd") as descriptors:
+        assert not [each for each in descriptors if os.path.realpath(each).startswith(str(file))]
+
+
+@pytest.mark.parametrize("platform", [sys.platform, "darwin"])
+async def test_checkpoints_keep_the_wal_short(file, echo, open_service, monkeypatch, platform):
+    monkeypatch.setattr(sys, "platform", platform)
+    await open_service()
+    for _ in range(40):
+        await echo.enqueue("x" * 500_000)
+    assert file.with_name("queue.db-wal").stat().st_size < 6_000_000
+    assert contents(file) == (40, "ok")
+
+
+async def test_commits_reach_the_drive_and_start_no_checkpoint_of_their_own(open_service):
+    async def settings(db):
+        return [db.raw.execute(f"PRAGMA {name}").fetchone() for name in ("fullfsync", "wal_autocheckpoint")]
+
+    assert await (await open_service()).store.database.write(settings) == [(1,), (0,)]
+
+
+@pytest.mark.parametrize("parts", [[""], ["-wal"], ["-shm"], ["-wal", "-shm"], ["", "-wal", "-shm"]], ids=str)
+async def test_nothing_is_acknowledged_once_a_file_is_deleted(url, file, echo, parts):
+    async with QueueService(QueueConfig(queue_backend=url)) as service:
+        await echo.enqueue()
+        for part in parts:
+            os.remove(f"{file}{part}")
+        for _ in range(2):
+            with pytest.raises(StoreError, match=f"queue.db{parts[0]} was deleted.* Stop every process"):
+                await echo.enqueue()
+        [problem] = (await service.health()).problems
+        assert problem.kind == "store_unreachable"
+        assert "was deleted" in problem.message
+    async with QueueService(QueueConfig(queue_backend=url)) as service:
+        assert bool(await service.count_jobs()) == ("" not in parts)
+        await echo.enqueue()
+    assert contents(file)[1] == "ok"
+
+
+async def test_a_backup_that_is_moved_into_place_stays_as_it_was(url, file, echo):
+    backup = file.with_name("backup.db")
+    async with QueueService(QueueConfig(queue_backend=url)):
+        await echo.enqueue()
+        outsider(file, f"VACUUM INTO '{backup}'")
+        await echo.enqueue()
+        backup.replace(file)
+        with pytest.raises(StoreError, match="was replaced"):
+            await echo.enqueue()
+    assert contents(file) == (1, "ok")
+
+
+@on_linux
+async def test_a_copy_over_the_file_is_noticed_but_a_touch_or_a_checkpoint_is_not(file, echo, open_service):
+    backup = file.with_name("backup.db")
+    await open_service()
+    outsider(file, f"VACUUM INTO '{backup}'")
+    for harmless in (file.touch, lambda: outsider(file, "PRAGMA wal_checkpoint"), file.touch):
+        harmless()
+        await echo.enqueue()
+    shutil.copyfile(backup, file)
+    with pytest.raises(StoreError, match="was overwritten"):
+        await echo.enqueue()
+
+
+@on_linux
+@pytest.mark.parametrize("part", ["", "-wal", "-shm"])
+async def test_no_service_opens_on_half_of_anothers_files(file, open_service, part):
+    await open_service()
+    os.remove(f"{file}{part}")
+    with pytest.raises(StoreError, match="not the same three files"):
+        await open_service()
+
+
+async def test_a_session_neither_enqueues_nor_commits_into_a_deleted_file(file, echo, open_service, engine):
+    await open_service()
+    async with AsyncSession(engine) as session:
+        await echo.using(session=session).enqueue()
+        file.unlink()
+        with pytest.raises(StoreError, match="was deleted"):
+            await echo.using(session=session).enqueue()
+        with pytest.raises(StoreError, match="was deleted"):
+            await session.commit()
+
+
+@on_linux
+async def test_writers_lose_nothing_amid_constant_stray_closes(url, file, open_service):
+    await open_service()
+    body = f"""
+        import threading
+        def stray():
+            while True:
+                open({f"{file}-shm"!r}, "rb").close()
+                time.sleep(0.0001)
+        threading.Thread(target=stray, daemon=True).start()
+        await echo.enqueue()
+        while await service.count_jobs() < 2:
+            await asyncio.sleep(0.001)
+        for value in range(499):
+            await echo.enqueue(value)
+        print("enqueued")
+        time.sleep(60)
+    """
+    async with running(url, body) as first, running(url, body) as second:
+        assert [await said(first), await said(second)] == ["enqueued"] * 2
+    assert contents(file) == (1000, "ok")
+
+
+@on_linux
+async def test_a_stray_close_just_as_a_transaction_begins_lets_no_second_one_in(url, file, echo, open_service):
+    database = (await open_service()).store.database
+    await echo.enqueue()
+    go = file.with_name("go")
+    body = f"""
+        async def slowly(db):
+            db.raw.execute("UPDATE {JOBS} SET priority = priority + 1")
+            time.sleep(0.4)
+        print("ready")
+        while not os.path.exists({str(go)!r}):
+            time.sleep(0.001)
+        await database.write(slowly)
+        print("written")
+    """
+
+    async def interrupt_the_next_begin(db):
+        def interrupt(frame, event, function):
+            if event == "c_return" and function == db.raw.execute and db.raw.in_transaction:
+                sys.setprofile(None)
+                open_and_close_all(file)
+                go.touch()
+                time.sleep(0.2)
+
+        sys.setprofile(interrupt)
+
+    async def quickly(db):
+        db.raw.execute(f"UPDATE {JOBS} SET priority = priority + 1")
+
+    async with running(url, body) as process:
+        assert await said(process) == "ready"
+        await database.write(interrupt_the_next_begin)
+        await database.write(quickly)
+        assert await said(process) == "written"
+    assert outsider(file, f"SELECT priority FROM {JOBS}") == ["(2,)"]

@@ -1,0 +1,117 @@
+"""Our own parsers, given anything: a right answer or a clear refusal, and never another exception."""
+
+import asyncio
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+from unittest.mock import AsyncMock, patch
+from urllib.parse import parse_qs, quote, urlsplit
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from litestar_queues import ConfigurationError, ScheduleConfig, make_secret, signed_headers, task
+from litestar_queues.store.db.urls import parse_url
+from litestar_queues.web.signatures import CallerRefused, verify_signature
+from tests.support.seeded import seeded
+
+NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
+SECRET = make_secret()
+ODD = st.sampled_from(["\0", "\ud800", "\n", "\N{SUPERSCRIPT TWO}", "\N{ARABIC-INDIC DIGIT THREE}", "9" * 30])
+
+
+def pieced(*pieces, most=8):
+    return st.lists(st.sampled_from(pieces) | st.sampled_from(pieces[:5]) | ODD, max_size=most).map("".join)
+
+
+def nothing(): ...
+
+
+CRON_FIELD = st.sampled_from(["*", "1", "*/7", "1-7", "2,5"]) | pieced(
+    *"*-/,1023579LW#?@_", "mon", "DEC", "sun", most=4
+)
+URL_PIECES = [*"@:/?=&#%[], ", "host", "port", "5432", "::1", "%2F", "%00", "ssl", "user", "password", "file:", "~"]
+
+
+@seeded(500)
+@given(st.builds(lambda *fields: " ".join(fields), *[CRON_FIELD] * 5) | st.text())
+def test_cron_is_refused_or_can_be_followed_and_described(text):
+    try:
+        config = ScheduleConfig(task_name="any", cron=text)
+    except ConfigurationError as refusal:
+        assert str(refusal).isprintable()
+    else:
+        assert config.get_next_run(after=NOON) > NOON
+        assert config.describe().endswith("(UTC)")
+
+
+@seeded(300)
+@given(pieced("1", "/", "m", " ", "0", "per", "S", "hour", "-", ".", "ms", "month", most=5) | st.text())
+def test_a_rate_is_refused_or_counts_what_it_says(text):
+    with suppress(ConfigurationError):
+        rate = task(rate_limit=text)(nothing).limits.rate_limit
+        assert rate.amount == int(re.match(r"\s*[0-9]+", text)[0]) > 0
+        assert rate.period > 0
+        assert not re.search(r"ms|month|[-.]", text)
+
+
+@seeded(100)
+@given(st.integers(1, 10**9 - 1), st.integers(1, 999), st.sampled_from([("s", 1), ("Min", 60), ("hours", 3600)]))
+def test_a_rate_keeps_its_numbers(amount, count, unit):
+    assert task(rate_limit=f"{amount}/{count}{unit[0]}")(nothing).limits.rate_limit == (amount, count * unit[1])
+
+
+@seeded(600)
+@given(st.sampled_from(["postgres://", "postgresql://me:pw@", "sqlite://", "sqlite:///", ""]), pieced(*URL_PIECES))
+def test_a_url_is_refused_or_has_a_printable_label(start, rest):
+    try:
+        target = parse_url(start + rest)
+    except ConfigurationError as refusal:
+        assert str(refusal).isprintable()
+    else:
+        assert str(getattr(target, "label", target)).isprintable()
+
+
+@seeded(200)
+@given(*[st.text(min_size=1).filter(str.isprintable)] * 3)
+def test_quoted_parts_of_a_url_reach_the_driver_whole(user, password, database):
+    user_, password_, database_ = (quote(each, safe="") for each in (user, password, database))
+    with patch("asyncpg.connect", AsyncMock()) as connect:
+        asyncio.run(parse_url(f"postgres://{user_}:{password_}@127.0.0.1:6543/{database_}").hosts[0]())
+    (dsn,), place = connect.call_args
+    assert parse_qs(urlsplit(dsn).query) == {"user": [user], "password": [password], "dbname": [database]}
+    assert (place["host"], place["port"]) == ("127.0.0.1", 6543)
+
+
+@seeded(400)
+@given(st.lists(st.sampled_from([*"@:/?=&#%, ", "XQ", "XQ"]), max_size=8).map("".join))
+def test_no_part_of_an_unquoted_password_is_ever_shown(password):
+    try:
+        target = parse_url(f"postgres://me:{password}@127.0.0.1/shop")
+        shown = f"{target!r} {target.label}"
+    except ConfigurationError as refusal:
+        shown = str(refusal)
+    assert "XQ" not in shown.upper()
+
+
+@seeded(300)
+@given(
+    st.sampled_from(["webhook-id", "webhook-timestamp", "webhook-signature"]),
+    st.integers(0, 60),
+    st.integers(0, 3),
+    st.text(st.characters(max_codepoint=255)),
+    st.binary(),
+)
+def test_a_signature_holds_only_while_no_header_is_changed(header, start, length, inserted, body):
+    headers = signed_headers(SECRET, body)
+    verify_signature([make_secret(), SECRET], headers, body)
+    with pytest.raises(CallerRefused):
+        verify_signature([SECRET], headers, body + b" ")
+
+    original = headers[header]
+    headers[header] = edited = original[:start] + inserted + original[start + length :]
+    # A signature header may list others beside the right one.
+    if edited != original and not (header == "webhook-signature" and original in edited.split()):
+        with pytest.raises(CallerRefused):
+            verify_signature([SECRET], headers, body)
