@@ -6,6 +6,8 @@ from alembic import op
 revision = "0002"
 down_revision = "0001"
 
+Name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
 
 def add(table, **kinds):
     for name, kind in kinds.items():
@@ -13,15 +15,14 @@ def add(table, **kinds):
 
 
 def upgrade():
-    add("jobs", prefetched=sa.Boolean, unfit_count=sa.Integer)
+    add("jobs", prefetched=sa.Boolean, unfit_count=sa.Integer, limit_key=Name, was_admitted=sa.Boolean)
     add("processes", problem=sa.Text, sync_tasks=sa.Text, back_at=sa.BigInteger)
     add("schedules", overrides=sa.Text, follows=sa.Text, displaced=sa.Text, flips=sa.Integer, flipped_at=sa.BigInteger)
     add("schedules", written_at=sa.BigInteger, spent_early=sa.Text)
-    name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
     op.create_table(
         "litestar_queues_task_options",
-        sa.Column("task_name", name, primary_key=True),
-        sa.Column("namespace", name, primary_key=True),
+        sa.Column("task_name", Name, primary_key=True),
+        sa.Column("namespace", Name, primary_key=True),
         sa.Column("options", sa.Text, nullable=False),
         sa.Column("outvoted", sa.Integer, nullable=False),
     )

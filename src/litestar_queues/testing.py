@@ -13,21 +13,23 @@ from litestar_queues import validation
 from litestar_queues.blocking import Blocking, on_loop
 from litestar_queues.config.queue import QueueConfig
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.jobs.options import DEFAULT_TIMEOUT, OCCURRENCE_PREFIX
-from litestar_queues.jobs.records import JobStatus, QueuedTaskRecord
+from litestar_queues.jobs.options import OCCURRENCE_PREFIX
+from litestar_queues.jobs.records import QueuedTaskRecord
+from litestar_queues.jobs.retries import DEFAULT_TIMEOUT
+from litestar_queues.jobs.states import JobStatus
 from litestar_queues.plugin import QueuePlugin
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming import claims
-from litestar_queues.store.claiming.requests import Claimant, Demand, Route
+from litestar_queues.store.claiming.requests import ClaimRequest, Route, WorkerSpec
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.location import URL_VARIABLE
 from litestar_queues.tasks.definition import Task
-from litestar_queues.validation import Duration
-from litestar_queues.worker.single_jobs import OnDemand
+from litestar_queues.times import Duration, micros, to_datetime
+from litestar_queues.worker.single_jobs import SingleJobRunner
 
 __all__ = ["QueueTester"]
 
-_ONE_JOB = Demand(most=1, free_slots=1, route=Route.BY_LANE, promote=True)
+_ONE_JOB = ClaimRequest(most=1, free_slots=1, route=Route.BY_LANE, promote=True)
 
 
 class QueueTester:
@@ -124,7 +126,7 @@ class QueueTester:
 
     async def now(self) -> datetime:
         """Return the time on the queue's clock, which goes on ticking between moves."""
-        return validation.to_datetime(await self._clock())
+        return to_datetime(await self._clock())
 
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[None]:
@@ -140,7 +142,7 @@ class QueueTester:
             await self._plugin.stop_worker()
         elif self.service.config.initialize_schedules:
             await self.service.initialize_schedules()
-        self._attempts = OnDemand(self.service, self._app, DEFAULT_TIMEOUT)
+        self._attempts = SingleJobRunner(self.service, self._app, DEFAULT_TIMEOUT)
 
     async def _run_until(self, end: int) -> list[QueuedTaskRecord]:
         database, ran = self.service.store.database, []
@@ -163,11 +165,11 @@ class QueueTester:
     async def _moment(self, by: Duration | datetime) -> int:
         now = await self._clock()
         if not isinstance(by, datetime):
-            return now + validation.micros(validation.seconds(by, "A move of the clock"))
+            return now + micros(validation.seconds(by, "A move of the clock"))
         if (moment := validation.to_timestamp(by, "The time to move to")) < now:
-            raise ConfigurationError(f"The clock cannot go back from {validation.to_datetime(now)} to {by}.")
+            raise ConfigurationError(f"The clock cannot go back from {to_datetime(now)} to {by}.")
         return moment
 
 
-async def _next_due(db: Connection, claimant: Claimant) -> tuple[int, int | None]:
+async def _next_due(db: Connection, claimant: WorkerSpec) -> tuple[int, int | None]:
     return await db.now(), (await claims.survey(db, claimant)).next_due_in

@@ -18,7 +18,7 @@ from litestar_queues import (
     QueueService,
     WorkerConfig,
 )
-from litestar_queues.worker.callbacks import Deliveries
+from litestar_queues.worker.callbacks import CallbackHandler
 from tests.cloud.stand_in import INVOKER, QUEUE, RUN_JOB
 from tests.support.queue import run_sql, until
 
@@ -162,7 +162,7 @@ class Deployment:
         app = self.app()
         async with app.plugins.get(QueuePlugin).without_worker(app) as service:
             job_id = int(execution.environment["LITESTAR_QUEUES_JOB_ID"])
-            await Deliveries(service, app, as_execution=True).deliver(job_id)
+            await CallbackHandler(service, app, as_execution=True).deliver(job_id)
         execution.finished = True
 
     async def orphan(self, job_id, lost_count=0):

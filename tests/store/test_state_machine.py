@@ -22,9 +22,9 @@ from hypothesis.stateful import (
 
 from litestar_queues import QueueConfig, QueueService, task
 from litestar_queues.store.claiming import claims
-from litestar_queues.store.claiming.requests import Claimant, Demand, Route
+from litestar_queues.store.claiming.requests import ClaimRequest, Route, WorkerSpec
 from litestar_queues.store.jobs import commands
-from litestar_queues.store.jobs.transitions import Endings, Outcome, Verdict, store_endings
+from litestar_queues.store.jobs.transitions import Outcome, OutcomeBatch, OutcomeKind, store_outcomes
 from tests.support.seeded import seeded
 
 HOUR = 3600
@@ -205,9 +205,9 @@ class Machine(RuleBasedStateMachine):
         if route is Route.DIRECT and any(job.task == "capped" and job.state == "waiting" for job in self.model.jobs):
             route = Route.GATED
         limits = {name: each.limits for name, each in self.service.tasks.by_name.items()}
-        claimant, taken = Claimant("worker", limits, None, 10**15), []
+        claimant, taken = WorkerSpec("worker", limits, None, 10**15), []
         while len(taken) < most:
-            demand = Demand(most - len(taken), most - len(taken), route, promote=True)
+            demand = ClaimRequest(most - len(taken), most - len(taken), route, promote=True)
             claim = self.run(self.service.store.database.write(claims.claim, claimant, demand))
             taken += claim.jobs
             if not claim.more:
@@ -231,9 +231,9 @@ class Machine(RuleBasedStateMachine):
         self.store(self.spent[pick % len(self.spent)], verdict)
 
     def store(self, row, verdict):
-        endings = Endings([], [])
-        endings.add(Outcome(row, Verdict(verdict), delay=HOUR * 10**6 if verdict == "retry" else 0))
-        self.run(self.service.store.database.write(store_endings, endings))
+        endings = OutcomeBatch([], [])
+        endings.add(Outcome(row, OutcomeKind(verdict), delay=HOUR * 10**6 if verdict == "retry" else 0))
+        self.run(self.service.store.database.write(store_outcomes, endings))
 
     def cancel(self, pick):
         job = self.model.jobs[-1 - pick % len(self.model.jobs)]

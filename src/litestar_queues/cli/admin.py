@@ -9,7 +9,8 @@ from litestar_queues import validation
 from litestar_queues.cli.context import Failure, with_service
 from litestar_queues.cli.output import Output, age, details, state, table
 from litestar_queues.cli.parameters import duration
-from litestar_queues.jobs.records import JobStatus
+from litestar_queues.formatting import suggestion
+from litestar_queues.jobs.states import JobStatus
 from litestar_queues.service import QueueService
 from litestar_queues.worker.maintenance import PHASES, PhaseSummary, QueueMaintenanceService
 
@@ -107,4 +108,4 @@ async def _typo_hint(service: QueueService, queue: str) -> str:
     """Queues need no declaring, so an unused name is taken for a typo only when a used one is near it."""
     known = {each.template.queue for each in service.tasks.by_name.values()}
     known.update(each.name for each in (await service.get_statistics()).queues)
-    return "" if queue in known else validation.suggestion(queue, known)
+    return "" if queue in known else suggestion(queue, known)

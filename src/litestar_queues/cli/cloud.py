@@ -27,7 +27,7 @@ from litestar_queues.cloud.messages import JOB_ID_VARIABLE, MAINTENANCE_PATH, RU
 from litestar_queues.config.cloud import secure_url
 from litestar_queues.service import QueueService
 from litestar_queues.web import signatures
-from litestar_queues.worker.callbacks import Deliveries
+from litestar_queues.worker.callbacks import CallbackHandler
 from litestar_queues.worker.maintenance import PHASES, PhaseSummary
 
 if TYPE_CHECKING:
@@ -49,9 +49,9 @@ class _OneJob:
         self._stopping.set()
 
     def _hold_lease(self, seconds: float) -> None:
-        presence = self._service.store.presence
-        presence.least_lease = seconds
-        self._renewing = asyncio.create_task(presence.renew_now())
+        heartbeat = self._service.store.heartbeat
+        heartbeat.least_lease = seconds
+        self._renewing = asyncio.create_task(heartbeat.renew_now())
 
     async def run(self) -> None:
         require_shared_store(self._service)
@@ -59,7 +59,7 @@ class _OneJob:
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTSTP, self._hold_lease, self._service.config.worker.longest_stall)
         loop.add_signal_handler(signal.SIGCONT, self._hold_lease, 0)
-        deliveries = Deliveries(self._service, self._app, as_execution=True)
+        deliveries = CallbackHandler(self._service, self._app, as_execution=True)
         delivery = asyncio.create_task(deliveries.deliver(self._job_id))
         delivery.add_done_callback(lambda _: self.stop())
         await asyncio.sleep(0)  # The delivery is now open, so closing waits for it.

@@ -6,11 +6,12 @@ from typing import Any, TypeVar, cast
 import msgspec
 import rich_click as click
 
-from litestar_queues import validation
 from litestar_queues.cli import parameters
 from litestar_queues.cli.context import Failure, WrongUse, with_service
 from litestar_queues.cli.output import Output, counted, details, moment, progress, state, table
-from litestar_queues.jobs.records import JobStatus, QueuedTaskRecord
+from litestar_queues.formatting import suggestion
+from litestar_queues.jobs.records import QueuedTaskRecord
+from litestar_queues.jobs.states import JobStatus
 from litestar_queues.service import QueueService
 from litestar_queues.store.queries.lists import JobFilter
 
@@ -157,7 +158,7 @@ def _match(given: dict[str, Any]) -> JobFilter:
 def _no_match(service: QueueService, match: JobFilter) -> str:
     name = match.get("task_name")
     is_unknown = name and name not in service.tasks.by_name
-    return f"No jobs match.{validation.suggestion(str(name), service.tasks.by_name) if is_unknown else ''}"
+    return f"No jobs match.{suggestion(str(name), service.tasks.by_name) if is_unknown else ''}"
 
 
 async def _require(service: QueueService, job_id: str) -> QueuedTaskRecord:

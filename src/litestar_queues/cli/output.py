@@ -16,7 +16,7 @@ from rich.progress import Progress
 from rich.table import Column, Table
 from rich.text import Text
 
-from litestar_queues import validation
+from litestar_queues.formatting import in_words, printable
 
 _WIDTH_OF_A_PIPE = 1000
 _STYLES = {
@@ -90,7 +90,7 @@ def details(fields: Mapping[str, object]) -> Table:
 
 def lines(text: str) -> Text:
     """Return text that keeps its line breaks and has no other effect on a terminal."""
-    return Text("\n".join(map(validation.printable, text.split("\n"))))
+    return Text("\n".join(map(printable, text.split("\n"))))
 
 
 def state(word: str) -> Text:
@@ -102,7 +102,7 @@ def moment(time: datetime | None, zone: str = "UTC") -> str | None:
 
 
 def age(time: datetime | None) -> str | None:
-    return validation.in_words(max(0, int((datetime.now(UTC) - time).total_seconds()))) if time else None
+    return in_words(max(0, int((datetime.now(UTC) - time).total_seconds()))) if time else None
 
 
 def counted(count: int, noun: str) -> str:
@@ -110,4 +110,4 @@ def counted(count: int, noun: str) -> str:
 
 
 def _cell(value: object) -> Text:
-    return value if isinstance(value, Text) else Text("" if value is None else validation.printable(str(value)))
+    return value if isinstance(value, Text) else Text("" if value is None else printable(str(value)))

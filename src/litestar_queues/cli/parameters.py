@@ -14,6 +14,7 @@ from dateutil import parser
 from litestar_queues import validation
 from litestar_queues.encoding.codec import MAX_NESTING, Codec
 from litestar_queues.errors import ConfigurationError, PayloadError
+from litestar_queues.formatting import brief
 from litestar_queues.tasks.definition import Task
 
 _DAYS_FROM_TODAY = {"yesterday": -1, "today": 0, "tomorrow": 1}
@@ -28,9 +29,7 @@ def duration(text: str) -> float:
     # "1:30" could be hours and minutes, or minutes and seconds.
     parsed = pytimeparse2.parse(text.strip()) if len(text) < _LONGEST and text.count(":") != 1 else None
     if not isinstance(parsed, int | float):
-        raise ConfigurationError(
-            f"{validation.brief(text)} is not a duration. Write it like 90s, 15m, 1h30m or '2 days'."
-        )
+        raise ConfigurationError(f"{brief(text)} is not a duration. Write it like 90s, 15m, 1h30m or '2 days'.")
     return validation.seconds(parsed, "A duration")
 
 
@@ -52,7 +51,7 @@ def moment(text: str | None, option: str, zone: str = "UTC", *, end_of_day: bool
         parsed, has_time = _parse_date(words.upper(), midnight)
     except (ValueError, OverflowError, parser.UnknownTimezoneWarning):
         raise ConfigurationError(
-            f"{option} is not a time with one clear meaning: {validation.brief(text)}. "
+            f"{option} is not a time with one clear meaning: {brief(text)}. "
             "Write it like 2030-01-31, '2030-01-31 09:00', 2030-01-31T09:00+01:00, yesterday, '2h ago' or 'in 10m'."
         ) from None
     return datetime.combine(parsed, time.max, parsed.tzinfo) if end_of_day and not has_time else parsed

@@ -13,12 +13,14 @@ from litestar_queues import validation
 from litestar_queues.cli import parameters
 from litestar_queues.cli.context import Failure, WrongUse, with_service
 from litestar_queues.cli.output import Output, counted, details, moment, progress, state, table
+from litestar_queues.formatting import in_words, suggestion
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.reports import ScheduleInfo
-from litestar_queues.schedules.config import Grid, ScheduleConfig
+from litestar_queues.schedules.config import ScheduleConfig, Timetable
 from litestar_queues.service import QueueService
 from litestar_queues.store.schedules.catalog import unknown_schedule
+from litestar_queues.times import to_datetime
 
 _name = click.argument("name")
 _cron = click.option("--cron", help="Five fields in quotes, or a nickname such as @daily.")
@@ -39,7 +41,7 @@ async def list_schedules(service: QueueService, output: Output, task: str | None
     stored = await service.list_schedules()
     found = [each for each in stored if task is None or each.task_name == task.strip()]
     rows = ((each.name, each.describe(), _state(each), _next_run(each), _last_run(each)) for each in found)
-    hint = validation.suggestion(task, {each.task_name for each in stored}) if task else ""
+    hint = suggestion(task, {each.task_name for each in stored}) if task else ""
     output.report(
         list(map(_plain, found)),
         table(("Name", "When", "State", "Next run", "Last run"), rows)
@@ -72,14 +74,14 @@ async def preview(
     if bool(name) == bool(timing):
         raise WrongUse("Give either a schedule's name, or --cron or --interval.")
     config, known_slot = await _timing_of(service, name) if name else (ScheduleConfig(task_name="-", **timing), None)
-    grid, zone = Grid(config), str(config.timezone)
+    grid, zone = Timetable(config), str(config.timezone)
     start = validation.to_timestamp(parameters.moment(after, "--after", zone) or datetime.now(UTC), "--after")
     slots = [
         grid.first_from(start + 1, validation.to_timestamp(known_slot, "A slot")) if known_slot else grid.after(start)
     ]
     while len(slots) < count:
         slots.append(grid.after(slots[-1]))
-    runs = [validation.to_datetime(slot).astimezone(ZoneInfo(zone)) for slot in slots]
+    runs = [to_datetime(slot).astimezone(ZoneInfo(zone)) for slot in slots]
     output.report(
         {"description": config.describe(), "timezone": zone, "runs": runs},
         config.describe(),
@@ -246,7 +248,7 @@ async def _show(service: QueueService, output: Output, schedule: ScheduleInfo) -
         "Task": schedule.task_name,
         "When": schedule.describe(),
         "Cron": schedule.cron,
-        "Jitter": f"up to {validation.in_words(plain['jitter'])}" if plain["jitter"] else None,
+        "Jitter": f"up to {in_words(plain['jitter'])}" if plain["jitter"] else None,
         "Catch-up": plain["catch_up"],
         "Queue": schedule.queue,
         "Origin": "declared by @task" if schedule.declared else "registered at run time",

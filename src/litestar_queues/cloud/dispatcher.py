@@ -18,12 +18,13 @@ from litestar_queues.cloud.google import CONCURRENT_CALLS, GoogleError
 from litestar_queues.cloud.messages import MAINTENANCE_PATH, RUN_PATH, MaintenanceMessage, RunMessage
 from litestar_queues.cloud.platform import Platform
 from litestar_queues.errors import StoreError
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.formatting import printable
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.jobs.outbox import Outbox
 from litestar_queues.store.store import Store
 from litestar_queues.tasks.registry import TaskRegistry
-from litestar_queues.validation import SECOND
+from litestar_queues.times import SECOND, micros, to_datetime
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +104,7 @@ class Dispatcher:
             grace = validation.seconds(self.platform.jobs.start_grace, "start_grace")
         elif self.platform.tasks:
             grace = validation.seconds(self.platform.tasks.delivery_grace, "delivery_grace")
-        return expected_at + max(validation.micros(grace), min(expected_at - scheduled_at, _LONGEST_PATIENCE))
+        return expected_at + max(micros(grace), min(expected_at - scheduled_at, _LONGEST_PATIENCE))
 
     async def arm_maintenance(self) -> list[str]:
         """Have Cloud Tasks call for maintenance at the next two times of a fixed grid. Return what stood in the way.
@@ -114,7 +115,7 @@ class Dispatcher:
         client = self.cloud_tasks
         if not client or client.config.maintenance_interval is None:
             return []
-        interval = validation.micros(validation.seconds(client.config.maintenance_interval, "maintenance_interval"))
+        interval = micros(validation.seconds(client.config.maintenance_interval, "maintenance_interval"))
         current = await self.database.read(Connection.now) // interval
         times = {(current + ahead) * interval for ahead in (1, 2)}
 
@@ -122,9 +123,7 @@ class Dispatcher:
             identity = (self._installation, self.database.scope.namespace, "maintenance", at)
             for ending in _NAME_ENDINGS:
                 name = client.task_name(None, *identity, *ending)
-                if await client.create(
-                    name, MAINTENANCE_PATH, MaintenanceMessage(chained=True), validation.to_datetime(at)
-                ):
+                if await client.create(name, MAINTENANCE_PATH, MaintenanceMessage(chained=True), to_datetime(at)):
                     return
                 try:
                     if await client.is_alive(name):
@@ -158,7 +157,7 @@ class Dispatcher:
             # A delivery that came early shows Google's clock to be ahead of the database's. Ours is Google's.
             lead = max(0, time.time_ns() // 1000 - job.now) if delay else 0
             name = self.cloud_tasks.task_name(job.queue, self._installation, job.id, job.created_at, job.number)
-            await self.cloud_tasks.create(name, RUN_PATH, RunMessage(job.id), validation.to_datetime(at + lead))
+            await self.cloud_tasks.create(name, RUN_PATH, RunMessage(job.id), to_datetime(at + lead))
         elif self.cloud_run and at <= job.now:
             task = self._tasks.find(job.task_name)
             timeout = self.platform.execution_timeout(task.template.options if task else None, job.options)
@@ -181,7 +180,7 @@ async def for_each(items: Iterable[T], call: Callable[[T], Awaitable[None]]) -> 
             for item in shared:
                 await call(item)
         except GoogleError as error:
-            errors.append(validation.printable(str(error)))
+            errors.append(printable(str(error)))
 
     await asyncio.gather(*(lane() for _ in range(lanes)))
     return errors

@@ -21,14 +21,14 @@ from sqlalchemy import (
     update,
 )
 
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, param, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs.job_rows import COLUMNS, has_id, has_status, is_paused
 from litestar_queues.store.jobs.lanes import in_lane
 from litestar_queues.store.processes.registry import is_lost
-from litestar_queues.validation import SECOND
+from litestar_queues.times import SECOND
 
 # For this long, a reserved dispatch is taken to be on its way and is left alone.
 _UNDER_WAY = 30 * SECOND
@@ -116,12 +116,6 @@ async def look_at(db: Connection, job_id: int, lease: int) -> Sighting | None:
     return None
 
 
-async def release_queue(db: Connection, queue: str) -> None:
-    """Owe a dispatch to each due job of a queue that was paused: their deliveries came to nothing."""
-    if db.left_waiting is not None:
-        db.left_waiting += [job_id for (job_id,) in await db.fetch(_forget_dispatches, queue=queue)]
-
-
 def _is_parked(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
     return and_(table.c.scheduled_at <= sql.now, is_paused(table))
 
@@ -142,7 +136,7 @@ _CURRENT_NAME = case((jobs.c.dispatch_fence == jobs.c.fence, jobs.c.dispatch_nam
 _DISPATCH = (jobs.c.id, jobs.c.dispatch_number, _CURRENT_NAME, jobs.c.scheduled_at)
 
 
-@statement
+@old_statement
 def _reserve(sql: Dialect, afresh: bool) -> Any:
     job = jobs.alias("job")
     conditions = [in_namespace(job), job.c.finished_at.is_(None)]
@@ -163,25 +157,25 @@ def _reserve(sql: Dialect, afresh: bool) -> Any:
     )
 
 
-@statement
+@old_statement
 def _record(sql: Dialect) -> Any:
     return sql.update_rows(jobs, ("id", "dispatch_number"), ("dispatch_name", "dispatch_check_at"))
 
 
-@statement
+@old_statement
 def _select_doubtful(sql: Dialect) -> Any:
     found = _waiting(_is_doubtful(sql, jobs), ~_is_parked(sql, jobs), columns=(*_DISPATCH, jobs.c.dispatch_check_at))
     *dispatch, check_at = found.c
     return select(*dispatch, sql.now).order_by(check_at.nulls_first(), found.c.scheduled_at).limit(param("limit"))
 
 
-@statement
+@old_statement
 def _select_upcoming(sql: Dialect) -> Any:
     upcoming = select(*_DISPATCH, sql.now).where(has_status("scheduled"), jobs.c.scheduled_at > sql.now)
     return upcoming.order_by(jobs.c.scheduled_at).offset(param("skip")).limit(param("limit"))
 
 
-@statement
+@old_statement
 def _select_owed_holder(sql: Dialect) -> Any:
     holds = and_(in_namespace(jobs), jobs.c.key == param("key", Text), jobs.c.finished_at.is_(None))
     return select(jobs.c.id).where(
@@ -189,17 +183,11 @@ def _select_owed_holder(sql: Dialect) -> Any:
     )
 
 
-@statement
+@old_statement
 def _select_next_in_line(sql: Dialect) -> Any:
     return in_lane(sql, param("task_name", Text), param("queue", Text)).limit(1)
 
 
-@statement
+@old_statement
 def _select_sighting(sql: Dialect) -> Any:
     return select(*COLUMNS, sql.now, is_paused(jobs), is_lost(sql), _CURRENT_NAME).where(has_id(sql))
-
-
-@statement
-def _forget_dispatches(sql: Dialect) -> Any:
-    due = _waiting(jobs.c.queue == param("queue", Text), jobs.c.scheduled_at <= sql.now, columns=[jobs.c.id])
-    return update(jobs).where(sql.among(jobs.c.id, select(due.c.id))).values(dispatch_fence=None).returning(jobs.c.id)

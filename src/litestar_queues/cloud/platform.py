@@ -6,7 +6,8 @@ from typing import Any
 from litestar_queues import validation
 from litestar_queues.config.cloud import CloudRunJobsConfig, CloudTasksConfig
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.jobs.options import DEFAULT_TIMEOUT, RunOptions
+from litestar_queues.formatting import in_words
+from litestar_queues.jobs.retries import DEFAULT_TIMEOUT, RunOptions
 from litestar_queues.tasks.definition import Task
 
 EXECUTION_OVERHEAD = 120
@@ -45,11 +46,9 @@ class Platform:
             as_execution = self.runs_as_execution(task.template.queue)
             limit = self.time_limit(as_execution=as_execution)
             if (timeout is None and not as_execution) or (isinstance(timeout, float) and timeout >= limit):
-                given = f"a timeout of {validation.in_words(timeout)}" if timeout else "timeout=None"
+                given = f"a timeout of {in_words(timeout)}" if timeout else "timeout=None"
                 reason = _EXECUTION_TOO_SHORT if as_execution else _DEADLINE_TOO_SHORT
-                raise ConfigurationError(
-                    f"Task {task.name!r} has {given}, but {reason.format(validation.in_words(limit))}"
-                )
+                raise ConfigurationError(f"Task {task.name!r} has {given}, but {reason.format(in_words(limit))}")
 
 
 _EXECUTION_TOO_SHORT = "a Cloud Run Job is stopped after {} (longest_execution). Lower the timeout, or split the work."

@@ -8,7 +8,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.validation import Duration, integer, seconds
+from litestar_queues.times import Duration
+from litestar_queues.validation import integer, seconds
 
 TokenProvider = Callable[[], str] | Callable[[], Awaitable[str]]
 

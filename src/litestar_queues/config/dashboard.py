@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.formatting import brief
 
 if TYPE_CHECKING:
     from litestar.types import Guard
@@ -31,11 +31,11 @@ class DashboardConfig:
     def __post_init__(self) -> None:
         guards = [self.guards] if callable(self.guards) else self.guards
         if not isinstance(guards, list | tuple) or not all(map(callable, guards)):
-            raise ConfigurationError(f"guards must be a list of Litestar guards, not {validation.brief(guards)}.")
+            raise ConfigurationError(f"guards must be a list of Litestar guards, not {brief(guards)}.")
         self.guards = tuple(guards)
         for option in ("public", "read_only"):
             if not isinstance(given := getattr(self, option), bool):
-                raise ConfigurationError(f"{option} must be True or False, not {validation.brief(given)}.")
+                raise ConfigurationError(f"{option} must be True or False, not {brief(given)}.")
         if not self.guards and not self.public:
             raise ConfigurationError(
                 "The dashboard shows jobs' arguments and can change them, so it needs guards=[...]. "
@@ -44,7 +44,5 @@ class DashboardConfig:
         if self.guards and self.public:
             raise ConfigurationError("A dashboard with guards is not public. Leave out guards= or public=True.")
         if not isinstance(self.path, str) or not re.fullmatch(r"/|/?([\w~-][\w.~-]*(/|$))+", self.path.strip(), re.A):
-            raise ConfigurationError(
-                f"path must be a plain URL path such as '/queues', not {validation.brief(self.path)}."
-            )
+            raise ConfigurationError(f"path must be a plain URL path such as '/queues', not {brief(self.path)}.")
         self.path = "/" + self.path.strip().strip("/")

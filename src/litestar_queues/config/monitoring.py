@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.formatting import brief
 from litestar_queues.tasks.context import JobContext
-from litestar_queues.validation import Duration
+from litestar_queues.times import Duration
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -54,7 +55,7 @@ class TracingConfig:
 def check_hooks(given: object) -> tuple[AttemptHook, ...]:
     hooks = [given] if callable(given) else given
     if not isinstance(hooks, list | tuple) or not all(map(callable, hooks)):
-        raise ConfigurationError(f"hooks must be a list of functions that take a job, not {validation.brief(hooks)}.")
+        raise ConfigurationError(f"hooks must be a list of functions that take a job, not {brief(hooks)}.")
     for hook in hooks:
         if inspect.iscoroutinefunction(hook) or inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook):
             raise ConfigurationError(

@@ -12,9 +12,10 @@ from litestar_queues.config.cloud import CloudRunJobsConfig, CloudTasksConfig, E
 from litestar_queues.config.dashboard import DashboardConfig
 from litestar_queues.config.monitoring import AttemptHook, MetricsConfig, TracingConfig, check_hooks
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.formatting import brief
 from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.registry import TaskSource
-from litestar_queues.validation import Duration
+from litestar_queues.times import Duration
 
 if TYPE_CHECKING:
     from advanced_alchemy.config import SQLAlchemyAsyncConfig
@@ -56,9 +57,7 @@ class WorkerConfig:
         if self.queues is not None:
             names = [self.queues] if isinstance(self.queues, str) else self.queues
             if not isinstance(names, list | tuple | set) or not names:
-                raise ConfigurationError(
-                    f"queues must list queue names, or be None for all, not {validation.brief(names)}."
-                )
+                raise ConfigurationError(f"queues must list queue names, or be None for all, not {brief(names)}.")
             self.queues = tuple(validation.name(name, "A queue's name") for name in names)
         validation.integer(self.concurrency, "concurrency", 1, 100_000)
         self.shutdown_grace = validation.seconds(self.shutdown_grace, "shutdown_grace")
@@ -147,7 +146,7 @@ class QueueConfig:
         if not self.cloud and str(self.execution_backend).strip().lower() != "local":
             raise ConfigurationError(
                 "execution_backend must be 'local', a CloudTasksConfig or a CloudRunJobsConfig, "
-                f"not {validation.brief(self.execution_backend)}."
+                f"not {brief(self.execution_backend)}."
             )
         for option, kind in _KINDS.items():
             given = getattr(self, option)
@@ -159,9 +158,7 @@ class QueueConfig:
         if isinstance(self.tasks, str | ModuleType | Task):
             self.tasks = [self.tasks]
         if not isinstance(self.tasks, Collection | None):
-            raise ConfigurationError(
-                f"tasks must list tasks, modules or their names, not {validation.brief(self.tasks)}."
-            )
+            raise ConfigurationError(f"tasks must list tasks, modules or their names, not {brief(self.tasks)}.")
 
     @property
     def cloud(self) -> CloudTasksConfig | CloudRunJobsConfig | None:

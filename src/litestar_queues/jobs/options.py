@@ -1,10 +1,9 @@
 """The options of a task, of one call, and of a stored job."""
 
-import random
 import re
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 import msgspec
@@ -12,14 +11,15 @@ import msgspec
 from litestar_queues import validation
 from litestar_queues.encoding.codec import encode_metadata
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.validation import Duration
+from litestar_queues.formatting import brief, in_words, suggestion
+from litestar_queues.jobs.retries import RunOptions
+from litestar_queues.times import SECOND, Duration, micros
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession
     from sqlalchemy.orm import Session
 
 OCCURRENCE_PREFIX = "scheduled:"
-DEFAULT_TIMEOUT = 3600.0
 _RATE = re.compile(r"([0-9]{1,9})\s*(?:/|per\s)\s*([0-9]{0,6})\s*([a-z]+)")
 _RATE_UNITS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -68,7 +68,7 @@ class Rate(NamedTuple):
     period: int
 
     def __str__(self) -> str:
-        return f"{self.amount} per {validation.in_words(self.period)}"
+        return f"{self.amount} per {in_words(self.period)}"
 
 
 class Limits(NamedTuple):
@@ -80,30 +80,6 @@ class Limits(NamedTuple):
     @property
     def restrict_starts(self) -> bool:
         return self.max_concurrent is not None or self.rate_limit is not None
-
-
-class RunOptions(msgspec.Struct, frozen=True):
-    """The options that govern a job's attempts, in seconds. An unset timeout is the platform's."""
-
-    retries: int = 0
-    retry_backoff: float = 1.0
-    retry_max_delay: float = 3600.0
-    timeout: float | msgspec.UnsetType | None = msgspec.UNSET
-
-    @staticmethod
-    @lru_cache(maxsize=4096)
-    def stored(*layers: str | None) -> "RunOptions":
-        """Read stored options. A later layer overrides an earlier one, unless an edit by hand has spoilt it."""
-        try:
-            merged = {name: value for layer in layers if layer for name, value in msgspec.json.decode(layer).items()}
-            return msgspec.convert(merged, RunOptions)
-        except (msgspec.MsgspecError, AttributeError):
-            return RunOptions.stored(*layers[:-1])
-
-    def backoff(self, retry_count: int) -> float:
-        """Return the wait before the next try: doubled each time, plus up to a quarter at random."""
-        delay = self.retry_backoff * 2.0 ** min(retry_count, 64) * random.uniform(1, 1.25)
-        return min(delay, self.retry_max_delay)
 
 
 class JobTemplate(NamedTuple):
@@ -128,10 +104,10 @@ class JobTemplate(NamedTuple):
             checked.get("queue", "default"),
             checked.get("priority", 0),
             msgspec.json.encode(run_options).decode() if run_options else None,
-            None if expires is None else validation.micros(expires),
-            None if result_ttl is None else validation.micros(result_ttl),
+            None if expires is None else micros(expires),
+            None if result_ttl is None else micros(result_ttl),
             checked.get("metadata"),
-            validation.micros(checked.get("delay") or 0),
+            micros(checked.get("delay") or 0),
             checked.get("run_at"),
         )
 
@@ -143,7 +119,7 @@ class JobTemplate(NamedTuple):
     def job_options(self) -> dict[str, Any]:
         """Return the ``JobOptions`` that build this template."""
         durations = {"expires": self.expires, "result_ttl": self.result_ttl}
-        in_seconds = {name: None if each is None else each / validation.SECOND for name, each in durations.items()}
+        in_seconds = {name: None if each is None else each / SECOND for name, each in durations.items()}
         return {
             "queue": self.queue,
             "priority": self.priority,
@@ -162,9 +138,9 @@ def check_options(given: Mapping[str, Any], allowed: frozenset[str]) -> dict[str
     checked = {}
     for option, value in given.items():
         if option not in allowed:
-            hint = where_it_belongs(option) or validation.suggestion(option, allowed)
+            hint = where_it_belongs(option) or suggestion(option, allowed)
             hint = hint or f" The options are {', '.join(sorted(allowed))}."
-            raise ConfigurationError(f"Unknown option {validation.brief(option)}.{hint}")
+            raise ConfigurationError(f"Unknown option {brief(option)}.{hint}")
         check = _CHECKS.get(option)
         checked[option] = value if check is None or (value is None and option in _OPTIONAL) else check(value, option)
     if checked.get("delay") is not None and checked.get("run_at") is not None:
@@ -185,7 +161,7 @@ def _rate(value: object, option: str) -> Rate:
     if not all(rate):
         raise ConfigurationError(
             f"{option} must be a count above zero per second, minute, hour or day, "
-            f"such as '100/m' or '5/10s', not {validation.brief(value)}."
+            f"such as '100/m' or '5/10s', not {brief(value)}."
         )
     return rate
 
@@ -194,7 +170,7 @@ def _key(value: object, option: str) -> str:
     key = validation.name(value, option, validation.MAX_KEY_LENGTH)
     if key.startswith(OCCURRENCE_PREFIX):
         raise ConfigurationError(
-            f"Keys that begin {OCCURRENCE_PREFIX!r} belong to schedules; choose another than {validation.brief(key)}."
+            f"Keys that begin {OCCURRENCE_PREFIX!r} belong to schedules; choose another than {brief(key)}."
         )
     return key
 

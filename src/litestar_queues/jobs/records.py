@@ -1,90 +1,33 @@
-"""A job as it is stored, and as users read it."""
+"""A job as users read it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from enum import StrEnum
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import msgspec
 
 from litestar_queues.encoding.codec import encode, masked
+from litestar_queues.encoding.signature import Signature
 from litestar_queues.errors import ConfigurationError, PayloadError
-from litestar_queues.jobs.options import OCCURRENCE_PREFIX, JobTemplate, RunOptions
-from litestar_queues.validation import to_datetime, to_datetime_or_none
-
-if TYPE_CHECKING:
-    from litestar_queues.tasks.definition import Task
+from litestar_queues.jobs.options import JobTemplate
+from litestar_queues.jobs.retries import RunOptions
+from litestar_queues.jobs.rows import JobRow
+from litestar_queues.jobs.states import JobStatus, shown_status
+from litestar_queues.times import to_datetime, to_datetime_or_none
 
 T = TypeVar("T")
 
 
-class JobStatus(StrEnum):
-    """Where a job stands. Each member equals its string."""
-
-    PENDING = "pending"
-    SCHEDULED = "scheduled"
-    RUNNING = "running"
-    COMPLETED = "completed"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-    EXPIRED = "expired"
-
-    @property
-    def is_ending(self) -> bool:
-        return self in ENDINGS
-
-
-ENDINGS = (JobStatus.COMPLETED, JobStatus.FAILED, JobStatus.CANCELLED, JobStatus.EXPIRED)
-
-
-class NewJob(NamedTuple):
-    """A job that is ready to be stored."""
+class KnownTask(Protocol):
+    """What a record needs of its task, where this process has it."""
 
     template: JobTemplate
-    payload: str
-    key: str | None = None
-    schedule_name: str | None = None
-    scheduled_for: int | None = None
-
-
-class JobRow(msgspec.Struct, gc=False, array_like=True):
-    """A job's columns, with times in microseconds and JSON as text. A claim reads those up to ``status``."""
-
-    id: int
-    fence: int
-    task_name: str
-    queue: str
-    priority: int
-    payload: str
-    options: str | None
-    created_at: int
-    scheduled_at: int
-    started_at: int | None = None
-    retry_count: int = 0
-    lost_count: int = 0
-    key: str | None = None
-    metadata: str | None = None
-    expires_at: int | None = None
-    schedule_name: str | None = None
-    scheduled_for: int | None = None
-    failures: str | None = None
-    status: str = "running"
-    finished_at: int | None = None
-    result: str | None = None
-    error: str | None = None
-    progress: str | None = None
-    worker_id: str | None = None
-    cancelled_at: int | None = None
-    result_ttl: int | None = None
-    prefetched: bool | None = None
-    unfit_count: int | None = None
 
     @property
-    def is_occurrence(self) -> bool:
-        return self.key is not None and self.key.startswith(OCCURRENCE_PREFIX)
+    def signature(self) -> Signature: ...
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -107,7 +50,7 @@ class Progress(msgspec.Struct, frozen=True):
 class QueuedTaskRecord:
     """A job at the moment when it was read. Arguments and results are typed where this process knows the task."""
 
-    def __init__(self, row: JobRow, now: int, task: "Task[..., Any] | None") -> None:
+    def __init__(self, row: JobRow, now: int, task: "KnownTask | None") -> None:
         self._row = row
         self._now = now
         self._task = task
@@ -128,8 +71,7 @@ class QueuedTaskRecord:
 
     @property
     def status(self) -> JobStatus:
-        is_due = self._row.status == JobStatus.SCHEDULED and self._row.scheduled_at <= self._now
-        return JobStatus.PENDING if is_due else JobStatus(self._row.status)
+        return shown_status(self._row.status, is_due=self._row.scheduled_at <= self._now)
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -154,7 +96,7 @@ class QueuedTaskRecord:
 
     @property
     def max_retries(self) -> int:
-        return RunOptions.stored(self._task and self._task.template.options, self._row.options).retries
+        return RunOptions.stored(self._task.template.options if self._task else None, self._row.options).retries
 
     @property
     def failures(self) -> list[Failure]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from litestar_queues.jobs.records import JobStatus
+from litestar_queues.jobs.states import JobStatus
 from litestar_queues.schedules.config import ScheduleConfig
 
 

@@ -9,8 +9,10 @@ from litestar_queues import validation
 from litestar_queues.blocking import Blocking
 from litestar_queues.errors import QueueError
 from litestar_queues.jobs.options import JobTemplate
-from litestar_queues.jobs.records import JobRow, JobStatus, QueuedTaskRecord
-from litestar_queues.validation import Duration
+from litestar_queues.jobs.records import QueuedTaskRecord
+from litestar_queues.jobs.rows import JobRow
+from litestar_queues.jobs.states import JobStatus
+from litestar_queues.times import Duration
 
 R = TypeVar("R")
 

@@ -7,11 +7,11 @@ from shlex import quote
 
 import msgspec
 
-from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError, StoreError
+from litestar_queues.formatting import in_words, printable
 from litestar_queues.jobs.options import Limits
 from litestar_queues.jobs.reports import WorkerInfo
-from litestar_queues.schedules.config import Grid
+from litestar_queues.schedules.config import Timetable
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.jobs import commands
 from litestar_queues.store.processes import recovery, registry
@@ -20,6 +20,7 @@ from litestar_queues.store.queries.health import DueLane
 from litestar_queues.store.schedules.declarations import FLIPS_FORGOTTEN_AFTER
 from litestar_queues.store.store import Store
 from litestar_queues.tasks.registry import TaskRegistry
+from litestar_queues.times import SECOND, micros
 
 OVERDUE_AFTER = 300.0
 _MOST_OF_A_KIND = 20
@@ -27,7 +28,7 @@ _FAILURES_IN_A_ROW = 3
 # A rollback, a second try and a second rollback make three.
 _FLIPS_IN_A_ROW = 4
 # An instance of a replaced revision may linger, and its lease is long.
-_CLOUD_DEPLOY = 3600 * validation.SECOND
+_CLOUD_DEPLOY = 3600 * SECOND
 # One more than is shown, to learn whether any are left out.
 _LIMIT = _MOST_OF_A_KIND + 1
 
@@ -73,7 +74,7 @@ def unreachable(error: StoreError) -> HealthReport:
 async def check_health(store: Store, tasks: TaskRegistry, *, overdue_after: float, in_cloud: bool) -> HealthReport:
     limits = {name: task.limits for name, task in tasks.by_name.items()}
     try:
-        checkup = _Checkup(limits, validation.micros(store.lease), validation.micros(overdue_after), in_cloud)
+        checkup = _Checkup(limits, micros(store.lease), micros(overdue_after), in_cloud)
         found = await store.database.read(checkup.of_queues) | await store.database.report(checkup.of_schedules)
     except StoreError as error:
         return unreachable(error)
@@ -209,13 +210,13 @@ class _Checkup:
         }
 
     def _ago(self, time: int) -> str:
-        seconds = (self._now - time) // validation.SECOND
-        return f"{validation.in_words(seconds - seconds % 60 or seconds)} ago"
+        seconds = (self._now - time) // SECOND
+        return f"{in_words(seconds - seconds % 60 or seconds)} ago"
 
 
 def _fault_in(timing: str) -> str | None:
     try:
-        Grid.stored(timing)
+        Timetable.stored(timing)
     except ConfigurationError as error:
-        return validation.printable(str(error))
+        return printable(str(error))
     return None

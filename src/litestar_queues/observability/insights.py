@@ -5,13 +5,14 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from litestar_queues import validation
-from litestar_queues.jobs.records import JobStatus
 from litestar_queues.jobs.reports import Activity, Count, FailureGroup, Period, QueueDepth, ScheduleView, WorkerInfo
+from litestar_queues.jobs.states import JobStatus
 from litestar_queues.store.db.database import Connection, Database
 from litestar_queues.store.jobs import commands, lanes
 from litestar_queues.store.processes import registry
 from litestar_queues.store.queries import counts, lists, rollups, schedule_views
 from litestar_queues.store.schedules import catalog
+from litestar_queues.times import micros, to_datetime
 
 
 class Insights:
@@ -20,7 +21,7 @@ class Insights:
 
     async def now(self) -> datetime:
         """Read the database's clock, which is the one that decides what is due."""
-        return validation.to_datetime(await self._database.report(Connection.now))
+        return to_datetime(await self._database.report(Connection.now))
 
     async def queues(self) -> list[QueueDepth]:
         return await self._database.report(counts.queue_depths)
@@ -51,16 +52,16 @@ class Insights:
 
     async def activity(self, step: timedelta, periods: int) -> Activity:
         """Return what ended in each of the latest periods. ``step`` is whole minutes; the last period is under way."""
-        width, now = validation.micros(step.total_seconds()), await self._database.report(Connection.now)
+        width, now = micros(step.total_seconds()), await self._database.report(Connection.now)
         since = now - now % width - (periods - 1) * width
         tallied, untallied = await self._database.report(rollups.read, since, width)
         if untallied.is_full:
             await rollups.tally_batch(self._database)
-        found = [Period(validation.to_datetime(since + place * width)) for place in range(periods)]
+        found = [Period(to_datetime(since + place * width)) for place in range(periods)]
         for minute, *figures in (*tallied, *untallied.rows):
             if 0 <= (place := (minute - since) // width) < periods:
                 found[place].add(*figures)
-        return Activity(found, validation.to_datetime(untallied.end) if untallied.is_full else None)
+        return Activity(found, to_datetime(untallied.end) if untallied.is_full else None)
 
     async def schedules(self, *, text: str, state: str, after: str, limit: int, runs: int) -> list[ScheduleView]:
         """Return schedules in order of name, past ``after``, whose name or task contains ``text``."""

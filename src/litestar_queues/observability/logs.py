@@ -6,8 +6,9 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from litestar_queues import validation
-from litestar_queues.jobs.records import JobRow, QueuedTaskRecord
+from litestar_queues.formatting import printable
+from litestar_queues.jobs.records import QueuedTaskRecord
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.tasks.context import JobContext, active_job
 
 logger = logging.getLogger(__name__)
@@ -54,4 +55,4 @@ def fields_of(job: JobRow | QueuedTaskRecord) -> dict[str, object]:
 def traceback_for_log(error: BaseException | str) -> str:
     """Indent a traceback, so that text in an exception cannot pass for a log line of its own."""
     report = error if isinstance(error, str) else "".join(traceback.format_exception(error))
-    return "\n".join(f"    {validation.printable(line)}" for line in report.splitlines())
+    return "\n".join(f"    {printable(line)}" for line in report.splitlines())

@@ -23,6 +23,7 @@ from litestar_queues.store.db.database import Connection, Database
 from litestar_queues.store.processes import registry
 from litestar_queues.store.queries import lists
 from litestar_queues.tasks.context import JobContext
+from litestar_queues.times import to_datetime
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +120,7 @@ class Metrics:
 
     async def _refresh_queues(self) -> None:
         queues = await self._database.report(lists.queue_statistics)
-        now = validation.to_datetime(await self._database.report(Connection.now))
+        now = to_datetime(await self._database.report(Connection.now))
         self._instruments.workers.labels(self._namespace).set(len(await self._database.report(registry.live_workers)))
         by_label: dict[str, list[QueueStatistics]] = {label: [] for label in self._queues}
         for queue in queues:

@@ -11,9 +11,10 @@ from msgspec.structs import force_setattr
 
 from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.formatting import in_words
 from litestar_queues.schedules.cron import parse_cron
 from litestar_queues.schedules.zones import next_firing, zone_name
-from litestar_queues.validation import Duration, micros
+from litestar_queues.times import SECOND, Duration, micros, to_datetime
 
 CatchUp: TypeAlias = Literal["latest", "all", "skip"]
 
@@ -56,16 +57,16 @@ class ScheduleConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     def get_next_run(self, after: datetime | None = None) -> datetime:
         """Return the first run strictly later than ``after`` (by default now), in UTC, jitter included."""
-        grid = Grid(self)
+        grid = Timetable(self)
         slot = grid.after(validation.to_timestamp(datetime.now(UTC) if after is None else after, "after"))
-        return validation.to_datetime(grid.due_time(slot))
+        return to_datetime(grid.due_time(slot))
 
     def describe(self) -> str:
         """Say in plain words when it runs."""
         from cron_descriptor import Options, get_description
 
         if self.cron is None:
-            period = validation.in_words(validation.seconds(self.interval, "interval"))
+            period = in_words(validation.seconds(self.interval, "interval"))
             return f"Every {period.removeprefix('1 ') if period.count(' ') == 1 else period}"
         options = Options(use_24hour_time_format=True, locale_code="en_US")
         *times, day, month, weekday = parse_cron(self.cron).text.split()
@@ -102,11 +103,11 @@ def checked_config(timing: StoredTiming, task_name: str) -> ScheduleConfig:
 
 
 @lru_cache(maxsize=16_384)
-def _shared_grid(timing: StoredTiming) -> "Grid":
-    return Grid(checked_config(timing, "any"))
+def _shared_grid(timing: StoredTiming) -> "Timetable":
+    return Timetable(checked_config(timing, "any"))
 
 
-class Grid:
+class Timetable:
     """The slots of a schedule, as timestamps. An interval's grid runs through whichever slot it is given."""
 
     def __init__(self, config: ScheduleConfig) -> None:
@@ -118,7 +119,7 @@ class Grid:
         self._jitter = micros(validation.seconds(config.jitter, "jitter"))
 
     @staticmethod
-    def stored(definition: str | msgspec.Raw) -> "Grid":
+    def stored(definition: str | msgspec.Raw) -> "Timetable":
         """Read a stored definition. Raises ``ConfigurationError`` for one that this machine cannot follow."""
         return _shared_grid(StoredTiming.read(definition))
 
@@ -127,7 +128,7 @@ class Grid:
         """Equal for two grids with the same slots."""
         return f"{self._cron or self._interval} {self._zone}"
 
-    def first_in_place_of(self, old: "Grid", old_slot: int, now: int) -> int:
+    def first_in_place_of(self, old: "Timetable", old_slot: int, now: int) -> int:
         """Return the first slot after one change more. From one interval to another, the time already waited counts."""
         if self._initial_delay or not (self._interval and old._interval):
             return self.first(now)
@@ -162,8 +163,8 @@ class Grid:
         if self._interval:
             return now - (now - slot) % self._interval
         # Look back over a growing span, so that a long outage costs no walk through all of its slots.
-        minute = now - now % (60 * validation.SECOND)
-        span = 60 * validation.SECOND
+        minute = now - now % (60 * SECOND)
+        span = 60 * SECOND
         while (newest := self.after(max(slot, minute - span))) > now:
             span *= 4
         while (following := self.after(newest)) <= now:

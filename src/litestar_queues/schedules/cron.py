@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.validation import brief
+from litestar_queues.formatting import brief
 
 _MAX_LENGTH = 1000
 _NICKNAMES = {

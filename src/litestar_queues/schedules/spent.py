@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 import msgspec
 
-from litestar_queues.schedules.config import Grid
+from litestar_queues.schedules.config import Timetable
 
 _read = msgspec.json.Decoder(list[tuple[int, int]]).decode
 
 
-def with_spent(stored: str | None, slots: Iterable[int], grid: Grid, now: int) -> str | None:
+def with_spent(stored: str | None, slots: Iterable[int], grid: Timetable, now: int) -> str | None:
     """Add slots to the stored ones, and forget those that have passed."""
     spans: list[list[int]] = []
     for first, last in sorted([*_read(stored or "[]"), *((slot, slot) for slot in slots)]):
@@ -20,7 +20,7 @@ def with_spent(stored: str | None, slots: Iterable[int], grid: Grid, now: int) -
     return msgspec.json.encode(spans).decode() if spans else None
 
 
-def first_unspent(stored: str | None, slot: int, grid: Grid) -> int:
+def first_unspent(stored: str | None, slot: int, grid: Timetable) -> int:
     """Return ``slot``, or the first one after it that has not run."""
     for first, last in _read(stored) if stored else ():
         if first <= slot <= last:

@@ -9,8 +9,10 @@ from zoneinfo import ZoneInfo, available_timezones
 from croniter import croniter
 
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.formatting import brief, suggestion
 from litestar_queues.schedules.cron import Cron, parse_cron
-from litestar_queues.validation import brief, suggestion, to_datetime, to_timestamp
+from litestar_queues.times import to_datetime
+from litestar_queues.validation import to_timestamp
 
 _croniter_lock = threading.Lock()
 

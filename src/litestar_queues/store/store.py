@@ -10,11 +10,11 @@ from litestar_queues.store.db.location import open_database
 from litestar_queues.store.db.migrations import StoredSchema, ensure_schema
 from litestar_queues.store.db.sessions import Sessions
 from litestar_queues.store.db.sqlite.database import SqliteDatabase
-from litestar_queues.store.jobs.batcher import SharedCommits
+from litestar_queues.store.jobs.batcher import EnqueueBatcher
 from litestar_queues.store.jobs.outbox import Outbox
 from litestar_queues.store.jobs.waiting import Waiters
-from litestar_queues.store.processes.heartbeat import Presence
-from litestar_queues.store.schedules.sync import Declarer
+from litestar_queues.store.processes.heartbeat import Heartbeat
+from litestar_queues.store.schedules.sync import ScheduleSync
 from litestar_queues.tasks.registry import TaskRegistry
 
 T = TypeVar("T")
@@ -25,9 +25,9 @@ class Store:
         self.database = database
         self.schema = schema
         self.lease = validation.seconds(config.worker.lease, "lease")
-        self.commits = SharedCommits(database)
-        self.presence = Presence(database, self.lease)
-        self.declarer = Declarer(database, tasks, None if config.cloud else self.presence)
+        self.batcher = EnqueueBatcher(database)
+        self.heartbeat = Heartbeat(database, self.lease)
+        self.schedule_sync = ScheduleSync(database, tasks, None if config.cloud else self.heartbeat)
         self.waiters = Waiters(database)
         self._sessions = Sessions(database)
 
@@ -49,10 +49,10 @@ class Store:
             raise
 
     async def close(self) -> None:
-        self.declarer.close()
+        self.schedule_sync.close()
         self.waiters.close()
-        await self.commits.finish()
-        await self.presence.close()
+        await self.batcher.finish()
+        await self.heartbeat.close()
         await self.database.close()
 
     async def change(self, work: Work[T], session: object = None, access: Access = Access.TRANSACTION) -> T:

@@ -1,16 +1,15 @@
 """The ``@task`` decorator and the ``Task`` that it makes."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, update_wrapper
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
-from zoneinfo import ZoneInfo
-
-import msgspec
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from litestar_queues import validation
-from litestar_queues.errors import ConfigurationError, PayloadError
+from litestar_queues.encoding.signature import Signature, UnresolvedAnnotationError
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.formatting import brief
 from litestar_queues.jobs.options import (
     CallOptions,
     JobOptions,
@@ -19,12 +18,11 @@ from litestar_queues.jobs.options import (
     Limits,
     check_options,
     options_text,
+    where_it_belongs,
 )
-from litestar_queues.schedules import identity
-from litestar_queues.schedules.config import CatchUp, ScheduleConfig
+from litestar_queues.schedules.config import ScheduleConfig
 from litestar_queues.tasks.context import running_service
-from litestar_queues.tasks.signature import Signature, UnresolvedAnnotationError
-from litestar_queues.validation import Duration
+from litestar_queues.tasks.schedules import ScheduleDefinition, ScheduleOptions, define_schedule, timing_options
 
 if TYPE_CHECKING:
     from litestar_queues.jobs.results import TaskResult
@@ -34,45 +32,8 @@ R = TypeVar("R")
 T = TypeVar("T")
 
 
-class TimingOptions(TypedDict, total=False):
-    """When a schedule fires. See ``ScheduleConfig``."""
-
-    cron: str | None
-    interval: Duration | None
-    timezone: str | ZoneInfo
-    initial_delay: Duration
-    jitter: Duration
-    catch_up: CatchUp
-
-
-class ScheduleOptions(TimingOptions, total=False):
-    """When a schedule fires, and the arguments of its occurrences."""
-
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-
-
 class TaskOptions(JobOptions, LimitOptions, ScheduleOptions, total=False):
     """Everything that ``@task`` takes."""
-
-
-class ScheduleDefinition(NamedTuple):
-    """A schedule as it is stored: its timing as JSON, and the job that each occurrence is."""
-
-    name: str
-    timing: str
-    template: JobTemplate
-    payload: str
-    fingerprint: str
-    signature: Signature
-
-    def matches(self, timing: str, template: str, payload: str) -> bool:
-        """Whether a stored definition is this one, however the process that stored it ordered its sets and dicts."""
-        try:
-            stored = msgspec.json.decode(template, type=JobTemplate)
-            return identity.fingerprint(timing, stored, payload, self.signature) == self.fingerprint
-        except (PayloadError, msgspec.DecodeError):
-            return False
 
 
 imported_tasks: dict[tuple[str, str, str], "Task[..., Any]"] = {}
@@ -100,7 +61,7 @@ class Task(Generic[P, R]):
         self._schedule_options = _pick(checked, ScheduleOptions.__optional_keys__)
         self.limits = Limits(**_pick(checked, LimitOptions.__optional_keys__))
         self.template = JobTemplate.build(self.name, self._job_options)
-        timing = _pick(checked, TimingOptions.__optional_keys__)
+        timing = timing_options(checked)
         is_scheduled = any(value is not None for value in self._schedule_options.values())
         self.schedule = ScheduleConfig(task_name=self.name, **timing) if is_scheduled else None
 
@@ -140,7 +101,7 @@ class Task(Generic[P, R]):
 
     @cached_property
     def signature(self) -> Signature:
-        return Signature(self.function, self.name)
+        return Signature(self.function, self.name, where_it_belongs)
 
     @cached_property
     def declaration(self) -> ScheduleDefinition | None:
@@ -152,16 +113,7 @@ class Task(Generic[P, R]):
         _ = self.signature, self.declaration
 
     def define_schedule(self, name: str, options: Mapping[str, Any]) -> ScheduleDefinition:
-        config = ScheduleConfig(task_name=self.name, **_pick(options, TimingOptions.__optional_keys__))
-        args, kwargs = options.get("args") or (), options.get("kwargs") or {}
-        if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping):
-            raise ConfigurationError(
-                f"args must be a tuple and kwargs a dict, not {type(args).__name__} and {type(kwargs).__name__}. "
-                "Write one argument as args=(value,)."
-            )
-        timing, payload = identity.timing_text(config), self.signature.encode(args, kwargs)
-        fingerprint = identity.fingerprint(timing, self.template, payload, self.signature)
-        return ScheduleDefinition(name, timing, self.template, payload, fingerprint, self.signature)
+        return define_schedule(self.template, self.signature, name, options)
 
 
 class _Decorator:
@@ -173,7 +125,7 @@ class _Decorator:
         original = inspect.unwrap(function)
         is_plain = inspect.isfunction(original) or inspect.ismethod(original)
         if not is_plain or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise ConfigurationError(f"@task needs a function that does not yield, not {validation.brief(function)}.")
+            raise ConfigurationError(f"@task needs a function that does not yield, not {brief(function)}.")
         made = Task(function, function.__name__ if self._name is None else self._name, self._options)
         # Annotations may name classes that the module defines further down. Opening a service checks again.
         with suppress(UnresolvedAnnotationError):

@@ -1,6 +1,7 @@
 """What a task raises to steer its own job."""
 
-from litestar_queues.validation import Duration, seconds
+from litestar_queues.times import Duration
+from litestar_queues.validation import seconds
 
 
 class Retry(Exception):

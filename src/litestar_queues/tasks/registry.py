@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError, UnknownTaskError
+from litestar_queues.formatting import brief, suggestion
 from litestar_queues.tasks.definition import Task, imported_tasks, origin
 
 TaskSource: TypeAlias = "Task[..., Any] | ModuleType | str"
@@ -53,14 +54,12 @@ class TaskRegistry:
                 _refuse_namesakes(known, task)
             return task
         if not isinstance(task, str):
-            raise UnknownTaskError(
-                f"Expected a task or its name, not {validation.brief(task)}. Decorate it with @task."
-            )
+            raise UnknownTaskError(f"Expected a task or its name, not {brief(task)}. Decorate it with @task.")
         name = validation.name(task, "A task's name")
         if found := self.find(name):
             return found
         if self.by_name:
-            hint = validation.suggestion(name, self.by_name) or " Import its module, or list it in QueueConfig(tasks=)."
+            hint = suggestion(name, self.by_name) or " Import its module, or list it in QueueConfig(tasks=)."
             raise UnknownTaskError(f"No task is named {name!r}.{hint}")
         return _stand_in(name)
 
@@ -99,6 +98,6 @@ def _import_all(source: object) -> list[ModuleType]:
     except (ModuleNotFoundError, ValueError, TypeError) as error:
         raise ConfigurationError(f"tasks= names {source!r}, which cannot be imported: {error}.") from error
     if not isinstance(root, ModuleType):
-        raise ConfigurationError(f"tasks= takes tasks, modules and module names, not {validation.brief(source)}.")
+        raise ConfigurationError(f"tasks= takes tasks, modules and module names, not {brief(source)}.")
     inside = pkgutil.walk_packages(getattr(root, "__path__", []), f"{root.__name__}.")
     return [root, *(importlib.import_module(each.name) for each in inside if not each.name.endswith(".__main__"))]

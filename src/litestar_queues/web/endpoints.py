@@ -22,7 +22,7 @@ from litestar_queues.config.cloud import EndpointConfig
 from litestar_queues.errors import ConfigurationError, StoreError
 from litestar_queues.service import QueueService
 from litestar_queues.web.signatures import SIGNATURE_HEADER, CallerRefused, verify_signature
-from litestar_queues.worker.callbacks import Deliveries
+from litestar_queues.worker.callbacks import CallbackHandler
 from litestar_queues.worker.maintenance import PHASES, QueueMaintenanceService
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Endpoints:
             from litestar_queues.web.id_tokens import IdTokenVerifier
 
             self._id_tokens = IdTokenVerifier(config)
-        self._deliveries: Deliveries | None = None
+        self._callbacks: CallbackHandler | None = None
 
     def mount(self, app_config: AppConfig) -> None:
         """Add the routes. Call this after the app's login and CSRF settings are in place."""
@@ -97,11 +97,11 @@ class Endpoints:
 
     @asynccontextmanager
     async def serving(self, app: Litestar) -> AsyncIterator[None]:
-        self._deliveries = Deliveries(self._service, app)
+        self._callbacks = CallbackHandler(self._service, app)
         try:
             yield
         finally:
-            await self._deliveries.close()
+            await self._callbacks.close()
 
     async def _maintain(self, message: MaintenanceMessage) -> Response[Any]:
         try:
@@ -119,9 +119,9 @@ class Endpoints:
             job_id = validation.job_id(message.job_id)
         except ConfigurationError:
             raise _Refusal(400, _BODIES[RunMessage]) from None
-        if self._deliveries is None:
+        if self._callbacks is None:
             raise _Refusal(503, "The app has not started.")
-        if not await on_loop(self._service.loop, self._deliveries.deliver(job_id)):
+        if not await on_loop(self._service.loop, self._callbacks.deliver(job_id)):
             raise _Refusal(500, "What must follow this delivery could not be arranged. Call again.")
         return Response(None, status_code=204)
 

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 
 from litestar_queues.config.cloud import SECRET_PREFIX, signing_key
-from litestar_queues.validation import SECOND, to_timestamp
+from litestar_queues.times import SECOND
+from litestar_queues.validation import to_timestamp
 
 TOLERANCE = 300
 SIGNATURE_HEADER = "webhook-signature"

@@ -13,13 +13,13 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
-from litestar_queues import validation
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming.prefetching import MOST_PREFETCHED, START_WINDOW, StartPermit, could_be_prefetched
 from litestar_queues.store.jobs import running_jobs
-from litestar_queues.store.jobs.transitions import Endings, Outcome, Verdict
+from litestar_queues.store.jobs.transitions import Outcome, OutcomeBatch, OutcomeKind
 from litestar_queues.store.processes.recovery import is_quarantined
+from litestar_queues.times import micros
 from litestar_queues.worker import watch
 from litestar_queues.worker.completer import Completer
 from litestar_queues.worker.execution.runner import Runner
@@ -44,7 +44,7 @@ class ActiveJobs:
         app: "Litestar | None",
         concurrency: int,
         on_change: Callable[[], None],
-        on_stored: Callable[[Endings], None],
+        on_stored: Callable[[OutcomeBatch], None],
     ) -> None:
         self.runner = Runner(service, app, self._on_outcome, on_change, on_late=self._on_late)
         self.completer = Completer(service.store, on_stored)
@@ -128,7 +128,7 @@ class ActiveJobs:
 
     def release(self, job: JobRow, delay: int = 0) -> None:
         """Give back a job that has not started."""
-        self._end(Outcome(job, Verdict.HAND_BACK, delay=delay))
+        self._end(Outcome(job, OutcomeKind.RELEASED, delay=delay))
         self._on_change()
 
     def release_unstarted(self) -> None:
@@ -152,7 +152,7 @@ class ActiveJobs:
                 self._quarantined = job
                 self.late.append(job)  # It may kill the worker at once, so the releases must be stored first.
             elif is_quarantined(job) or (newcomer and job.lost_count):
-                self.release(job, validation.micros(self._store.lease))
+                self.release(job, micros(self._store.lease))
             else:
                 rest.append(job)
         return rest

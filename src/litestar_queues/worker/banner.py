@@ -4,9 +4,9 @@ import logging
 from collections.abc import Sequence
 
 from litestar_queues.config.queue import WorkerConfig
+from litestar_queues.formatting import suggestion
 from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.service import QueueService
-from litestar_queues.validation import suggestion
 
 logger = logging.getLogger(__name__)
 

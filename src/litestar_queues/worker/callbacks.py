@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING
 from litestar_queues.cloud import dispatches
 from litestar_queues.cloud.dispatches import Sighting
 from litestar_queues.cloud.platform import EXECUTION_OVERHEAD
-from litestar_queues.jobs.options import DEFAULT_TIMEOUT
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.formatting import in_words
+from litestar_queues.jobs.retries import DEFAULT_TIMEOUT
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming import named_claims
-from litestar_queues.store.claiming.requests import Claim, Claimant
-from litestar_queues.store.jobs.transitions import Verdict
-from litestar_queues.validation import SECOND, in_words
+from litestar_queues.store.claiming.requests import Claim, WorkerSpec
+from litestar_queues.store.jobs.transitions import OutcomeKind
+from litestar_queues.times import SECOND
 from litestar_queues.worker.maintenance import QueueMaintenanceService
-from litestar_queues.worker.single_jobs import OnDemand
+from litestar_queues.worker.single_jobs import SingleJobRunner
 
 if TYPE_CHECKING:
     from litestar import Litestar
@@ -28,7 +29,7 @@ _SHORTEST_WAIT, _LONGEST_WAIT = SECOND, 600 * SECOND
 _IMPORTED_AT = time.monotonic()
 
 
-class Deliveries:
+class CallbackHandler:
     """Answers deliveries, in a web process or, with ``as_execution``, in an execution of a Cloud Run Job."""
 
     def __init__(self, service: QueueService, app: "Litestar | None", *, as_execution: bool = False) -> None:
@@ -38,7 +39,7 @@ class Deliveries:
         self._platform = platform = service.dispatcher.platform if service.dispatcher else None
         self._as_execution = as_execution
         timeout = platform.default_timeout(as_execution=as_execution) if platform else DEFAULT_TIMEOUT
-        self._on_demand = OnDemand(service, app, timeout)
+        self._runner = SingleJobRunner(service, app, timeout)
         self._open: set[asyncio.Task[bool]] = set()
         self._context = copy_context()
 
@@ -52,11 +53,11 @@ class Deliveries:
 
     async def close(self, grace: float = 0) -> None:
         """Take no more jobs, give running ones the grace, and hand the rest back at no cost."""
-        await self._on_demand.drain(self._open, grace, self._overrun() or Verdict.HAND_BACK)
+        await self._runner.drain(self._open, grace, self._overrun() or OutcomeKind.RELEASED)
 
     def _overrun(self) -> TimeoutError | None:
         """Cloud Run ends an execution that is out of time with the same signal as any other, so its age must tell."""
-        for job in self._on_demand.jobs if self._as_execution else ():
+        for job in self._runner.jobs if self._as_execution else ():
             options = self._service.tasks.by_name[job.task_name].template.options
             limit = self._platform.execution_timeout(options, job.options) if self._platform else math.inf
             if time.monotonic() - _IMPORTED_AT >= limit - EXECUTION_OVERHEAD:
@@ -64,19 +65,19 @@ class Deliveries:
         return None
 
     async def _deliver(self, job_id: int) -> bool:
-        async with self._on_demand.claimant() as claimant:
+        async with self._runner.claimant() as claimant:
             elsewhere = self._queues_run_elsewhere()
-            if self._on_demand.has_room and elsewhere is not None:
+            if self._runner.has_room and elsewhere is not None:
                 claim = await self._database.write_each(named_claims.claim_job, claimant, job_id, elsewhere)
                 if claim.jobs or claim.refused:
-                    return await self._on_demand.run(claim, claimant)
+                    return await self._runner.run(claim, claimant)
             seen = await self._database.read(dispatches.look_at, job_id, claimant.lease)
             if seen and seen.is_lost:
                 await QueueMaintenanceService(self._service).run(["stale"])
                 seen = await self._database.read(dispatches.look_at, job_id, claimant.lease)
             return seen is None or await self._see_to(seen, claimant)
 
-    async def _see_to(self, seen: Sighting, claimant: Claimant) -> bool:
+    async def _see_to(self, seen: Sighting, claimant: WorkerSpec) -> bool:
         job = seen.job
         if job.finished_at:
             # The delivery that ended it may have died before it could dispatch the next occurrence.
@@ -91,19 +92,19 @@ class Deliveries:
             return True  # Resuming the queue dispatches it.
         if self._runs_as_execution(job) and not self._as_execution:
             return await self._start_execution(seen, claimant)
-        if job.task_name not in claimant.tasks or not self._on_demand.has_room:
+        if job.task_name not in claimant.tasks or not self._runner.has_room:
             return await self._send([job.id], _patience(seen))
         claim = await self._database.write(named_claims.claim_job_within_limits, claimant, job)
         if claim.jobs or claim.refused:
             return await self._run_in_turn(claim, job, claimant)
         return await self._hold(seen, claim.rate_frees_in)
 
-    async def _run_in_turn(self, claim: Claim, job: JobRow, claimant: Claimant) -> bool:
+    async def _run_in_turn(self, claim: Claim, job: JobRow, claimant: WorkerSpec) -> bool:
         """Held jobs come back ever more rarely, so one that starts or frees a slot calls the next in line."""
         limits = claimant.limited.get(job.task_name)
         if limits:
             await self._call_next_in_line(job)
-        is_arranged = await self._on_demand.run(claim, claimant)
+        is_arranged = await self._runner.run(claim, claimant)
         if limits and limits.max_concurrent:
             await self._call_next_in_line(job)
         return is_arranged
@@ -112,7 +113,7 @@ class Deliveries:
         if self._dispatcher:
             await self._dispatcher.send_next_in_line(job)
 
-    async def _start_execution(self, seen: Sighting, claimant: Claimant) -> bool:
+    async def _start_execution(self, seen: Sighting, claimant: WorkerSpec) -> bool:
         job = seen.job
         if seen.has_execution:
             return True

@@ -13,7 +13,7 @@ import msgspec
 from litestar_queues.errors import StoreError, StoreRefusedError
 from litestar_queues.store.claiming.prefetching import MOST_PREFETCHED
 from litestar_queues.store.db.database import Access
-from litestar_queues.store.jobs.transitions import Endings, Outcome, store_endings
+from litestar_queues.store.jobs.transitions import Outcome, OutcomeBatch, store_outcomes
 from litestar_queues.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -30,12 +30,12 @@ _NOT_ASCII = re.compile("[^\x00-\x7f]+")
 class Completer:
     """``on_stored`` hears of each batch that is stored. Fences make it safe to write an outcome twice."""
 
-    def __init__(self, store: Store, on_stored: Callable[[Endings], None]) -> None:
-        self.unsent = Endings([], [])
+    def __init__(self, store: Store, on_stored: Callable[[OutcomeBatch], None]) -> None:
+        self.unsent = OutcomeBatch([], [])
         self._store = store
         self._on_stored = on_stored
-        self._in_flight: list[Endings] = []
-        self._refused = Endings([], [])
+        self._in_flight: list[OutcomeBatch] = []
+        self._refused = OutcomeBatch([], [])
         self._sending: asyncio.Task[None] | None = None
         self._is_cut_off = False
 
@@ -60,11 +60,11 @@ class Completer:
     def close(self) -> None:
         if self._sending:
             self._sending.cancel()
-        self._store.presence.problems.pop(self, None)
+        self._store.heartbeat.problems.pop(self, None)
 
-    async def send(self, write: Callable[[Endings], Awaitable[T]]) -> T:
+    async def send(self, write: Callable[[OutcomeBatch], Awaitable[T]]) -> T:
         """Hand what is unsent to ``write``, which may claim in the same commit. After a failure it is unsent again."""
-        batch, self.unsent = self.unsent, Endings([], [])
+        batch, self.unsent = self.unsent, OutcomeBatch([], [])
         self._in_flight.append(batch)
         try:
             result = await write(batch)
@@ -79,7 +79,7 @@ class Completer:
             self._on_stored(batch)
         return result
 
-    async def write(self, batch: Endings) -> None:
+    async def write(self, batch: OutcomeBatch) -> None:
         """Store a batch. If the database refuses it, find the outcomes at fault and set those aside."""
         try:
             await self._write_whole(batch)
@@ -95,9 +95,9 @@ class Completer:
                 self._report(f"The outcome of job {min(batch.held())[0]} is refused.", error)
                 self._send_soon()
 
-    def _write_whole(self, batch: Endings) -> Awaitable[None]:
+    def _write_whole(self, batch: OutcomeBatch) -> Awaitable[None]:
         access = Access.TRANSACTION if batch.others else Access.STATEMENTS
-        return self._store.database.run(lambda db: store_endings(db, batch), access)
+        return self._store.database.run(lambda db: store_outcomes(db, batch), access)
 
     def _send_soon(self) -> None:
         self._sending = self._sending or asyncio.create_task(self._keep_sending(), context=Context())
@@ -110,7 +110,7 @@ class Completer:
             send_at = loop.time() + _GATHER_FOR
             if loop.time() >= retry_at:
                 self.unsent.extend(self._refused)
-                self._refused, retry_at = Endings([], []), loop.time() + _LONGEST_PAUSE
+                self._refused, retry_at = OutcomeBatch([], []), loop.time() + _LONGEST_PAUSE
             try:
                 if self.unsent.size:
                     await self.send(self.write)
@@ -121,18 +121,18 @@ class Completer:
             else:
                 self._is_cut_off, pause = False, _GATHER_FOR
         self._sending, self._is_cut_off = None, False
-        if self._store.presence.problems.pop(self, None):
+        if self._store.heartbeat.problems.pop(self, None):
             logger.info("Outcomes are stored again.")
             self._on_stored(self.unsent)
 
     def _report(self, problem: str, error: Exception) -> None:
-        if self not in self._store.presence.problems:
+        if self not in self._store.heartbeat.problems:
             is_bug = not isinstance(error, StoreError)
             logger.error("The worker will keep trying. %s %s", problem, error, exc_info=is_bug)
-        self._store.presence.problems[self] = f"{problem} {error}"
+        self._store.heartbeat.problems[self] = f"{problem} {error}"
 
 
-def in_ascii(batch: Endings) -> Endings:
+def in_ascii(batch: OutcomeBatch) -> OutcomeBatch:
     """Return outcomes for a database whose encoding lacks some of their characters. JSON keeps its meaning."""
 
     def escaped(outcome: Outcome) -> Outcome:
@@ -140,7 +140,7 @@ def in_ascii(batch: Endings) -> Endings:
         return msgspec.structs.replace(outcome, **texts)
 
     successes = [(job_id, fence, json_in_ascii(result)) for job_id, fence, result in batch.successes]
-    return Endings(successes, list(map(escaped, batch.others)))
+    return OutcomeBatch(successes, list(map(escaped, batch.others)))
 
 
 def json_in_ascii(text: str | None) -> str | None:

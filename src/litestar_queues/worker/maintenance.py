@@ -10,14 +10,14 @@ import msgspec
 from litestar_queues import validation
 from litestar_queues.cloud.repair import Repair
 from litestar_queues.errors import StoreError
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.observability.logs import fields_of
 from litestar_queues.service import QueueService
 from litestar_queues.store.jobs import retention, transitions
 from litestar_queues.store.jobs.transitions import Outcome
 from litestar_queues.store.processes import recovery, registry
 from litestar_queues.store.queries import rollups
-from litestar_queues.validation import Duration
+from litestar_queues.times import SECOND, Duration, micros
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class QueueMaintenanceService:
     async def _run_phase(self, phase: str, deadline: float) -> PhaseSummary:
         summary, started = PhaseSummary(), time.monotonic()
         do_batch: _Batch = self._begin_dispatch() if phase == "dispatch" else getattr(self, f"_{phase}")
-        declarer = self._service.store.declarer
+        declarer = self._service.store.schedule_sync
         try:
             if phase == "schedules" and self._declare:
                 declared = await declarer.declare(declarer.standing_in_maintenance)
@@ -92,7 +92,7 @@ class QueueMaintenanceService:
     # Each phase does one batch, and says whether there may be more.
 
     async def _schedules(self, summary: PhaseSummary) -> bool:
-        repaired, problems, more = await self._service.store.declarer.repair()
+        repaired, problems, more = await self._service.store.schedule_sync.repair()
         summary.changed += repaired
         summary.errors += problems
         return more
@@ -100,15 +100,15 @@ class QueueMaintenanceService:
     async def _stale(self, summary: PhaseSummary) -> bool:
         store = self._service.store
         lapses = await store.database.read(recovery.find_lapses)
-        if lapses and store.presence.is_steady:
+        if lapses and store.heartbeat.may_recover:
             # The store may have come back only just now, so owners get their time to renew. A server that sleeps
             # between calls is always that young, so this waits and does not leave the jobs to a later run.
-            wait = store.lease - lapses[0].server_age / validation.SECOND
+            wait = store.lease - lapses[0].server_age / SECOND
             # An instance in the cloud is often new, and cannot afford to wait for that reason as well.
-            await asyncio.sleep(wait if self._service.dispatcher else max(wait, store.presence.time_to_settle))
+            await asyncio.sleep(wait if self._service.dispatcher else max(wait, store.heartbeat.time_to_settle))
             lapses = await store.database.read(recovery.find_lapses)
-        if lapses and store.presence.is_steady:
-            stall_limit = validation.micros(self._service.config.worker.longest_stall)
+        if lapses and store.heartbeat.may_recover:
+            stall_limit = micros(self._service.config.worker.longest_stall)
             for job in await self._settle(await recovery.find_lost(store.database, lapses, stall_limit), summary):
                 if job.started_at:
                     fate = job.error if job.finished_at else "It will run again."
@@ -135,7 +135,7 @@ class QueueMaintenanceService:
         return do_batch
 
     async def _retention(self, summary: PhaseSummary) -> bool:
-        kept = {ending: validation.micros(each) for ending, each in self._service.config.retention.in_seconds().items()}
+        kept = {ending: micros(each) for ending, each in self._service.config.retention.in_seconds().items()}
         database, ended_by = self._service.store.database, validation.MAX_BIG_INTEGER
         if self._service.config.dashboard:  # A job must be in the charts before it is removed.
             tallied = await rollups.tally_batch(database)

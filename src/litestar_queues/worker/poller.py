@@ -14,11 +14,11 @@ from litestar_queues import validation
 from litestar_queues.errors import StoreError
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming import claims
-from litestar_queues.store.claiming.requests import Claim, Claimant, Demand, Route
+from litestar_queues.store.claiming.requests import Claim, ClaimRequest, Route, WorkerSpec
 from litestar_queues.store.db.database import Access, Connection
-from litestar_queues.store.jobs.transitions import Endings, store_endings
-from litestar_queues.store.processes.registry import Member, WorkerProfile
-from litestar_queues.validation import SECOND
+from litestar_queues.store.jobs.transitions import OutcomeBatch, store_outcomes
+from litestar_queues.store.processes.registry import ProcessRecord, WorkerProfile
+from litestar_queues.times import SECOND, micros
 from litestar_queues.worker import watch
 from litestar_queues.worker.active_jobs import ActiveJobs
 from litestar_queues.worker.execution.attempt import Attempt
@@ -44,23 +44,23 @@ class Poller:
         self._service = service
         self._store = service.store
         self._profile = profile
-        self._claimant = Claimant(worker_id, {}, profile.queues, validation.micros(self._store.lease))
+        self._claimant = WorkerSpec(worker_id, {}, profile.queues, micros(self._store.lease))
         self._tasks: object = None
         self._poll_interval = validation.seconds(service.config.worker.poll_interval, "poll_interval")
         self._is_claiming = True
         self._route = Route.DIRECT
         self._has_work = self._has_backlog = False
         self._claim_at = self._survey_at = self._progress_at = 0.0
-        self._surveyed_at = self._doubt_until = 0.0
+        self._surveyed_at = self._grace_until = 0.0
         self._promote_at = 0.0
-        self._claimed_with: Endings | None = None
+        self._claimed_with: OutcomeBatch | None = None
 
     async def announce(self) -> None:
         """Tell the store who this worker is and which tasks it knows, which grow if more are imported."""
         tasks = self._service.tasks.by_name
         profile = msgspec.structs.replace(self._profile, tasks=list(tasks))
         sync_tasks = [name for name, task in tasks.items() if not task.is_async]
-        await self._store.presence.announce(Member(self._claimant.id, profile, sync_tasks=sync_tasks))
+        await self._store.heartbeat.register(ProcessRecord(self._claimant.id, profile, sync_tasks=sync_tasks))
         self._claimant = replace(self._claimant, tasks={name: task.limits for name, task in tasks.items()})
         self._tasks = tasks
 
@@ -76,7 +76,7 @@ class Poller:
 
     def close(self) -> None:
         self.active.completer.close()
-        self._store.presence.problems.pop(self, None)
+        self._store.heartbeat.problems.pop(self, None)
 
     def stop_claiming(self) -> None:
         self._is_claiming = False
@@ -93,15 +93,15 @@ class Poller:
             except Exception as error:
                 if not pause:
                     logger.error("The worker will keep trying. %s", error, exc_info=not isinstance(error, StoreError))
-                self._store.presence.problems[self] = f"It cannot claim jobs. {error}"
-                self._doubt_until = monotonic() + _DOUBT_SECONDS
+                self._store.heartbeat.problems[self] = f"It cannot claim jobs. {error}"
+                self._grace_until = monotonic() + _DOUBT_SECONDS
                 self._claim_at, self._survey_at, self._has_backlog = 0.0, 0.0, False
                 self.active.forget_pace()  # The claim may have failed because it was too large.
                 await asyncio.sleep(pause := min(2 * pause or 0.05, _LONGEST_ERROR_PAUSE))
                 continue
             if pause:
                 logger.info("The store answers again.")
-                self._store.presence.problems.pop(self, None)
+                self._store.heartbeat.problems.pop(self, None)
                 pause = 0.0
             wait = self._next_step_at() - monotonic()
             if self.active.is_idle and (not self._is_claiming or (burst and wait > 0 and self._has_run_dry)):
@@ -113,11 +113,11 @@ class Poller:
 
     @property
     def _wanted(self) -> int:
-        return self.active.wanted if self._is_claiming and self._store.presence.may_claim(self._claimant.id) else 0
+        return self.active.wanted if self._is_claiming and self._store.heartbeat.may_claim(self._claimant.id) else 0
 
     @property
     def _has_run_dry(self) -> bool:
-        return not self._has_work and self._store.presence.may_claim(self._claimant.id)
+        return not self._has_work and self._store.heartbeat.may_claim(self._claimant.id)
 
     @property
     def _has_outcomes_to_send(self) -> bool:
@@ -146,13 +146,13 @@ class Poller:
             self._progress_at = monotonic() + _PROGRESS_INTERVAL
             await watch.save_progress(self._store.database, unsaved)
 
-    def _demand(self, endings: Endings) -> Demand | None:
+    def _demand(self, endings: OutcomeBatch) -> ClaimRequest | None:
         now, wanted = monotonic(), self._wanted
         if not (wanted and (self._may_free_jobs(endings) or now >= min(self._claim_at, self._promote_at))):
             return None
-        return Demand(wanted, self.active.free, self._route, promote=now >= self._promote_at)
+        return ClaimRequest(wanted, self.active.free, self._route, promote=now >= self._promote_at)
 
-    def _may_free_jobs(self, endings: Endings) -> bool:
+    def _may_free_jobs(self, endings: OutcomeBatch) -> bool:
         """An ending can free a place in a limit, or leave a retry or an occurrence that is due at once."""
         return bool(endings.others or (endings.size and self._route is not Route.DIRECT))
 
@@ -165,7 +165,7 @@ class Poller:
         self._claim_at, asked_at = math.inf, monotonic()
         if demand.is_prefetch and self._has_backlog:
             # The completer sends the outcomes beside this claim, and the database does both at once.
-            claim = await self._complete_and_claim(Endings([], []), demand)
+            claim = await self._complete_and_claim(OutcomeBatch([], []), demand)
         else:
             claim = await completer.send(partial(self._complete_and_claim, demand=demand))
         await self._take(claim, demand, asked_at)
@@ -174,9 +174,9 @@ class Poller:
         if self._has_outcomes_to_send:
             await self.active.completer.send(self.active.completer.write)
 
-    async def _complete_and_claim(self, endings: Endings, demand: Demand) -> Claim:
+    async def _complete_and_claim(self, endings: OutcomeBatch, demand: ClaimRequest) -> Claim:
         async def complete_and_claim(db: Connection) -> Claim:
-            await store_endings(db, endings)
+            await store_outcomes(db, endings)
             return await claims.claim(db, self._claimant, demand)
 
         self._claimed_with = endings
@@ -185,14 +185,14 @@ class Poller:
             complete_and_claim, Access.TRANSACTION if is_atomic else Access.STATEMENTS
         )
 
-    def _on_stored(self, endings: Endings) -> None:
+    def _on_stored(self, endings: OutcomeBatch) -> None:
         if endings.others:  # A retry or an occurrence may be due before anything else is.
             self._survey_at = 0.0
         if endings is not self._claimed_with and self._may_free_jobs(endings):
             self._claim_at = 0.0
         self._signal.set()
 
-    async def _take(self, claim: Claim, demand: Demand, asked_at: float) -> None:
+    async def _take(self, claim: Claim, demand: ClaimRequest, asked_at: float) -> None:
         now = monotonic()
         for outcome in claim.refused:
             self.active.completer.add(outcome)
@@ -229,11 +229,11 @@ class Poller:
             self._claim_at = min(self._claim_at, now + _CONTENDED_PAUSE)
         self._route, self._has_work = outlook.route, outlook.has_work
         self._promote_at = math.inf if outlook.next_due_in is None else now + outlook.next_due_in / SECOND
-        if self.active.runner.attempts or now < self._doubt_until:
+        if self.active.runner.attempts or now < self._grace_until:
             await self._check()
 
     async def _check(self) -> None:
-        await self.active.check(self._claimant.id, in_doubt=monotonic() < self._doubt_until)
+        await self.active.check(self._claimant.id, in_doubt=monotonic() < self._grace_until)
 
     def _unsaved(self) -> list[Attempt]:
         return [each for each in self.active.runner.attempts if each.is_unsaved]

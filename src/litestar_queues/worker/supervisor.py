@@ -13,7 +13,7 @@ from multiprocessing.process import BaseProcess
 from typing import TypeAlias
 
 from litestar_queues import validation
-from litestar_queues.validation import Duration
+from litestar_queues.times import Duration
 
 logger = logging.getLogger(__name__)
 

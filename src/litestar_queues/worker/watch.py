@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from litestar_queues.observability.logs import fields_of
 from litestar_queues.store.db.database import Database
 from litestar_queues.store.jobs import running_jobs
-from litestar_queues.store.jobs.transitions import Verdict
+from litestar_queues.store.jobs.transitions import OutcomeKind
 from litestar_queues.worker.completer import json_in_ascii
 from litestar_queues.worker.execution.attempt import Attempt
 from litestar_queues.worker.execution.runner import Runner
@@ -22,11 +22,11 @@ def stop_unwanted(
         job = attempt.job
         held = stored.get((job.id, job.fence))
         if held and held.is_cancelled:
-            runner.stop(attempt, Verdict.CANCELLED)
+            runner.stop(attempt, OutcomeKind.CANCELLED)
         elif held is None and not attempt.stop_reason:
             message = "Job %d of %r was taken from this worker, which stops it."
             logger.warning(message, job.id, job.task_name, extra=fields_of(job))
-            runner.stop(attempt, Verdict.LOST)
+            runner.stop(attempt, OutcomeKind.LOST)
 
 
 async def save_progress(database: Database, reporting: Sequence[Attempt]) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Self
 from uuid import uuid4
 
 from litestar_queues import validation
+from litestar_queues.formatting import in_words
 from litestar_queues.service import QueueService
 from litestar_queues.store.processes.registry import Renewal, WorkerProfile
 from litestar_queues.worker.banner import log_banner
@@ -94,17 +95,17 @@ class Worker:
         poller = Poller(self._service, self._app, self.id, profile)
         await poller.announce()
         async with AsyncExitStack() as cleanup:
-            cleanup.push_async_callback(store.presence.leave, self.id)
+            cleanup.push_async_callback(store.heartbeat.deregister, self.id)
             cleanup.callback(poller.close)
             # It takes the life lock, without which the poller claims nothing.
-            first_renewal = asyncio.create_task(store.presence.renew_now())
+            first_renewal = asyncio.create_task(store.heartbeat.renew_now())
             first_renewal.add_done_callback(lambda _: poller.notice())
             cleanup.callback(first_renewal.cancel)
             await self._prepare()
             store.database.listen(poller.wake)
             cleanup.callback(store.database.unlisten, poller.wake)
-            store.presence.observers.append(on_renewal := partial(self._on_renewal, poller))
-            cleanup.callback(store.presence.observers.remove, on_renewal)
+            store.heartbeat.observers.append(on_renewal := partial(self._on_renewal, poller))
+            cleanup.callback(store.heartbeat.observers.remove, on_renewal)
 
             polling = asyncio.create_task(poller.run(burst=self._burst))
             polling.add_done_callback(lambda _: self.stop())
@@ -120,7 +121,7 @@ class Worker:
             await self._maintenance.run()
         else:
             # The store may have just come back from an outage that this process did not see.
-            self._service.store.presence.doubt(self._service.store.lease / 2)
+            self._service.store.heartbeat.start_recovery_grace(self._service.store.lease / 2)
 
     def _on_renewal(self, poller: Poller, renewal: Renewal) -> None:
         poller.notice()
@@ -148,9 +149,9 @@ class Worker:
             polling = asyncio.create_task(poller.run(burst=False))
         try:
             if runner.attempts:
-                logger.info("Waiting up to %s for %d running jobs.", validation.in_words(grace), len(runner.attempts))
+                logger.info("Waiting up to %s for %d running jobs.", in_words(grace), len(runner.attempts))
             await asyncio.wait([polling], timeout=max(grace / 2, grace - _TIME_TO_STOP - _TIME_TO_STORE))
-            await runner.hand_back_all(lambda: asyncio.wait([polling], timeout=_TIME_TO_STOP))
+            await runner.release_all(lambda: asyncio.wait([polling], timeout=_TIME_TO_STOP))
             await asyncio.wait_for(polling, _LAST_CHANCE_TO_STORE)
         except TimeoutError:
             logger.error("The store is out of reach, so the jobs that this worker still holds will run again.")

@@ -7,7 +7,7 @@ import pytest
 from litestar_queues import Worker, task
 from litestar_queues.jobs.options import Limits
 from litestar_queues.store.claiming.claims import claim
-from litestar_queues.store.claiming.requests import Claimant, Demand, Route
+from litestar_queues.store.claiming.requests import ClaimRequest, Route, WorkerSpec
 from tests.support.queue import run_sql, until
 
 
@@ -18,8 +18,8 @@ async def test_many_short_lanes_neither_ration_nor_reorder_the_long_ones(open_se
         jobs += await service.enqueue_many("long", [()] * 7)
         jobs += await service.enqueue_many("also long", [()] * 3)
         jobs += await service.enqueue_many(name, [()])
-    claimant = Claimant("worker", dict.fromkeys([*short, "long", "also long"], Limits()), None, 10**9)
-    taken = await service.store.database.write(claim, claimant, Demand(1000, 10, Route.BY_LANE))
+    claimant = WorkerSpec("worker", dict.fromkeys([*short, "long", "also long"], Limits()), None, 10**9)
+    taken = await service.store.database.write(claim, claimant, ClaimRequest(1000, 10, Route.BY_LANE))
     assert [job.id for job in taken.jobs] == [job.id for job in jobs[:1000]]
 
 
@@ -28,10 +28,10 @@ async def test_a_gated_claim_keeps_the_order_however_many_jobs_at_the_head_must_
     service = await open_service()
     capped = await service.enqueue_many("capped", [()] * (1 + blocked))
     free = await service.enqueue_many("free", [()] * 300)
-    claimant = Claimant("worker", {"capped": Limits(max_concurrent=1), "free": Limits()}, None, 10**9)
+    claimant = WorkerSpec("worker", {"capped": Limits(max_concurrent=1), "free": Limits()}, None, 10**9)
     taken, more = [], True
     while more:
-        batch = await service.store.database.write(claim, claimant, Demand(1000, 10, Route.GATED))
+        batch = await service.store.database.write(claim, claimant, ClaimRequest(1000, 10, Route.GATED))
         taken, more = taken + batch.jobs, batch.more
     assert [job.id for job in taken] == [job.id for job in [capped[0], *free]]
 
@@ -60,12 +60,12 @@ async def _all_done(service):
 
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)
 async def test_a_claim_by_lane_never_sifts_the_backlog_whenever_it_was_planned(open_service, url):
-    claimant = Claimant("worker", {"rare": Limits(max_concurrent=100)}, None, 10**9)
+    claimant = WorkerSpec("worker", {"rare": Limits(max_concurrent=100)}, None, 10**9)
     for backlog in (10, 100, 1000, 3000):
         service = await open_service()
         await service.enqueue_many("a long name makes the lanes index look dear" * 4, [()] * backlog)
         await service.enqueue("rare")
-        assert len((await service.store.database.write(claim, claimant, Demand(10, 10, Route.BY_LANE))).jobs) == 1
+        assert len((await service.store.database.write(claim, claimant, ClaimRequest(10, 10, Route.BY_LANE))).jobs) == 1
         await service.__aexit__()
 
     def scans(index):

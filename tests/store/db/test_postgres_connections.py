@@ -13,7 +13,7 @@ from litestar_queues import QueueConfig, QueueService, StoreError, UnknownSchedu
 from litestar_queues.errors import StoreRefusedError
 from litestar_queues.store.db.database import Scope
 from litestar_queues.store.db.location import open_database
-from litestar_queues.store.db.postgres import database
+from litestar_queues.store.db.postgres import database as postgres
 from tests.support.queue import drain, run_sql, until
 
 SESSIONS = (
@@ -29,7 +29,7 @@ def service_on(backend):
 @asynccontextmanager
 async def database_and_twin(backend):
     database = open_database(backend, Scope("default"))
-    twin = database.twin()
+    twin = database.for_heartbeat()
     try:
         yield database, twin
     finally:
@@ -59,7 +59,7 @@ async def test_the_server_probes_the_machine_that_holds_a_life_lock(postgres_url
 
 
 async def test_a_life_lock_outlasts_idleness(postgres_url, monkeypatch):
-    monkeypatch.setattr(database, "_LONGEST_IDLE", 0)
+    monkeypatch.setattr(postgres, "_LONGEST_IDLE", 0)
     run_sql(postgres_url, f"ALTER DATABASE {make_url(postgres_url).database} SET idle_session_timeout = 300")
     async with database_and_twin(postgres_url) as (database, twin):
         await twin.hold_life_lock("a")
@@ -87,8 +87,8 @@ async def test_a_forked_child_holds_none_of_its_parents_sockets(postgres_url):
 
 
 async def test_a_blocked_loop_is_not_taken_for_a_silent_server(postgres_url, monkeypatch):
-    monkeypatch.setattr(database, "_STATEMENT_TIMEOUT", 0.5)
-    monkeypatch.setattr(database, "_CONNECT_TIMEOUT", 0.5)
+    monkeypatch.setattr(postgres, "_STATEMENT_TIMEOUT", 0.5)
+    monkeypatch.setattr(postgres, "_CONNECT_TIMEOUT", 0.5)
     async with database_and_twin(postgres_url) as (database, _):
         for _ in ("connecting", "connected"):
             asyncio.get_running_loop().call_soon(time.sleep, 1.1)

@@ -11,8 +11,8 @@ import pydantic
 import pytest
 
 from litestar_queues import QueueMaintenanceService, ScheduleConfig, WorkerConfig, task
-from litestar_queues.schedules.identity import timing_text
 from litestar_queues.tasks.definition import imported_tasks
+from litestar_queues.tasks.identity import timing_text
 from litestar_queues.testing import QueueTester
 from tests.support.probes import HOUR, JOBS, MINUTE, Probe, move_clock, occurrence, service_on
 from tests.support.queue import drain, run_sql

@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 
 from sqlalchemy import Text, select
 
-from litestar_queues.store.claiming.requests import Claimant, in_served_queue
+from litestar_queues.store.claiming.requests import WorkerSpec, in_served_queue
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, param, statement
+from litestar_queues.store.db.statements import Dialect, old_statement, param
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.store.jobs.job_rows import has_status
-from litestar_queues.store.jobs.lanes import in_lane, in_order, pending_tails
+from litestar_queues.store.jobs.job_rows import has_status, in_order
+from litestar_queues.store.jobs.lanes import in_lane, pending_tails
 
 TaskAndQueue: TypeAlias = tuple[str, str]
 Candidate: TypeAlias = tuple[int, int, int, str, str]
@@ -21,19 +21,19 @@ _BUDGET, _LONG_LANES = 2000, 3
 _lane_of = itemgetter(3, 4)
 
 
-async def at_head(db: Connection, claimant: Claimant, depth: int) -> tuple[list[Candidate], bool]:
+async def at_head(db: Connection, claimant: WorkerSpec, depth: int) -> tuple[list[Candidate], bool]:
     """Return those of the first jobs that the claimant serves, in order, and whether no job lies beyond."""
     rows: Any = await db.fetch(_select_head, depth=depth, **claimant.queue_params)
     return sorted(row[:5] for row in rows if row[5] and row[3] in claimant.tasks), len(rows) < depth
 
 
-async def served_lanes(db: Connection, claimant: Claimant) -> list[TaskAndQueue]:
+async def served_lanes(db: Connection, claimant: WorkerSpec) -> list[TaskAndQueue]:
     lanes = await db.fetch(_select_lanes, **claimant.queue_params)
     return [(task_name, queue) for task_name, queue in lanes if task_name in claimant.tasks]
 
 
 async def in_lanes(
-    db: Connection, claimant: Claimant, lanes: list[TaskAndQueue], most: int
+    db: Connection, claimant: WorkerSpec, lanes: list[TaskAndQueue], most: int
 ) -> tuple[list[Candidate], set[int]]:
     """Return the first jobs of lanes in order, and the last one read of each lane that may hold more.
 
@@ -68,19 +68,19 @@ async def _read(db: Connection, lanes: list[TaskAndQueue], depth: int) -> list[C
 _CANDIDATES = select(-jobs.c.priority, jobs.c.scheduled_at, jobs.c.id, jobs.c.task_name, jobs.c.queue)
 
 
-@statement
+@old_statement
 def _select_head(sql: Dialect) -> Any:
     first = _CANDIDATES.where(has_status("pending")).order_by(*in_order(jobs)).limit(param("depth"))
     return first.add_columns(in_served_queue(sql, jobs))
 
 
-@statement
+@old_statement
 def _select_lanes(sql: Dialect) -> Any:
     is_tail = sql.among(jobs.c.id, pending_tails(sql))
     return select(jobs.c.task_name, jobs.c.queue).where(is_tail, in_served_queue(sql, jobs))
 
 
-@statement
+@old_statement
 def _select_in_lanes(sql: Dialect) -> Any:
     lanes = sql.rows(task_name=Text, queue=Text)
     first = in_lane(sql, lanes.c.task_name, lanes.c.queue).limit(param("depth")).correlate(lanes)

@@ -7,9 +7,9 @@ from sqlalchemy import Select, func, select
 from litestar_queues.store.claiming.gated_claims import claim_through_gate
 from litestar_queues.store.claiming.requests import (
     Claim,
-    Claimant,
-    Demand,
+    ClaimRequest,
     Route,
+    WorkerSpec,
     is_limited,
     is_served,
     promote,
@@ -18,21 +18,20 @@ from litestar_queues.store.claiming.requests import (
 )
 from litestar_queues.store.claiming.start_checks import admit
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, param, statement
+from litestar_queues.store.db.statements import Dialect, old_statement, param
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.store.jobs.job_rows import has_status, to_jobs
-from litestar_queues.store.jobs.lanes import in_order
+from litestar_queues.store.jobs.job_rows import has_status, in_order, to_jobs
 
 _SURVEYED, _BLOCKING = 1000, 500
 
 
-class Outlook(NamedTuple):
+class QueueHead(NamedTuple):
     has_work: bool
     route: Route
     next_due_in: int | None
 
 
-async def claim(db: Connection, claimant: Claimant, demand: Demand) -> Claim:
+async def claim(db: Connection, claimant: WorkerSpec, demand: ClaimRequest) -> Claim:
     if demand.promote:
         await db.fetch(promote)
     if demand.route is Route.DIRECT:
@@ -47,21 +46,21 @@ async def claim(db: Connection, claimant: Claimant, demand: Demand) -> Claim:
     return taken
 
 
-async def survey(db: Connection, claimant: Claimant) -> Outlook:
+async def survey(db: Connection, claimant: WorkerSpec) -> QueueHead:
     """Look at the head of the order, and at when the next scheduled job falls due."""
     [(seen, served, limited, next_due_in)] = await db.fetch(_survey, **await _params_for_head(db, claimant, _SURVEYED))
     route = Route.BY_LANE if seen - served + limited >= _BLOCKING else Route.GATED if limited else Route.DIRECT
-    return Outlook(served > limited, route, next_due_in)
+    return QueueHead(served > limited, route, next_due_in)
 
 
-async def _params_for_head(db: Connection, claimant: Claimant, depth: int) -> dict[str, Any]:
+async def _params_for_head(db: Connection, claimant: WorkerSpec, depth: int) -> dict[str, Any]:
     """A statement pays for each task that it names. Past a point, it is cheaper to ask which ones are in question."""
     if len(claimant.tasks) > 2 * depth:
         claimant = claimant.narrowed_to(name for name, _ in await db.fetch(_select_first_names, depth=depth))
     return claimant.params
 
 
-@statement
+@old_statement
 def _select_first_names(sql: Dialect) -> Any:
     return _head().limit(param("depth"))
 
@@ -70,7 +69,7 @@ def _head() -> Select[Any]:
     return select(jobs.c.task_name, jobs.c.queue).where(has_status("pending")).order_by(*in_order(jobs))
 
 
-@statement
+@old_statement
 def _take_in_order(sql: Dialect) -> Any:
     ready = jobs.alias("ready")
     first = select(ready.c.id).where(has_status("pending", ready), is_served(sql, ready)).order_by(*in_order(ready))
@@ -78,7 +77,7 @@ def _take_in_order(sql: Dialect) -> Any:
     return take(sql, first.limit(param("count")).with_for_update(skip_locked=True)).where(~is_limited(sql, jobs))
 
 
-@statement
+@old_statement
 def _survey(sql: Dialect) -> Any:
     seen = _head().limit(_SURVEYED).subquery()
     next_due = select(jobs.c.scheduled_at).where(has_status("scheduled")).order_by(jobs.c.scheduled_at).limit(1)

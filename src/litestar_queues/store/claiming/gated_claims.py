@@ -7,10 +7,10 @@ from sqlalchemy import BigInteger, and_, select
 
 from litestar_queues.store.claiming import candidates
 from litestar_queues.store.claiming.candidates import Candidate
-from litestar_queues.store.claiming.requests import Claim, Claimant, Demand, Route, rank, take
+from litestar_queues.store.claiming.requests import Claim, ClaimRequest, Route, WorkerSpec, rank, take
 from litestar_queues.store.claiming.start_checks import Gate
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, old_statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs.job_rows import has_status, to_jobs
 
@@ -23,7 +23,7 @@ class _Choice(NamedTuple):
     gate: Gate
 
 
-async def claim_through_gate(db: Connection, claimant: Claimant, demand: Demand) -> Claim:
+async def claim_through_gate(db: Connection, claimant: WorkerSpec, demand: ClaimRequest) -> Claim:
     await db.lock("lanes")
     at_head = await _choose_at_head(db, claimant, demand) if demand.route is Route.GATED else None
     ids, more, gate = at_head or await _choose_by_lane(db, claimant, demand)
@@ -35,7 +35,7 @@ async def claim_through_gate(db: Connection, claimant: Claimant, demand: Demand)
     return Claim(*gate.split(taken), more and len(taken) == len(ids), gate.rate_frees_in)
 
 
-async def _choose_at_head(db: Connection, claimant: Claimant, demand: Demand) -> _Choice | None:
+async def _choose_at_head(db: Connection, claimant: WorkerSpec, demand: ClaimRequest) -> _Choice | None:
     """Choose among the first jobs in order, unless too few of those can be taken."""
     found, is_all = await candidates.at_head(db, claimant, _HEAD)
     choice = _choose(found, set(), await _lock_gate(db, claimant, (each[3] for each in found)), claimant, demand)
@@ -44,7 +44,7 @@ async def _choose_at_head(db: Connection, claimant: Claimant, demand: Demand) ->
     return choice._replace(more=True) if len(choice.ids) >= _HEAD // 2 else None
 
 
-async def _choose_by_lane(db: Connection, claimant: Claimant, demand: Demand) -> _Choice:
+async def _choose_by_lane(db: Connection, claimant: WorkerSpec, demand: ClaimRequest) -> _Choice:
     lanes = await candidates.served_lanes(db, claimant)
     gate = await _lock_gate(db, claimant, (task_name for task_name, _ in lanes))
     open_lanes = [lane for lane in lanes if gate.is_open(lane[0])]
@@ -52,11 +52,13 @@ async def _choose_by_lane(db: Connection, claimant: Claimant, demand: Demand) ->
     return choice._replace(more=choice.more or len(open_lanes) > demand.most)
 
 
-async def _lock_gate(db: Connection, claimant: Claimant, task_names: Iterable[str]) -> Gate:
+async def _lock_gate(db: Connection, claimant: WorkerSpec, task_names: Iterable[str]) -> Gate:
     return await Gate.lock(db, {name: claimant.limited[name] for name in task_names if name in claimant.limited})
 
 
-def _choose(found: list[Candidate], last_known: set[int], gate: Gate, claimant: Claimant, demand: Demand) -> _Choice:
+def _choose(
+    found: list[Candidate], last_known: set[int], gate: Gate, claimant: WorkerSpec, demand: ClaimRequest
+) -> _Choice:
     ids: list[int] = []
     limited, trial = claimant.limited, gate.rehearsal()
     for _, _, job_id, task_name, _ in found:
@@ -72,7 +74,7 @@ def _choose(found: list[Candidate], last_known: set[int], gate: Gate, claimant: 
     return _Choice(ids, False, gate)
 
 
-@statement
+@old_statement
 def _take_by_id(sql: Dialect) -> Any:
     chosen = jobs.alias("chosen")
     still_due = and_(sql.among(chosen.c.id, sql.values("ids", BigInteger)), as_filter(has_status("pending", chosen)))

@@ -8,9 +8,9 @@ from sqlalchemy import Text, select, true
 
 from litestar_queues.jobs.options import Rate
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, param, statement
+from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, old_statement, param
 from litestar_queues.store.db.tables import rate_windows
-from litestar_queues.validation import micros
+from litestar_queues.times import micros
 
 Kind = Literal["starts", "retries"]
 
@@ -58,7 +58,7 @@ async def save_windows(db: Connection, kind: Kind, windows: Mapping[str, Window]
         await db.fetch(_save, rows=rows)
 
 
-@statement
+@old_statement
 def _lock(sql: Dialect) -> Any:
     names = sql.values("names", Text).subquery()
     empty = select(NAMESPACE, names.c.value, param("kind", Text), constant("[]")).where(true())
@@ -67,6 +67,6 @@ def _lock(sql: Dialect) -> Any:
     return touch.returning(rate_windows.c.task_name, rate_windows.c.spent, sql.now)
 
 
-@statement
+@old_statement
 def _save(sql: Dialect) -> Any:
     return sql.update_rows(rate_windows, ("task_name", "kind"), ["spent"])

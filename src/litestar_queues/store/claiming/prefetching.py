@@ -9,10 +9,10 @@ from time import monotonic
 
 from sqlalchemy import ColumnElement, and_, func
 
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.statements import constant
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.validation import micros
+from litestar_queues.times import micros
 
 START_WINDOW = 0.1
 MOST_PREFETCHED = 1000

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 from sqlalchemy import Boolean, ColumnElement, FromClause, Select, Text, and_, or_, select, update
 
 from litestar_queues.jobs.options import Limits
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.claiming.prefetching import is_prefetchable
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, param, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, old_statement, param
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs.job_rows import COLUMNS, has_status, is_paused
 from litestar_queues.store.jobs.transitions import Outcome
@@ -21,7 +21,7 @@ _PROMOTED_AT_ONCE = 5000
 
 
 @dataclass(frozen=True)
-class Claimant:
+class WorkerSpec:
     """Who claims: the tasks it knows with their limits, the queues it serves (``None`` for all), and its lease."""
 
     id: str
@@ -57,7 +57,7 @@ class Route(Enum):
     """The way is blocked by many jobs that cannot be taken, so each task and queue gets a look of its own."""
 
 
-class Demand(NamedTuple):
+class ClaimRequest(NamedTuple):
     most: int
     """How many jobs to take."""
     free_slots: int
@@ -114,7 +114,7 @@ def take(sql: Dialect, ids: Select[Any]) -> Any:
     )
 
 
-@statement
+@old_statement
 def promote(sql: Dialect) -> Any:
     later = jobs.alias("later")
     due = select(later.c.id).where(has_status("scheduled", later), later.c.scheduled_at <= sql.now)

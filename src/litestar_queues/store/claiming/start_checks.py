@@ -7,13 +7,13 @@ from typing import Any, Self
 from sqlalchemy import func, select
 
 from litestar_queues.jobs.options import Limits
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.claiming import limits
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, statement
+from litestar_queues.store.db.statements import Dialect, old_statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs.job_rows import has_status
-from litestar_queues.store.jobs.transitions import Outcome, Verdict
+from litestar_queues.store.jobs.transitions import Outcome, OutcomeKind
 from litestar_queues.store.schedules import missed_slots
 
 EXPIRY_REASON = "The job did not start before it expired."
@@ -65,7 +65,7 @@ class Gate:
         dropped = [
             Outcome(
                 job,
-                Verdict.CANCELLED,
+                OutcomeKind.CANCELLED,
                 error=f"Dropped: over the rate limit of {self._tasks[job.task_name].rate_limit}.",
             )
             for job in taken
@@ -90,22 +90,22 @@ async def admit(db: Connection, claimed: list[JobRow]) -> tuple[list[JobRow], li
     now, moved = max(job.started_at or 0 for job in timed), []
     for job in await missed_slots.catch_up(db, [job for job in timed if job.is_occurrence], now):
         if (job.scheduled_for or 0) > now:
-            refused[job.id] = Outcome(job, Verdict.SKIP)
+            refused[job.id] = Outcome(job, OutcomeKind.SKIP)
         else:
             moved.append(job)
     for job in timed:
         if job.expires_at is not None and job.expires_at <= now:
-            refused[job.id] = Outcome(job, Verdict.EXPIRED, error=EXPIRY_REASON)
+            refused[job.id] = Outcome(job, OutcomeKind.EXPIRED, error=EXPIRY_REASON)
     if moved:
         await db.fetch(_move, rows=[[getattr(job, name) for name in _MOVED] for job in moved])
     return [job for job in claimed if job.id not in refused] if refused else claimed, list(refused.values())
 
 
-@statement
+@old_statement
 def _count_running(sql: Dialect) -> Any:
     return select(jobs.c.task_name, func.count()).where(has_status("running")).group_by(jobs.c.task_name)
 
 
-@statement
+@old_statement
 def _move(sql: Dialect) -> Any:
     return sql.update_rows(jobs, _MOVED[:2], _MOVED[2:])

@@ -15,7 +15,7 @@ from weakref import WeakSet
 from sqlalchemy import Text, select
 
 from litestar_queues.errors import StoreError
-from litestar_queues.store.db.statements import NAMESPACE, Compiled, Dialect, Statement, param, statement
+from litestar_queues.store.db.statements import NAMESPACE, Compiled, Dialect, Variant, old_statement, param
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection as CoreConnection
@@ -64,7 +64,7 @@ class Connection(ABC):
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
 
-    def fetch(self, query: Statement, /, **params: Any) -> Coroutine[Any, Any, Rows]:
+    def fetch(self, query: Variant, /, **params: Any) -> Coroutine[Any, Any, Rows]:
         """Run a statement. The parameter ``rows`` is a batch, which goes in parts if it holds much text."""
         if "rows" in params and len(rows := params["rows"]) > 1 and text_size(rows) > TEXT_PER_STATEMENT:
             return self._fetch_in_halves(query, **params)
@@ -74,7 +74,7 @@ class Connection(ABC):
         params.update(compiled.defaults)
         return self.execute(compiled, params)
 
-    async def _fetch_in_halves(self, query: Statement, rows: Rows, **params: Any) -> Rows:
+    async def _fetch_in_halves(self, query: Variant, rows: Rows, **params: Any) -> Rows:
         half = len(rows) // 2
         first = await self.fetch(query, rows=rows[:half], **params)
         return [*first, *await self.fetch(query, rows=rows[half:], **params)]
@@ -93,12 +93,12 @@ class Connection(ABC):
     async def has_table(self, name: str) -> bool: ...
 
 
-@statement
+@old_statement
 def _read_clock(sql: Dialect) -> Any:
     return select(sql.now)
 
 
-@statement
+@old_statement
 def _take_lock(sql: Dialect) -> Any:
     return select(sql.lock(NAMESPACE + ":" + param("name", Text)))
 
@@ -171,7 +171,7 @@ class Database(ABC):
     async def run(self, work: Work[T], access: Access) -> T: ...
 
     @abstractmethod
-    def twin(self) -> Self:
+    def for_heartbeat(self) -> Self:
         """Return a database for renewing leases on the running loop, which shares no connection with this one."""
 
     @abstractmethod

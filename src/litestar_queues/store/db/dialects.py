@@ -21,7 +21,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 
 from litestar_queues.store.db.statements import NAMESPACE, ColumnType, Dialect, constant, param
-from litestar_queues.validation import SECOND
+from litestar_queues.times import SECOND
 
 WAKE_CHANNEL = "litestar_queues"
 _encode = msgspec.json.Encoder().encode
@@ -53,7 +53,7 @@ class PostgresDialect(Dialect):
         arrays = [param(f"rows_{place}", postgresql.ARRAY(kind)) for place, kind in enumerate(columns.values())]
         return func.unnest(*arrays).table_valued(*columns).render_derived("given")
 
-    def values(self, name: str, kind: ColumnType) -> Select[Any]:
+    def unnested(self, name: str, kind: ColumnType) -> Select[Any]:
         return select(func.unnest(param(name, postgresql.ARRAY(kind))).label("value"))
 
     def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:
@@ -105,7 +105,7 @@ class SqliteDialect(Dialect):
         fields = (func.json_extract(row, constant(f"$[{place}]")).label(name) for place, name in enumerate(columns))
         return select(*fields).subquery("given")
 
-    def values(self, name: str, kind: ColumnType) -> Select[Any]:
+    def unnested(self, name: str, kind: ColumnType) -> Select[Any]:
         return select(func.json_each(param(name)).table_valued("value").c.value)
 
     def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:

@@ -13,7 +13,7 @@ from sqlalchemy import inspect, select
 from litestar_queues.errors import SchemaError
 from litestar_queues.store.db.database import Connection, Database
 from litestar_queues.store.db.privileges import revoke_from_api_roles
-from litestar_queues.store.db.statements import Dialect, statement
+from litestar_queues.store.db.statements import Dialect, old_statement
 from litestar_queues.store.db.tables import meta
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ async def read_schema(db: Connection) -> StoredSchema | None:
     return StoredSchema(*rows[0]) if rows else None
 
 
-@statement
+@old_statement
 def _select_meta(sql: Dialect) -> Any:
     return select(meta)
 

@@ -15,7 +15,7 @@ from litestar_queues.store.db.database import Connection, Database, Rows, Scope,
 from litestar_queues.store.db.dialects import POSTGRES, SQLITE
 from litestar_queues.store.db.migrations import read_schema
 from litestar_queues.store.db.sqlite.database import SqliteDatabase
-from litestar_queues.store.db.statements import PARAMETER_PREFIX, Compiled, Dialect, statement
+from litestar_queues.store.db.statements import PARAMETER_PREFIX, Compiled, Dialect, old_statement
 from litestar_queues.store.db.tables import jobs, meta, metadata
 
 T = TypeVar("T")
@@ -104,11 +104,11 @@ async def _identify(db: Connection) -> tuple[str, str] | None:
     return schema and (schema.installation, (await db.fetch(_database_name))[0][0])
 
 
-@statement
+@old_statement
 def _database_name(sql: Dialect) -> Any:
     return sql.database_name
 
 
-@statement
+@old_statement
 def _schema_of_tables(sql: Dialect) -> Any:
     return sql.schema_of(meta)

@@ -1,12 +1,38 @@
-"""Statements that are written once in SQLAlchemy Core and compiled once per dialect."""
+"""Statements that are written once in SQLAlchemy Core, compiled once per dialect, and called as typed functions.
 
+    @statement(str)
+    def _select_queues(sql: Dialect, *, ids: list[int]) -> Any:
+        return select(jobs.c.queue).where(sql.among(jobs.c.id, sql.values(ids)))
+
+    queues = await _select_queues(db, ids=[1, 2])
+
+The function runs once, with a placeholder for each keyword parameter. Positional ones are real values that choose a
+variant of the SQL.
+"""
+
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from functools import cache
-from typing import Any, NamedTuple, cast
+from itertools import starmap
+from operator import itemgetter
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    cast,
+    get_args,
+    get_origin,
+    overload,
+)
 
 from sqlalchemy import (
     BigInteger,
+    Boolean,
     ColumnElement,
     FromClause,
     Select,
@@ -24,10 +50,14 @@ from sqlalchemy.types import TypeEngine
 
 ColumnType = type[TypeEngine[Any]] | TypeEngine[Any]
 PARAMETER_PREFIX = "p_"
+_COLUMN_TYPES: dict[object, ColumnType] = {int: BigInteger, str: Text, bool: Boolean}
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def param(name: str, kind: ColumnType = BigInteger) -> ColumnElement[Any]:
-    """A value that each call gives by keyword."""
+    """The placeholder of a parameter."""
     # SQLAlchemy keeps the names of columns for itself.
     return bindparam(PARAMETER_PREFIX + name, type_=kind)
 
@@ -77,9 +107,15 @@ class Dialect(ABC):
     def rows(self, **columns: ColumnType) -> FromClause:
         """The parameter ``rows``, a list of tuples, as a table."""
 
-    @abstractmethod
-    def values(self, name: str, kind: ColumnType) -> Select[Any]:
+    def values(self, items: Sequence[object], kind: ColumnType | None = None) -> Select[Any]:
         """A parameter that is a list, as a table of the one column ``value``."""
+        if isinstance(items, str) and kind:
+            return self.unnested(items, kind)
+        placeholder = cast(Any, items)
+        return self.unnested(placeholder.key.removeprefix(PARAMETER_PREFIX), placeholder.type)
+
+    @abstractmethod
+    def unnested(self, name: str, kind: ColumnType) -> Select[Any]: ...
 
     @abstractmethod
     def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:
@@ -130,8 +166,8 @@ class Compiled(NamedTuple):
     defaults: dict[str, Any]
 
 
-class Statement:
-    """A function from a dialect to a Core statement, as ``@statement`` marks it."""
+class Variant:
+    """One form of a statement's SQL."""
 
     def __init__(self, build: Callable[..., Any], *variant: Hashable) -> None:
         self._build = build
@@ -139,15 +175,64 @@ class Statement:
         self.compile = cache(self._compile)
         self.variant = cache(self._make_variant)
 
-    def _make_variant(self, *variant: Hashable) -> "Statement":
-        return Statement(self._build, *variant)
+    def _make_variant(self, *variant: Hashable) -> "Variant":
+        return Variant(self._build, *variant)
 
     def _compile(self, dialect: Dialect) -> Compiled:
-        core = self._build(dialect, *self._variant)
+        parameters = inspect.signature(self._build).parameters.values()
+        placeholders = {each.name: _placeholder(each) for each in parameters if each.kind is each.KEYWORD_ONLY}
+        core = self._build(dialect, *self._variant, **placeholders)
         compiled = cast("SQLCompiler", core.compile(dialect=dialect.core))
         names = compiled.positiontup or []
         defaults = {name: compiled.binds[name].value for name in names if not name.startswith(PARAMETER_PREFIX)}
         return Compiled(core, compiled.string, tuple(name.removeprefix(PARAMETER_PREFIX) for name in names), defaults)
 
 
-statement = Statement
+def _placeholder(parameter: inspect.Parameter) -> ColumnElement[Any]:
+    """A list has the type of its items, and an optional value that of its value."""
+    kind = next(iter(get_args(parameter.annotation)), parameter.annotation)
+    return param(parameter.name, _COLUMN_TYPES.get(kind, Text))
+
+
+class Fetches(Protocol):
+    def fetch(self, query: Variant, /, **params: Any) -> Awaitable[Sequence[Sequence[Any]]]: ...
+
+
+class Statement(Generic[P, R]):
+    def __init__(self, build: Callable[Concatenate[Dialect, P], Any], row: Any) -> None:
+        self._variant = Variant(build).variant
+        self._read: Callable[[Any], Iterable[R]]
+        if row is None:
+            self._read = lambda rows: ()
+        elif row in _COLUMN_TYPES:
+            self._read = lambda rows: map(itemgetter(0), rows)
+        elif get_origin(row) is tuple:
+            self._read = lambda rows: map(row.__origin__, rows)
+        else:
+            self._read = lambda rows: starmap(row, rows)
+
+    async def __call__(self, db: Fetches, /, *args: P.args, **kwargs: P.kwargs) -> list[R]:
+        return list(self._read(await db.fetch(self._variant(*args), **kwargs)))
+
+
+class _Decorator(Generic[R]):
+    def __init__(self, row: object) -> None:
+        self._row = row
+
+    def __call__(self, build: Callable[Concatenate[Dialect, P], Any]) -> Statement[P, R]:
+        return Statement(build, self._row)
+
+
+@overload
+def statement() -> _Decorator[None]: ...
+@overload
+def statement(row: Callable[..., R]) -> _Decorator[R]: ...
+def statement(row: object = None) -> _Decorator[Any]:
+    """Mark a statement and the type of its rows.
+
+    That is ``int``, ``str`` or ``bool`` for the first column, a ``tuple[...]``, or anything that takes the columns.
+    """
+    return _Decorator(row)
+
+
+old_statement = Variant

@@ -62,6 +62,10 @@ jobs = Table(
     Column("prefetched", Boolean),
     # How often it was put off because it did not fit its task.
     Column("unfit_count", Integer),
+    # The limit that it waits on, or in which it holds a place while it runs.
+    Column("limit_key", Name),
+    # It has had an attempt, or been about to, so a rate never drops it.
+    Column("was_admitted", Boolean),
     sqlite_autoincrement=True,
 )
 

@@ -7,8 +7,8 @@ from urllib.parse import unquote
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
-from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.formatting import printable
 from litestar_queues.store.db.postgres.libpq import LibpqSource
 
 _EXPECTED = "Expected 'memory', sqlite:///path/to/file.db or postgresql://user:password@host:5432/database."
@@ -28,7 +28,7 @@ _HOST_LIST = re.compile(r"(postgres[^:]*://(?:[^:/@]*(?::[^@]*)?@)?)([^/?@]*,[^/
 def parse_url(text: str) -> LibpqSource | Path | None:
     """Return a PostgreSQL database, a SQLite file, or ``None`` for SQLite in memory."""
     text = text.strip().strip("'\"")
-    if validation.printable(unquote(text)) != unquote(text):
+    if printable(unquote(text)) != unquote(text):
         raise ConfigurationError("queue_backend: the URL holds a line break or another control character. Remove it.")
     if text.lower() in ("memory", ":memory:"):
         return None
@@ -59,7 +59,7 @@ def parse_url(text: str) -> LibpqSource | Path | None:
 
 def describe(url: URL) -> str:
     place = ",".join(url.normalized_query.get("host", ())) or unquote(url.host or "") or "the default host"
-    return validation.printable(f"PostgreSQL at {place}{f':{url.port}' if url.port else ''}/{url.database or ''}")
+    return printable(f"PostgreSQL at {place}{f':{url.port}' if url.port else ''}/{url.database or ''}")
 
 
 def _postgres(url: URL) -> LibpqSource:

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Generic, TypeVar
 
 from litestar_queues.errors import StoreBusyError, StoreRefusedError
-from litestar_queues.jobs.records import JobRow, NewJob
+from litestar_queues.jobs.rows import JobRow, NewJob
 from litestar_queues.store.db.database import TEXT_PER_STATEMENT, Access, Connection, Database
 from litestar_queues.store.db.sqlite.database import SqliteDatabase
 from litestar_queues.store.jobs import enqueue
@@ -92,7 +92,7 @@ class _Line(Generic[T]):
         return batch
 
 
-class SharedCommits:
+class EnqueueBatcher:
     """Keyed jobs have a line of their own, because a key can be held by somebody's open transaction."""
 
     def __init__(self, database: Database) -> None:

@@ -2,16 +2,23 @@
 
 from typing import Any
 
-from sqlalchemy import Text, delete, select, update
+from sqlalchemy import Text, delete, select, union_all, update
 
-from litestar_queues.cloud import dispatches
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.claiming.prefetching import outlast_claims
 from litestar_queues.store.db.database import Connection, Database
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, as_filter, constant, in_namespace, param, statement
+from litestar_queues.store.db.statements import (
+    NAMESPACE,
+    Dialect,
+    as_filter,
+    constant,
+    in_namespace,
+    old_statement,
+    param,
+)
 from litestar_queues.store.db.tables import jobs, paused_queues
 from litestar_queues.store.jobs import job_rows, transitions
-from litestar_queues.store.jobs.transitions import Outcome, Verdict
+from litestar_queues.store.jobs.transitions import Outcome, OutcomeKind
 from litestar_queues.store.schedules import occurrences
 
 CANCEL_REASON = "Cancelled on request."
@@ -25,7 +32,7 @@ async def cancel(db: Connection, ids: list[int]) -> list[JobRow]:
     running = [job for job in active if job.status == "running"]
     if running:
         await db.fetch(_mark_cancelled, ids=[job.id for job in running])
-    waiting = [Outcome(job, Verdict.CANCELLED, error=CANCEL_REASON) for job in active if job.status != "running"]
+    waiting = [Outcome(job, OutcomeKind.CANCELLED, error=CANCEL_REASON) for job in active if job.status != "running"]
     return running + await transitions.settle(db, waiting)
 
 
@@ -60,7 +67,8 @@ async def set_paused(db: Connection, queue: str, paused: bool) -> bool:
     """Pause or resume a queue, and say whether that changed anything."""
     changed = bool(await db.fetch(_pause if paused else _resume, queue=queue))
     if changed and not paused:
-        await dispatches.release_queue(db, queue)
+        if db.left_waiting is not None:  # Their deliveries came to nothing while the queue was paused.
+            db.left_waiting += [job_id for (job_id,) in await db.fetch(_touch_due, queue=queue)]
     return changed
 
 
@@ -68,29 +76,37 @@ async def get_paused(db: Connection) -> set[str]:
     return {queue for (queue,) in await db.fetch(_select_paused)}
 
 
-@statement
+@old_statement
 def _mark_cancelled(sql: Dialect) -> Any:
     return update(jobs).where(job_rows.has_id(sql)).values(cancelled_at=sql.now).returning(sql.wake)
 
 
-@statement
+@old_statement
 def _select_not_cancelled(sql: Dialect) -> Any:
     ended = as_filter(jobs.c.finished_at.is_not(None) & (jobs.c.status != constant("cancelled")))
     return select(jobs.c.id).where(job_rows.has_id(sql), ended)
 
 
-@statement
+@old_statement
+def _touch_due(sql: Dialect) -> Any:
+    is_due = as_filter((jobs.c.queue == param("queue", Text)) & (jobs.c.scheduled_at <= sql.now))
+    due = union_all(*(select(jobs.c.id).where(job_rows.has_status(each), is_due) for each in ("pending", "scheduled")))
+    touch = update(jobs).where(sql.among(jobs.c.id, select(due.subquery())))
+    return touch.values(fence=jobs.c.fence + constant(1)).returning(jobs.c.id)
+
+
+@old_statement
 def _pause(sql: Dialect) -> Any:
     insert = sql.insert(paused_queues).values(namespace=NAMESPACE, queue=param("queue", Text))
     return insert.on_conflict_do_nothing().returning(paused_queues.c.queue)
 
 
-@statement
+@old_statement
 def _resume(sql: Dialect) -> Any:
     is_named = paused_queues.c.queue == param("queue", Text)
     return delete(paused_queues).where(in_namespace(paused_queues), is_named).returning(sql.wake)
 
 
-@statement
+@old_statement
 def _select_paused(sql: Dialect) -> Any:
     return select(paused_queues.c.queue).where(in_namespace(paused_queues))

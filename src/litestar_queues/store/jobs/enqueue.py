@@ -6,10 +6,10 @@ from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Integer, Text, and_, case, func, select, true
 
-from litestar_queues.jobs.options import JobTemplate
-from litestar_queues.jobs.records import JobRow, NewJob
+from litestar_queues.jobs.options import JobTemplate, Limits
+from litestar_queues.jobs.rows import JobRow, NewJob
 from litestar_queues.store.db.database import TEXT_PER_STATEMENT, Connection, Rows
-from litestar_queues.store.db.statements import NAMESPACE, ColumnType, Dialect, constant, param, statement
+from litestar_queues.store.db.statements import NAMESPACE, ColumnType, Dialect, constant, old_statement, param
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs.job_rows import COLUMNS, get_active
 
@@ -23,7 +23,9 @@ _TEMPLATE: dict[str, ColumnType] = dict(
 _REST: dict[str, ColumnType] = dict(zip(NewJob._fields[1:], (Text, Text, Text, BigInteger), strict=True))
 
 
-async def insert_alike(db: Connection, template: JobTemplate, payloads: list[str]) -> tuple[list[int], int]:
+async def insert_alike(
+    db: Connection, template: JobTemplate, payloads: list[str], limits: Limits | None = None
+) -> tuple[list[int], int]:
     """Store jobs that differ only in their arguments. Return their ids, in order, and the time."""
     is_timed, fields = _spread(template)
     if len(payloads) == 1:
@@ -40,6 +42,10 @@ async def insert_alike(db: Connection, template: JobTemplate, payloads: list[str
 @lru_cache(maxsize=16)
 def _spread(template: JobTemplate) -> tuple[bool, dict[str, Any]]:
     return bool(template.delay) or template.run_at is not None or template.expires is not None, template._asdict()
+
+
+def is_one_statement(payloads: Sequence[str], limits: Limits) -> bool:
+    return not is_large(payloads)
 
 
 def is_large(payloads: Sequence[str]) -> bool:
@@ -106,7 +112,7 @@ def _insert_from_template(sql: Dialect, payload: ColumnElement[str], is_timed: b
     return _insert(sql, given, is_timed)
 
 
-@statement
+@old_statement
 def _select_just_inserted(sql: Dialect) -> Any:
     """For SQLite, where no other writer comes between the rows of one insert."""
     ours = select(jobs.c.id, jobs.c.created_at).where(jobs.c.id <= func.last_insert_rowid())
@@ -114,19 +120,19 @@ def _select_just_inserted(sql: Dialect) -> Any:
     return select(sql.comma_separated(job.id), func.max(job.created_at))
 
 
-@statement
+@old_statement
 def _insert_one(sql: Dialect, is_timed: bool) -> Any:
     return _insert_from_template(sql, param("payload", Text), is_timed).returning(
         jobs.c.id, jobs.c.created_at, sql.wake
     )
 
 
-@statement
+@old_statement
 def _insert_alike(sql: Dialect, is_timed: bool) -> Any:
     return sql.returning_ids(_insert_from_template(sql, sql.values("payloads", Text).subquery().c.value, is_timed))
 
 
-@statement
+@old_statement
 def _insert_mixed(sql: Dialect, keys_may_be_taken: bool) -> Any:
     insert = _insert(sql, dict(sql.rows(**_TEMPLATE, **_REST).c.items()))
     if not keys_may_be_taken:

@@ -6,9 +6,9 @@ from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, FromClause, Text, and_, case, select
 
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Connection, Rows
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement
 from litestar_queues.store.db.tables import jobs, paused_queues
 
 COLUMNS = [jobs.c[name] for name in JobRow.__struct_fields__]
@@ -24,6 +24,11 @@ _changing_fields = attrgetter(*_CHANGING)
 
 def has_status(status: str, table: FromClause = jobs) -> ColumnElement[bool]:
     return and_(in_namespace(table), table.c.status == constant(str(status)))
+
+
+def in_order(table: FromClause) -> tuple[ColumnElement[Any], ...]:
+    """The order in which jobs are claimed."""
+    return table.c.priority.desc(), table.c.scheduled_at, table.c.id
 
 
 def is_paused(table: FromClause) -> ColumnElement[bool]:
@@ -74,33 +79,33 @@ async def rewrite(db: Connection, locked: Sequence[JobRow]) -> None:
         db.left_waiting += [job.id for job in locked if job.finished_at is None]
 
 
-@statement
+@old_statement
 def _select_by_id(sql: Dialect) -> Any:
     return select(*COLUMNS, sql.now).where(has_id(sql))
 
 
-@statement
+@old_statement
 def _select_finished_at(sql: Dialect) -> Any:
     return select(jobs.c.id, jobs.c.finished_at).where(has_id(sql))
 
 
-@statement
+@old_statement
 def _select_schedule_names(sql: Dialect) -> Any:
     return select(jobs.c.schedule_name).where(has_id(sql))
 
 
-@statement
+@old_statement
 def _lock_by_id(sql: Dialect) -> Any:
     return select(*WITHOUT_CONTENT).where(has_id(sql)).order_by(jobs.c.id).with_for_update()
 
 
-@statement
+@old_statement
 def _select_active(sql: Dialect, lock: bool) -> Any:
     has_key = sql.among(jobs.c.key, sql.values("keys", Text))
     query = select(*COLUMNS).where(in_namespace(jobs), has_key, jobs.c.key.is_not(None), jobs.c.finished_at.is_(None))
     return query.with_for_update() if lock else query
 
 
-@statement
+@old_statement
 def _rewrite(sql: Dialect) -> Any:
     return sql.update_rows(jobs, _CHANGING[:1], _CHANGING[1:]).returning(sql.wake)

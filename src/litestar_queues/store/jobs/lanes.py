@@ -12,9 +12,9 @@ from sqlalchemy.sql.expression import literal_column
 
 from litestar_queues.jobs.reports import Count
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, param, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
 from litestar_queues.store.db.tables import UNFILED, jobs
-from litestar_queues.store.jobs.job_rows import has_status
+from litestar_queues.store.jobs.job_rows import has_status, in_order
 
 COUNTED_IN_ALL = 30_000
 
@@ -87,18 +87,13 @@ def _is_indexed(table: FromClause, pending: bool) -> ColumnElement[bool]:
     return and_(in_namespace(table), table.c.status.concat(constant("")).op("NOT IN")(literal_column(UNFILED)))
 
 
-@statement
+@old_statement
 def _count(sql: Dialect, pending: bool) -> Any:
     given = given_lanes(sql)
     ids = last_in_lane(sql, given, pending)
     if not pending:
         ids = ids.where((jobs.c.status != constant("scheduled")) | (jobs.c.scheduled_at > sql.now))
     return select(given, select(func.count()).select_from(ids.limit(param("limit")).subquery()).scalar_subquery())
-
-
-def in_order(table: FromClause) -> tuple[ColumnElement[Any], ...]:
-    """The order in which jobs are claimed."""
-    return table.c.priority.desc(), table.c.scheduled_at, table.c.id
 
 
 def in_lane(sql: Dialect, task_name: ColumnElement[str], queue: ColumnElement[str]) -> Select[Any]:
@@ -138,7 +133,7 @@ def _heads(sql: Dialect, pending: bool, names: Sequence[str], *, backwards: bool
     return select(heads.c.id)
 
 
-@statement
+@old_statement
 def _select_heads(sql: Dialect, pending: bool, *names: str) -> Any:
     shown = select(jobs.c.status, jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at)
     return shown.where(sql.among(jobs.c.id, _heads(sql, pending, names)), as_filter(in_namespace(jobs)))

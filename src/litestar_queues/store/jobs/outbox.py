@@ -119,8 +119,8 @@ class Outbox(Database):
     async def held_life_locks(self, names: Collection[str]) -> set[str]:
         return set(await self._inner.held_life_locks(names))
 
-    def twin(self) -> Self:
-        return type(self)(self._inner.twin())
+    def for_heartbeat(self) -> Self:
+        return type(self)(self._inner.for_heartbeat())
 
     async def migrate(self, upgrade: Callable[[CoreConnection], None]) -> None:
         await self._inner.migrate(upgrade)

@@ -6,15 +6,15 @@ from sqlalchemy import and_, delete, select, union_all
 
 from litestar_queues.store.claiming.start_checks import EXPIRY_REASON
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, param, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs.job_rows import WITHOUT_CONTENT, to_jobs
-from litestar_queues.store.jobs.transitions import Outcome, Verdict
+from litestar_queues.store.jobs.transitions import Outcome, OutcomeKind
 
 
 async def find_expired(db: Connection, limit: int) -> list[Outcome]:
     expired = to_jobs(await db.fetch(_select_expired, limit=limit))
-    return [Outcome(job, Verdict.EXPIRED, error=EXPIRY_REASON) for job in expired]
+    return [Outcome(job, OutcomeKind.EXPIRED, error=EXPIRY_REASON) for job in expired]
 
 
 async def remove_old(db: Connection, retention: dict[str, int], limit: int, ended_by: int) -> int:
@@ -22,14 +22,14 @@ async def remove_old(db: Connection, retention: dict[str, int], limit: int, ende
     return len(await db.fetch(_remove_old.variant(*retention), limit=limit, ended_by=ended_by, **retention))
 
 
-@statement
+@old_statement
 def _select_expired(sql: Dialect) -> Any:
     is_overdue = and_(in_namespace(jobs), jobs.c.expires_at <= sql.now, jobs.c.finished_at.is_(None))
     is_waiting = as_filter(jobs.c.status != constant("running"))
     return select(*WITHOUT_CONTENT).where(is_overdue, is_waiting).order_by(jobs.c.expires_at).limit(param("limit"))
 
 
-@statement
+@old_statement
 def _remove_old(sql: Dialect, *endings: str) -> Any:
     old = jobs.alias("old")
     own_end = old.c.finished_at + old.c.result_ttl

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Text, select
 
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, param, statement
+from litestar_queues.store.db.statements import Dialect, old_statement, param
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import job_rows
 
@@ -32,12 +32,12 @@ async def save_progress(db: Connection, reports: list[tuple[int, int, str | None
     await db.fetch(_save_progress, rows=reports)
 
 
-@statement
+@old_statement
 def _select_held(sql: Dialect) -> Any:
     shown = select(jobs.c.id, jobs.c.fence, jobs.c.cancelled_at.is_not(None), job_rows.is_paused(jobs), sql.now)
     return shown.where(job_rows.has_status("running"), jobs.c.worker_id == param("worker", Text))
 
 
-@statement
+@old_statement
 def _save_progress(sql: Dialect) -> Any:
     return sql.update_rows(jobs, ("id", "fence"), ["progress"]).values(prefetched=None)

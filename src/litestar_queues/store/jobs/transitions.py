@@ -8,27 +8,28 @@ from typing import Any, NamedTuple
 import msgspec
 
 from litestar_queues.jobs.options import Rate
-from litestar_queues.jobs.records import Failure, JobRow
+from litestar_queues.jobs.records import Failure
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.claiming import limits
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, constant, statement
+from litestar_queues.store.db.statements import Dialect, constant, old_statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import job_rows
 from litestar_queues.store.schedules import occurrences
-from litestar_queues.validation import micros, to_datetime
+from litestar_queues.times import micros, to_datetime
 
 _FAILURES_KEPT = 50
 # A job that does not fit its task waits for other code. These waits add up to a day, which outlasts a deploy.
 _UNFIT_TRIES, _FIRST_UNFIT_WAIT, _LONGEST_UNFIT_WAIT = 305, 0.25, 300
 
 
-class Verdict(StrEnum):
+class OutcomeKind(StrEnum):
     COMPLETED = "completed"
     FAILED = "failed"
     CANCELLED = "cancelled"
     EXPIRED = "expired"
     RETRY = "retry"
-    HAND_BACK = "hand_back"
+    RELEASED = "hand_back"
     """The job waits again, at no cost."""
     LOST = "lost"
     """The job waits again because its worker vanished, at no cost in retries."""
@@ -42,7 +43,7 @@ class Outcome(msgspec.Struct, gc=False):
     """What becomes of a job. It holds only while the stored job still has the fence that ``job`` has."""
 
     job: JobRow
-    verdict: Verdict
+    kind: OutcomeKind
     result: str | None = None
     error: str | None = None
     traceback: str | None = None
@@ -55,10 +56,10 @@ class Outcome(msgspec.Struct, gc=False):
     @property
     def is_plain_success(self) -> bool:
         """Whether it can be stored without a look at the job's row."""
-        return self.verdict is Verdict.COMPLETED and self.progress is None
+        return self.kind is OutcomeKind.COMPLETED and self.progress is None
 
 
-class Endings(NamedTuple):
+class OutcomeBatch(NamedTuple):
     """Outcomes, sorted by the work that storing them takes."""
 
     successes: list[tuple[int, int, str | None]]
@@ -72,15 +73,17 @@ class Endings(NamedTuple):
         else:
             self.others.append(outcome)
 
-    def extend(self, other: "Endings") -> None:
+    def extend(self, other: "OutcomeBatch") -> None:
         self.successes.extend(other.successes)
         self.others.extend(other.others)
 
-    def halves(self) -> tuple["Endings", "Endings"]:
+    def halves(self) -> tuple["OutcomeBatch", "OutcomeBatch"]:
         if self.successes and self.others:
-            return Endings(self.successes, []), Endings([], self.others)
+            return OutcomeBatch(self.successes, []), OutcomeBatch([], self.others)
         half = self.size // 2
-        return Endings(self.successes[:half], self.others[:half]), Endings(self.successes[half:], self.others[half:])
+        return OutcomeBatch(self.successes[:half], self.others[:half]), OutcomeBatch(
+            self.successes[half:], self.others[half:]
+        )
 
     def held(self) -> set[tuple[int, int]]:
         """Return the id and fence of each job."""
@@ -91,7 +94,7 @@ class Endings(NamedTuple):
         return len(self.successes) + len(self.others)
 
 
-async def store_endings(db: Connection, endings: Endings) -> None:
+async def store_outcomes(db: Connection, endings: OutcomeBatch) -> None:
     """Store outcomes. With ``others`` among them, this needs a transaction."""
     if endings.others:
         await settle(db, endings.others)
@@ -152,39 +155,39 @@ async def _store_verdicts(
 
 def _overrule(job: JobRow, outcome: Outcome, is_unwanted: bool, budget: limits.Window | None) -> Outcome:
     """End a job that would wait again, if it was cancelled, its schedule deleted, or its tries are used up."""
-    if outcome.verdict in (Verdict.COMPLETED, Verdict.FAILED, Verdict.EXPIRED, Verdict.CANCELLED):
+    if outcome.kind in (OutcomeKind.COMPLETED, OutcomeKind.FAILED, OutcomeKind.EXPIRED, OutcomeKind.CANCELLED):
         return outcome
     if is_unwanted:
-        return msgspec.structs.replace(outcome, verdict=Verdict.CANCELLED)
-    if outcome.verdict is Verdict.UNFIT and (job.unfit_count or 0) >= _UNFIT_TRIES:
-        return msgspec.structs.replace(outcome, verdict=Verdict.FAILED, error=f"{outcome.error} (for a whole day)")
-    if outcome.verdict is Verdict.RETRY and budget and not budget.spend():
+        return msgspec.structs.replace(outcome, kind=OutcomeKind.CANCELLED)
+    if outcome.kind is OutcomeKind.UNFIT and (job.unfit_count or 0) >= _UNFIT_TRIES:
+        return msgspec.structs.replace(outcome, kind=OutcomeKind.FAILED, error=f"{outcome.error} (for a whole day)")
+    if outcome.kind is OutcomeKind.RETRY and budget and not budget.spend():
         error = f"{outcome.error} (not retried: the retry budget of {outcome.retry_budget} is spent)"
-        return msgspec.structs.replace(outcome, verdict=Verdict.FAILED, error=error)
+        return msgspec.structs.replace(outcome, kind=OutcomeKind.FAILED, error=error)
     return outcome
 
 
 def _apply(job: JobRow, outcome: Outcome, now: int) -> None:
-    verdict = outcome.verdict
+    verdict = outcome.kind
     job.worker_id = job.prefetched = None
     job.progress = outcome.progress or job.progress
-    if outcome.error and verdict in (Verdict.FAILED, Verdict.RETRY, Verdict.LOST):
+    if outcome.error and verdict in (OutcomeKind.FAILED, OutcomeKind.RETRY, OutcomeKind.LOST):
         _add_failure(job, Failure(job.retry_count + 1, to_datetime(now), outcome.error, outcome.traceback))
     match verdict:
-        case Verdict.RETRY:
+        case OutcomeKind.RETRY:
             job.retry_count += 1
             job.scheduled_at, job.expires_at, job.error = now + outcome.delay, None, outcome.error
             job.lost_count, job.unfit_count = 0, None
-        case Verdict.LOST if outcome.was_started:
+        case OutcomeKind.LOST if outcome.was_started:
             job.lost_count += 1
             job.expires_at = None
-        case Verdict.LOST:
+        case OutcomeKind.LOST:
             job.lost_count, job.started_at = job.lost_count or 1, None
-        case Verdict.UNFIT:
+        case OutcomeKind.UNFIT:
             wait = min(_FIRST_UNFIT_WAIT * 1.5 ** (job.unfit_count or 0), _LONGEST_UNFIT_WAIT)
             job.scheduled_at, job.started_at, job.error = now + micros(wait), None, outcome.error
             job.unfit_count = (job.unfit_count or 0) + 1
-        case Verdict.SKIP:
+        case OutcomeKind.SKIP:
             moved = outcome.job
             job.scheduled_for, job.scheduled_at, job.expires_at = (
                 moved.scheduled_for,
@@ -192,12 +195,12 @@ def _apply(job: JobRow, outcome: Outcome, now: int) -> None:
                 moved.expires_at,
             )
             job.started_at = None
-        case Verdict.HAND_BACK:
+        case OutcomeKind.RELEASED:
             job.started_at, job.expires_at = None, None if outcome.was_started else job.expires_at
             job.scheduled_at = now + outcome.delay if outcome.delay else job.scheduled_at
         case _:
             job.status, job.finished_at, job.result, job.error = verdict.value, now, outcome.result, outcome.error
-            job.started_at = None if verdict is Verdict.EXPIRED else job.started_at
+            job.started_at = None if verdict is OutcomeKind.EXPIRED else job.started_at
             return
     job.status = "scheduled" if job.scheduled_at > now else "pending"
 
@@ -209,12 +212,12 @@ def _add_failure(job: JobRow, failure: Failure) -> None:
     job.failures = msgspec.json.encode([*earlier, failure][-_FAILURES_KEPT:]).decode()
 
 
-@statement
+@old_statement
 def _complete(sql: Dialect) -> Any:
     return _completion(sql)
 
 
-@statement
+@old_statement
 def _complete_and_tell(sql: Dialect) -> Any:
     return _completion(sql).returning(jobs.c.id, jobs.c.fence, jobs.c.finished_at, sql.wake)
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from contextvars import Context
 
 from litestar_queues.errors import StoreError
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Database
 from litestar_queues.store.jobs import job_rows
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from litestar_queues import validation
 from litestar_queues.blocking import LoopThread
 from litestar_queues.errors import StoreBusyError, StoreError
+from litestar_queues.formatting import printable
 from litestar_queues.store.db.database import Database
 from litestar_queues.store.processes import registry
-from litestar_queues.store.processes.registry import Member, Renewal
-from litestar_queues.validation import micros
+from litestar_queues.store.processes.registry import ProcessRecord, Renewal
+from litestar_queues.times import micros
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _FAREWELL_TIMEOUT = 1.0
 _LONGEST_PROBLEM = 500
 
 
-class Presence:
+class Heartbeat:
     """Keeps this process's members alive in the store.
 
     Call it on the database's loop, where ``observers`` also hear of each renewal.
@@ -40,21 +40,21 @@ class Presence:
         self._database = database
         self._lease = lease
         self._interval = lease / _RENEWALS_PER_LEASE
-        self._members: dict[str, Member] = {}
+        self._members: dict[str, ProcessRecord] = {}
         self._has_life_lock: dict[str, bool] = {}
         self._thread: LoopThread | None = None
         self._twin: Database | None = None
         self._opened_at = time.monotonic()
-        self._doubt_until = 0.0
+        self._grace_until = 0.0
         # On the wall clock, as leases are: the monotonic one stands still while a machine sleeps.
         self._last_contact = 0.0
         # Held while writing, so that no late renewal brings back a member that has left.
         self._writing = asyncio.Lock()
 
     @property
-    def is_steady(self) -> bool:
+    def may_recover(self) -> bool:
         """Whether a lapsed lease means a silent owner. After an outage it does not, for one full lease."""
-        return time.monotonic() >= self._doubt_until and not (self._members and self._is_out_of_touch)
+        return time.monotonic() >= self._grace_until and not (self._members and self._is_out_of_touch)
 
     @property
     def _is_out_of_touch(self) -> bool:
@@ -69,11 +69,11 @@ class Presence:
         """Whether a member's jobs would stay its own."""
         return member_id in self._has_life_lock and self not in self.problems
 
-    def doubt(self, seconds: float) -> None:
-        self._doubt_until = max(self._doubt_until, time.monotonic() + seconds)
+    def start_recovery_grace(self, seconds: float) -> None:
+        self._grace_until = max(self._grace_until, time.monotonic() + seconds)
 
-    def keep(self, member: Member) -> None:
-        """Renew a member from now on. The first renewal stores it if ``announce`` has not."""
+    def keep(self, member: ProcessRecord) -> None:
+        """Renew a member from now on. The first renewal stores it if ``register`` has not."""
         if not self._members:
             self._last_contact = time.time()
         self._members = self._members | {member.id: member}
@@ -81,10 +81,10 @@ class Presence:
             self._thread = LoopThread("litestar-queues-leases")
             self._thread.submit(self._keep_renewing())
 
-    async def announce(self, member: Member) -> None:
+    async def register(self, member: ProcessRecord) -> None:
         """Store a member now, and keep it."""
         if self._members.get(member.id) != member:
-            await self._database.write_each(registry.announce, [self._as_stored(member)], micros(self._lease))
+            await self._database.write_each(registry.register, [self._as_stored(member)], micros(self._lease))
             self.keep(member)
 
     async def renew_now(self) -> None:
@@ -94,7 +94,7 @@ class Presence:
         """Stop renewing a member for the time being."""
         self._members = {key: each for key, each in self._members.items() if key != member_id}
 
-    async def leave(self, *member_ids: str) -> None:
+    async def deregister(self, *member_ids: str) -> None:
         """End members' leases now. If the store is out of reach, they end by themselves."""
         for member_id in member_ids:
             self.drop(member_id)
@@ -102,14 +102,14 @@ class Presence:
             with suppress(StoreError, TimeoutError):
                 async with asyncio.timeout(_FAREWELL_TIMEOUT):
                     await asyncio.shield(self._on_thread(self._release_life_locks(member_ids)))
-                    await self._database.write_each(registry.leave, list(member_ids))
+                    await self._database.write_each(registry.deregister, list(member_ids))
 
     async def close(self) -> None:
-        await self.leave(*self._members.keys() | self._has_life_lock.keys())
+        await self.deregister(*self._members.keys() | self._has_life_lock.keys())
         if self._thread:
             self._thread.stop()
 
-    def _as_stored(self, member: Member) -> Member:
+    def _as_stored(self, member: ProcessRecord) -> ProcessRecord:
         return member._replace(sync_tasks=None) if self._has_life_lock.get(member.id, True) else member
 
     def _on_thread(self, work: Coroutine[Any, Any, object]) -> "asyncio.Future[object]":
@@ -124,7 +124,7 @@ class Presence:
                         await self._twin.release_life_lock(member_id)
 
     async def _keep_renewing(self) -> None:
-        self._twin = twin = self._database.twin()
+        self._twin = twin = self._database.for_heartbeat()
         try:
             while True:
                 await asyncio.sleep(min(self._interval, _RETRY_INTERVAL) if self in self.problems else self._interval)
@@ -155,7 +155,7 @@ class Presence:
             if member.sync_tasks is not None:
                 has_lock = await twin.hold_life_lock(member.id)
                 if not has_lock and member.id not in self._has_life_lock:
-                    await twin.write_each(registry.announce, [member], micros(self._lease))
+                    await twin.write_each(registry.register, [member], micros(self._lease))
                 self._has_life_lock[member.id] = has_lock
         renewal = await self._renew(twin, [each for source, each in self.problems.copy().items() if source is not self])
         for member_id in self._has_life_lock:  # The renewal may have had to connect again.
@@ -165,12 +165,10 @@ class Presence:
     async def _renew(self, database: Database, problems: list[str]) -> Renewal:
         members, lease = self._members, micros(max(self._lease, self.least_lease))
         # In ASCII, since the problem may be that the database refuses other characters.
-        problem = (
-            validation.printable(" ".join(problems))[:_LONGEST_PROBLEM].encode("ascii", "backslashreplace").decode()
-        )
+        problem = printable(" ".join(problems))[:_LONGEST_PROBLEM].encode("ascii", "backslashreplace").decode()
         renewal = await database.write_each(registry.renew, list(members), lease, problem or None)
         if absent := [self._as_stored(each) for each in members.values() if each.id not in renewal.renewed]:
-            await database.write_each(registry.announce, absent, lease)
+            await database.write_each(registry.register, absent, lease)
         return renewal
 
     async def _fall_back(self, cause: str) -> None:
@@ -184,11 +182,11 @@ class Presence:
         if self not in self.problems:
             logger.warning("Leases cannot be renewed, so no job is claimed; trying again. %s", cause)
         self.problems[self] = f"It cannot renew its lease on a connection of its own, so it claims nothing. {cause}"
-        self.doubt(self._lease)
+        self.start_recovery_grace(self._lease)
 
     def _note_success(self, renewal: Renewal) -> None:
         if self.problems.pop(self, None) or self._is_out_of_touch:
-            self.doubt(self._lease)
+            self.start_recovery_grace(self._lease)
         self._last_contact = time.time()
         for observer in list(self.observers):
             with suppress(RuntimeError):  # The loop has closed.

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import msgspec
 from sqlalchemy import Text, case, func, select
 
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Connection, Database
-from litestar_queues.store.db.statements import Dialect, as_filter, param, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, old_statement, param
 from litestar_queues.store.db.tables import jobs, processes
 from litestar_queues.store.jobs.job_rows import WITHOUT_CONTENT, has_status, to_jobs
-from litestar_queues.store.jobs.transitions import Outcome, Verdict
+from litestar_queues.store.jobs.transitions import Outcome, OutcomeKind
 from litestar_queues.store.processes.registry import is_lost
 
 _QUARANTINED_AFTER = 5
@@ -67,16 +67,16 @@ def _blame(held: list[JobRow]) -> list[Outcome]:
 
     def outcome(job: JobRow) -> Outcome:
         if job.prefetched:
-            return Outcome(job, Verdict.LOST)
+            return Outcome(job, OutcomeKind.LOST)
         losses = job.lost_count + 1
         if is_quarantined(job) and (lost_before == 1 or (quarantined == 1 and losses >= _FAILED_IN_ANY_COMPANY_AFTER)):
-            return Outcome(job, Verdict.FAILED, error=f"The job killed its worker, or lost it, {losses} times.")
-        return Outcome(job, Verdict.LOST, error="The worker was lost.", was_started=True)
+            return Outcome(job, OutcomeKind.FAILED, error=f"The job killed its worker, or lost it, {losses} times.")
+        return Outcome(job, OutcomeKind.LOST, error="The worker was lost.", was_started=True)
 
     return list(map(outcome, held))
 
 
-@statement
+@old_statement
 def _select_lapses(sql: Dialect) -> Any:
     """A worker's jobs are lost together, when the last lease ends. One found by itself would take all the blame."""
     held = select(jobs.c.worker_id, func.max(jobs.c.lease_until).label("lease_until")).where(has_status("running"))
@@ -87,6 +87,6 @@ def _select_lapses(sql: Dialect) -> Any:
     return lapses.outerjoin_from(claims, processes, processes.c.id == claims.c.worker_id).where(lease_until < sql.now)
 
 
-@statement
+@old_statement
 def _select_lapsed_jobs(sql: Dialect) -> Any:
     return select(*WITHOUT_CONTENT).where(is_lost(sql), as_filter(jobs.c.worker_id == param("worker", Text)))

@@ -7,10 +7,10 @@ from sqlalchemy import ColumnElement, Text, and_, case, delete, exists, func, se
 
 from litestar_queues.jobs.reports import WorkerInfo
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, param, statement
+from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, old_statement, param
 from litestar_queues.store.db.tables import jobs, processes
 from litestar_queues.store.jobs.job_rows import has_status
-from litestar_queues.validation import SECOND, to_datetime
+from litestar_queues.times import SECOND, to_datetime
 
 _FORGOTTEN_AFTER = 600 * SECOND
 
@@ -23,7 +23,7 @@ class WorkerProfile(msgspec.Struct):
     tasks: list[str]
 
 
-class Member(NamedTuple):
+class ProcessRecord(NamedTuple):
     """A worker, or a process that declares schedules: their fingerprints by task name."""
 
     id: str
@@ -50,7 +50,7 @@ def is_lost(sql: Dialect) -> ColumnElement[bool]:
     )
 
 
-async def announce(db: Connection, members: list[Member], lease: int) -> None:
+async def register(db: Connection, members: list[ProcessRecord], lease: int) -> None:
     def as_json(part: object) -> str | None:
         return None if part is None else msgspec.json.encode(part).decode()
 
@@ -64,7 +64,7 @@ async def renew(db: Connection, ids: list[str], lease: int, problem: str | None)
     return Renewal({row[0] for row in rows}, bool(has_lost_jobs), (live, newest))
 
 
-async def leave(db: Connection, ids: list[str]) -> None:
+async def deregister(db: Connection, ids: list[str]) -> None:
     """End leases now. The rows stay a while, so that others notice even a process that came and went at once."""
     await db.fetch(_leave, ids=ids)
 
@@ -93,7 +93,7 @@ async def live_declarations(db: Connection) -> set[tuple[str, str]]:
     return {pair for stored in distinct for pair in msgspec.json.decode(stored).items()}
 
 
-@statement
+@old_statement
 def _announce(sql: Dialect) -> Any:
     given = sql.rows(id=Text, worker=Text, declares=Text, sync_tasks=Text)
     rows = select(NAMESPACE, sql.now, sql.now + param("lease"), given).where(true())
@@ -102,7 +102,7 @@ def _announce(sql: Dialect) -> Any:
     return insert.on_conflict_do_update(index_elements=["id"], set_=changes)
 
 
-@statement
+@old_statement
 def _renew(sql: Dialect) -> Any:
     other = processes.alias("other")
     declarers = select().select_from(other).where(in_namespace(other), other.c.declares.is_not(None))
@@ -120,19 +120,19 @@ def _renew(sql: Dialect) -> Any:
     )
 
 
-@statement
+@old_statement
 def _leave(sql: Dialect) -> Any:
     is_named = sql.among(processes.c.id, sql.values("ids", Text))
     return update(processes).where(is_named).values(lease_until=sql.now - constant(1))
 
 
-@statement
+@old_statement
 def _forget(sql: Dialect) -> Any:
     is_long_gone = processes.c.lease_until < sql.now - constant(_FORGOTTEN_AFTER)
     return delete(processes).where(in_namespace(processes), is_long_gone)
 
 
-@statement
+@old_statement
 def _select_live(sql: Dialect, role: str) -> Any:
     is_live = and_(in_namespace(processes), processes.c.lease_until >= sql.now, processes.c[role].is_not(None))
     return select(processes.c.id, processes.c.started_at, processes.c[role]).where(is_live)

@@ -6,16 +6,17 @@ from typing import Any
 
 from sqlalchemy import Text, func, select
 
-from litestar_queues.jobs.records import JobStatus
 from litestar_queues.jobs.reports import Count, FailureGroup, QueueDepth
+from litestar_queues.jobs.states import JobStatus
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, constant, statement
+from litestar_queues.store.db.statements import Dialect, constant, old_statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import commands, lanes
 from litestar_queues.store.jobs.job_rows import has_id, has_status
 from litestar_queues.store.jobs.lanes import Lane
 from litestar_queues.store.queries import search
-from litestar_queues.validation import MAX_BIG_INTEGER, to_datetime
+from litestar_queues.times import to_datetime
+from litestar_queues.validation import MAX_BIG_INTEGER
 
 MOST_COUNTED = 10_000
 FAILURES_GROUPED = 1000
@@ -79,20 +80,20 @@ async def _count(
     return [each for each in counted if each[0].fits(match)], [(lane, at) for lane, _, at in due]
 
 
-@statement
+@old_statement
 def _count_running(sql: Dialect) -> Any:
     lane = (jobs.c.task_name, jobs.c.queue)
     return select(*lane, func.count()).where(has_status("running")).group_by(*lane)
 
 
-@statement
+@old_statement
 def _count_due(sql: Dialect) -> Any:
     due = select(jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at).where(search.shown_as(sql, "pending")[1])
     job = due.order_by(jobs.c.scheduled_at).limit(MOST_COUNTED).subquery().c
     return select(job.task_name, job.queue, func.count(), func.min(job.scheduled_at)).group_by(job.task_name, job.queue)
 
 
-@statement
+@old_statement
 def _select_errors(sql: Dialect) -> Any:
     error = func.substr(func.coalesce(jobs.c.error, constant("")), constant(1), constant(_LONGEST_ERROR), type_=Text)
     return select(func.coalesce(jobs.c.finished_at, sql.now), jobs.c.task_name, error).where(has_id(sql))

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Text, and_, func, or_, select, union_all
 from litestar_queues.jobs.options import Limits
 from litestar_queues.store.claiming.limits import Window
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, param, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
 from litestar_queues.store.db.tables import jobs, processes, rate_windows, schedules
 from litestar_queues.store.jobs.job_rows import has_status
 from litestar_queues.store.jobs.lanes import pending_heads
@@ -95,7 +95,7 @@ async def find_overdue(
     return [(name, due, queue) for name, due, queue in await db.fetch(_select_overdue, **params)]
 
 
-@statement
+@old_statement
 def _select_lanes(sql: Dialect) -> Any:
     is_dispatched = and_(jobs.c.dispatch_fence == jobs.c.fence, jobs.c.dispatch_name.is_not(None))
     check_at = func.coalesce(jobs.c.dispatch_check_at, jobs.c.scheduled_at).label("check_at")
@@ -114,7 +114,7 @@ def _select_lanes(sql: Dialect) -> Any:
     return lanes.group_by(job.task_name, job.queue).order_by(due_at)
 
 
-@statement
+@old_statement
 def _select_moving(sql: Dialect) -> Any:
     def lately(ending: str) -> Any:
         ended = select(jobs.c.queue).where(has_status(ending), jobs.c.finished_at >= param("since"))
@@ -124,12 +124,12 @@ def _select_moving(sql: Dialect) -> Any:
     return select(union_all(*(select(each.limit(_SAMPLE).subquery()) for each in samples)).subquery()).distinct()
 
 
-@statement
+@old_statement
 def _select_running_tasks(sql: Dialect) -> Any:
     return select(jobs.c.task_name).where(has_status("running"), jobs.c.worker_id.is_not(None)).distinct()
 
 
-@statement
+@old_statement
 def _select_windows(sql: Dialect) -> Any:
     window = rate_windows.c
     return select(window.task_name, window.spent).where(in_namespace(rate_windows), window.kind == constant("starts"))
@@ -140,22 +140,22 @@ def _enabled(condition: ColumnElement[bool], *columns: Any) -> Any:
     return select(schedules.c.name, *columns).where(_ENABLED, condition).limit(param("limit"))
 
 
-@statement
+@old_statement
 def _select_timings(sql: Dialect) -> Any:
     return select(schedules.c.timing).where(_ENABLED).distinct()
 
 
-@statement
+@old_statement
 def _select_with_timings(sql: Dialect) -> Any:
     return _enabled(as_filter(schedules.c.timing.in_(sql.values("timings", Text))), schedules.c.timing)
 
 
-@statement
+@old_statement
 def _select_orphaned(sql: Dialect) -> Any:
     return _enabled(schedules.c.task_name.not_in(sql.values("tasks", Text)), schedules.c.task_name)
 
 
-@statement
+@old_statement
 def _select_failing(sql: Dialect) -> Any:
     return _enabled(schedules.c.failure_streak >= param("streak"), schedules.c.failure_streak)
 
@@ -166,25 +166,25 @@ def _declared(*conditions: ColumnElement[bool]) -> Any:
     return select(schedules.c.name).where(is_declared, *conditions).limit(param("limit"))
 
 
-@statement
+@old_statement
 def _select_declared(sql: Dialect) -> Any:
     return _declared(sql.among(schedules.c.name, sql.values("names", Text)))
 
 
-@statement
+@old_statement
 def _select_flipping(sql: Dialect) -> Any:
     flips = schedules.c.flips
     return _declared(flips >= param("flips"), schedules.c.flipped_at > param("since")).add_columns(flips)
 
 
-@statement
+@old_statement
 def _select_declares(sql: Dialect) -> Any:
     process = processes.c
     is_live = and_(in_namespace(processes), process.lease_until >= sql.now, process.declares.is_not(None))
     return select(process.declares).where(is_live, process.started_at <= param("before")).distinct()
 
 
-@statement
+@old_statement
 def _select_overdue(sql: Dialect) -> Any:
     is_waiting = or_(jobs.c.status != constant("running"), is_lost(sql))
     is_late = and_(jobs.c.scheduled_at <= param("before"), jobs.c.queue.not_in(sql.values("except_queues", Text)))

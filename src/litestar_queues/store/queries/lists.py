@@ -8,15 +8,18 @@ from sqlalchemy import func, select, union_all
 
 from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.jobs.records import JobRow, JobStatus
+from litestar_queues.formatting import brief
 from litestar_queues.jobs.reports import QueueStatistics, Statistics
+from litestar_queues.jobs.rows import JobRow
+from litestar_queues.jobs.states import JobStatus
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, constant, in_namespace, statement
+from litestar_queues.store.db.statements import Dialect, constant, in_namespace, old_statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import commands
 from litestar_queues.store.jobs.job_rows import get_jobs
 from litestar_queues.store.processes import registry
 from litestar_queues.store.queries import search
+from litestar_queues.times import to_datetime
 
 MAX_PAGE = 10_000
 
@@ -43,7 +46,7 @@ def check_filter(given: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in sorted(given.items()):
         if name not in JobFilter.__optional_keys__:
             known = ", ".join(JobFilter.__annotations__)
-            raise ConfigurationError(f"Jobs cannot be filtered by {validation.brief(name)}. The filters are {known}.")
+            raise ConfigurationError(f"Jobs cannot be filtered by {brief(name)}. The filters are {known}.")
         if value is None:
             continue
         if name == "status":
@@ -80,23 +83,23 @@ async def queue_statistics(db: Connection) -> list[QueueStatistics]:
         queue = queues.setdefault(name, QueueStatistics(name=name))
         setattr(queue, status, getattr(queue, status) + count)
         if status == JobStatus.PENDING:
-            due = validation.to_datetime(earliest)
+            due = to_datetime(earliest)
             queue.oldest_due = min(due, queue.oldest_due or due)
     return [queues[name] for name in sorted(queues)]
 
 
-@statement
+@old_statement
 def _count(sql: Dialect, status: str | None, *names: str) -> Any:
     return select(func.count()).select_from(jobs).where(in_namespace(jobs), search.matches(sql, status, names))
 
 
-@statement
+@old_statement
 def _count_endings(sql: Dialect) -> Any:
     finished = select(jobs.c.status, func.count()).where(in_namespace(jobs), jobs.c.finished_at.is_not(None))
     return finished.group_by(jobs.c.status)
 
 
-@statement
+@old_statement
 def _count_active(sql: Dialect) -> Any:
     return union_all(
         *(

@@ -5,10 +5,18 @@ from typing import Any, NamedTuple
 from sqlalchemy import BigInteger, case, cast, delete, func, select, true, union_all
 
 from litestar_queues.store.db.database import Connection, Database, Rows
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, param, statement, types_of
+from litestar_queues.store.db.statements import (
+    NAMESPACE,
+    Dialect,
+    constant,
+    in_namespace,
+    old_statement,
+    param,
+    types_of,
+)
 from litestar_queues.store.db.tables import jobs, tallies
 from litestar_queues.store.jobs.job_rows import has_status
-from litestar_queues.validation import SECOND
+from litestar_queues.times import SECOND
 
 MINUTE = 60 * SECOND
 KEPT = 8 * 24 * 60 * MINUTE
@@ -78,18 +86,18 @@ def _sum(column: Any) -> Any:
     return cast(func.sum(column), BigInteger)
 
 
-@statement
+@old_statement
 def _select_tallied_until(sql: Dialect) -> Any:
     return select(tallies.c.tallied_until).where(in_namespace(tallies)).order_by(tallies.c.minute.desc()).limit(1)
 
 
-@statement
+@old_statement
 def _select_batch_ends(sql: Dialect) -> Any:
     times = (select(jobs.c.finished_at).where(_ended_after_start(ending)) for ending in _ENDINGS)
     return union_all(*(select(each.order_by(jobs.c.finished_at).offset(_BATCH).limit(1).subquery()) for each in times))
 
 
-@statement
+@old_statement
 def _select_untallied(sql: Dialect) -> Any:
     minute = jobs.c.finished_at - jobs.c.finished_at % constant(MINUTE)
     wait = case((jobs.c.started_at > jobs.c.scheduled_at, jobs.c.started_at - jobs.c.scheduled_at), else_=constant(0))
@@ -103,7 +111,7 @@ def _select_untallied(sql: Dialect) -> Any:
     return union_all(*map(tally, _ENDINGS))
 
 
-@statement
+@old_statement
 def _select_summed(sql: Dialect) -> Any:
     tally = tallies.c
     summed = select(func.min(tally.minute), *(_sum(tally[name]) for name in _SUMS), func.max(tally.longest_wait))
@@ -112,7 +120,7 @@ def _select_summed(sql: Dialect) -> Any:
     )
 
 
-@statement
+@old_statement
 def _add(sql: Dialect) -> Any:
     given = sql.rows(**types_of(tallies, _FIELDS)).c
     sums = [_sum(given[name]) for name in _SUMS]
@@ -125,6 +133,6 @@ def _add(sql: Dialect) -> Any:
     return insert.on_conflict_do_update(index_elements=["namespace", "minute"], set_=changes)
 
 
-@statement
+@old_statement
 def _forget(sql: Dialect) -> Any:
     return delete(tallies).where(in_namespace(tallies), tallies.c.minute < sql.now - constant(KEPT + MINUTE))

@@ -8,14 +8,14 @@ from typing import Any
 from sqlalchemy import Text, func, or_, select, true
 
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
-from litestar_queues.jobs.records import JobStatus
 from litestar_queues.jobs.reports import Run, ScheduleView
+from litestar_queues.jobs.states import JobStatus
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, param, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
 from litestar_queues.store.db.tables import jobs, schedules
 from litestar_queues.store.schedules import catalog
 from litestar_queues.store.schedules.occurrences import EXISTS, with_occurrences
-from litestar_queues.validation import to_datetime, to_datetime_or_none
+from litestar_queues.times import to_datetime, to_datetime_or_none
 
 STATES = {"all": true(), "failing": schedules.c.failure_streak > constant(0), "paused": schedules.c.paused}
 _LONGEST_ERROR = 300
@@ -50,7 +50,7 @@ async def view(db: Connection, names: list[str], runs: int) -> list[ScheduleView
     return views
 
 
-@statement
+@old_statement
 def _select_names(sql: Dialect, state: str) -> Any:
     name = schedules.c.name
     has_text = or_(*(func.lower(each).like(param("pattern", Text), "/") for each in (name, schedules.c.task_name)))
@@ -58,7 +58,7 @@ def _select_names(sql: Dialect, state: str) -> Any:
     return found.order_by(name).limit(param("limit"))
 
 
-@statement
+@old_statement
 def _select_runs(sql: Dialect, occurrences: bool) -> Any:
     given, other = sql.rows(name=Text), jobs.alias("other")
     its_own = select(other.c.id).where(in_namespace(other), sql.pinned(other.c.schedule_name, given.c.name))
@@ -71,7 +71,7 @@ def _select_runs(sql: Dialect, occurrences: bool) -> Any:
     return runs.select_from(given.join(jobs, sql.among(job.id, newest)))
 
 
-@statement
+@old_statement
 def _select_active(sql: Dialect) -> Any:
     is_named = sql.among(schedules.c.name, sql.values("names", Text))
     active = select(schedules.c.name, jobs.c.id, jobs.c.status).select_from(with_occurrences(sql))

@@ -9,9 +9,9 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Text, and_, cast, func, or_, select, true, union_all
 
-from litestar_queues.jobs.records import ENDINGS, JobStatus
+from litestar_queues.jobs.states import ENDINGS, JobStatus
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, param, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import lanes
 from litestar_queues.store.jobs.job_rows import has_status
@@ -40,7 +40,7 @@ class _Search:
         self._limit = limit
         self._status = match.get("status")
 
-    async def ids(self, query: statement, before: int, status: str | None = None, **params: int) -> list[int]:
+    async def ids(self, query: old_statement, before: int, status: str | None = None, **params: int) -> list[int]:
         variant = query.variant(status or self._status, *self._match)
         rows = await self._db.fetch(variant, before=before, limit=self._limit, **self._match, **params)
         return [job_id for (job_id,) in rows]
@@ -147,29 +147,29 @@ def _newest_first(sql: Dialect, of_schedule: bool) -> Any:
     return ids.order_by(jobs.c.id.desc())
 
 
-@statement
+@old_statement
 def _select_edge(sql: Dialect, of_schedule: bool) -> Any:
     return _newest_first(sql, of_schedule).offset(param("near")).limit(1)
 
 
-@statement
+@old_statement
 def _select_oldest(sql: Dialect) -> Any:
     return select(func.min(jobs.c.id))
 
 
-@statement
+@old_statement
 def _select_near(sql: Dialect, status: str | None, *names: str) -> Any:
     is_match = and_(as_filter(matches(sql, status, names)), as_filter(in_namespace(jobs)))
     near = _newest_first(sql, "schedule_name" in names).where(jobs.c.id >= param("edge"))
     return near.where(is_match).limit(param("limit"))
 
 
-@statement
+@old_statement
 def _select_keyed(sql: Dialect, status: str | None, *names: str) -> Any:
     return union_all(*(select(_newest_by_index(sql, way, status, names).subquery()) for way in _with_key()))
 
 
-@statement
+@old_statement
 def _select_running(sql: Dialect, status: str | None, *names: str) -> Any:
     return _newest_by_index(sql, has_status("running"), status, names)
 
@@ -179,13 +179,13 @@ def _due_in_order(sql: Dialect) -> Any:
     return due.order_by(jobs.c.scheduled_at).correlate(None)
 
 
-@statement
+@old_statement
 def _select_due(sql: Dialect, status: str | None, *names: str) -> Any:
     # The limit tells PostgreSQL, which cannot guess it, that these are few.
     return _newest_by_index(sql, sql.among(jobs.c.id, _due_in_order(sql).limit(_NEAR)), status, names)
 
 
-@statement
+@old_statement
 def _select_many_due(sql: Dialect) -> Any:
     return _due_in_order(sql).offset(_NEAR).limit(1)
 
@@ -194,17 +194,17 @@ def _ended_since(ending: str) -> ColumnElement[bool]:
     return and_(has_status(ending), jobs.c.finished_at >= param("since"))
 
 
-@statement
+@old_statement
 def _select_ended(sql: Dialect, ending: str, *names: str) -> Any:
     return _newest_by_index(sql, _ended_since(ending), ending, names)
 
 
-@statement
+@old_statement
 def _select_many_ended(sql: Dialect, ending: str) -> Any:
     return select(jobs.c.finished_at).where(_ended_since(ending)).order_by(jobs.c.finished_at).offset(_NEAR).limit(1)
 
 
-@statement
+@old_statement
 def _select_in_lanes(sql: Dialect, pending: bool, by_id: bool, status: str | None, *names: str) -> Any:
     given = lanes.given_lanes(sql)
     ids = lanes.last_in_lane(sql, given, pending).where(matches(sql, None, names), jobs.c.id < param("before"))

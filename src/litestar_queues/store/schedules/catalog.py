@@ -9,19 +9,21 @@ import msgspec
 from sqlalchemy import Text, delete, select, true
 
 from litestar_queues.errors import ConfigurationError, UnknownScheduleError
-from litestar_queues.jobs.records import JobRow, JobStatus, NewJob
+from litestar_queues.formatting import suggestion
 from litestar_queues.jobs.reports import ScheduleInfo
-from litestar_queues.schedules.config import Grid, StoredTiming, checked_config
-from litestar_queues.schedules.identity import template_text
+from litestar_queues.jobs.rows import JobRow, NewJob
+from litestar_queues.jobs.states import JobStatus
+from litestar_queues.schedules.config import StoredTiming, Timetable, checked_config
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, in_namespace, param, statement, types_of
+from litestar_queues.store.db.statements import NAMESPACE, Dialect, in_namespace, old_statement, param, types_of
 from litestar_queues.store.db.tables import jobs, schedules
 from litestar_queues.store.jobs import enqueue, job_rows
 from litestar_queues.store.processes import registry
 from litestar_queues.store.schedules import occurrences, task_options
 from litestar_queues.store.schedules.occurrences import COLUMNS, EXISTS, FIELDS, RETIRED, ScheduleRow, is_its_occurrence
-from litestar_queues.tasks.definition import ScheduleDefinition
-from litestar_queues.validation import suggestion, to_datetime, to_datetime_or_none
+from litestar_queues.tasks.identity import template_text
+from litestar_queues.tasks.schedules import ScheduleDefinition
+from litestar_queues.times import to_datetime, to_datetime_or_none
 
 MAX_BACKFILL = 10_000
 _GRIDS_REMEMBERED = 10
@@ -36,21 +38,21 @@ async def lock_or_create(db: Connection, names: list[str], now: int) -> list[Sch
 
 def redefine(schedule: ScheduleRow, definition: ScheduleDefinition, now: int, *, declared: bool) -> None:
     """Give a schedule a definition. It keeps its slot unless cron, interval or zone change, and it keeps a pause."""
-    _move_to_grid(schedule, Grid.stored(definition.timing), now)
+    _move_to_grid(schedule, Timetable.stored(definition.timing), now)
     schedule.task_name, schedule.timing = definition.template.task_name, definition.timing
     schedule.template, schedule.payload = template_text(definition.template), definition.payload
     schedule.fingerprint, schedule.declared = definition.fingerprint, declared
     schedule.deleted, schedule.outvoted = False, 0
 
 
-def _move_to_grid(schedule: ScheduleRow, grid: Grid, now: int) -> None:
+def _move_to_grid(schedule: ScheduleRow, grid: Timetable, now: int) -> None:
     """Choose the next slot, so that no run of changes starves a schedule.
 
     Only the first change since an ending starts the wait afresh, and a grid that comes back gets back its slot.
     """
     slot, displaced = grid.first(now), {}
     with suppress(ConfigurationError, msgspec.DecodeError):  # It is new, or cannot be read.
-        old = Grid.stored(schedule.timing)
+        old = Timetable.stored(schedule.timing)
         if schedule.exists and old.key == grid.key:
             return
         if not schedule.deleted:
@@ -107,7 +109,7 @@ async def resume(db: Connection, name: str) -> bool:
         if schedule.fingerprint == RETIRED:
             return False
         if not schedule.enabled and schedule.slot <= now:
-            schedule.slot = Grid.stored(schedule.timing).first_from(now + 1, schedule.slot)
+            schedule.slot = Timetable.stored(schedule.timing).first_from(now + 1, schedule.slot)
         schedule.paused = schedule.deleted = False
         return True
 
@@ -135,7 +137,7 @@ async def trigger(db: Connection, name: str) -> tuple[JobRow, int]:
 async def backfill(db: Connection, name: str, start: int, end: int) -> list[tuple[JobRow, int]]:
     """Store a job for each slot from ``start`` to ``end``, both included. Keys keep a repeat from doubling any."""
     schedule = await _require(db, name)
-    grid = Grid.stored(schedule.timing)
+    grid = Timetable.stored(schedule.timing)
     # Later slots belong to the schedule itself, which would run them again.
     end = min(end, await db.now(), schedule.slot - 1 if schedule.enabled else end)
     new: list[NewJob] = []
@@ -207,19 +209,19 @@ def _info(schedule: ScheduleRow, due: int | None, known_tasks: set[str]) -> Sche
     )
 
 
-@statement
+@old_statement
 def _insert(sql: Dialect) -> Any:
     given = select(NAMESPACE, *sql.rows(**types_of(schedules, FIELDS)).c).where(true())
     return sql.insert(schedules).from_select(["namespace", *FIELDS], given).on_conflict_do_nothing()
 
 
-@statement
+@old_statement
 def _delete_undeclared(sql: Dialect) -> Any:
     is_named = schedules.c.name == param("name", Text)
     return delete(schedules).where(in_namespace(schedules), is_named, ~schedules.c.declared)
 
 
-@statement
+@old_statement
 def _select(sql: Dialect, by_name: bool) -> Any:
     name = schedules.c.name
     wanted = sql.among(name, sql.values("names", Text)) if by_name else name > param("after", Text)
@@ -227,6 +229,6 @@ def _select(sql: Dialect, by_name: bool) -> Any:
     return select(*COLUMNS, due).where(EXISTS, wanted).order_by(name).limit(param("limit"))
 
 
-@statement
+@old_statement
 def _select_names(sql: Dialect) -> Any:
     return select(schedules.c.name).where(EXISTS).limit(20_000)

@@ -14,16 +14,16 @@ from sqlalchemy import Text, and_, or_, select
 
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
-from litestar_queues.jobs.records import JobRow
-from litestar_queues.schedules.config import Grid
+from litestar_queues.jobs.rows import JobRow
+from litestar_queues.schedules.config import Timetable
 from litestar_queues.schedules.spent import with_spent
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, param, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
 from litestar_queues.store.db.tables import jobs, schedules
 from litestar_queues.store.jobs import job_rows
 from litestar_queues.store.schedules import occurrences
 from litestar_queues.store.schedules.occurrences import WITHDRAWN, ScheduleRow
-from litestar_queues.validation import SECOND
+from litestar_queues.times import SECOND
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ async def rewind(db: Connection, names: list[str]) -> int:
 
 
 def _move_back(schedule: ScheduleRow, job: JobRow | None, spent: list[int], now: int) -> bool:
-    grid, has_run = Grid.stored(schedule.timing), schedule.spent_slot is not None
+    grid, has_run = Timetable.stored(schedule.timing), schedule.spent_slot is not None
     if has_run and grid.catch_up == "all":
         return False  # Every slot before its own has run.
     if schedule.spent_slot and schedule.last_status != "expired":
@@ -81,14 +81,14 @@ def _move_back(schedule: ScheduleRow, job: JobRow | None, spent: list[int], now:
     return True
 
 
-@statement
+@old_statement
 def _select_ahead(sql: Dialect) -> Any:
     soon = sql.now + constant(_TOLERANCE)
     is_ahead = or_(schedules.c.written_at > soon, schedules.c.last_run > soon)
     return select(schedules.c.name).where(in_namespace(schedules), is_ahead).limit(param("limit"))
 
 
-@statement
+@old_statement
 def _select_spent_early(sql: Dialect) -> Any:
     """The slots still to come whose occurrences have run, or were cancelled on request."""
     job = jobs.c

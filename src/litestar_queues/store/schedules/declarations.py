@@ -11,16 +11,16 @@ from typing import Any
 
 from sqlalchemy import select
 
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, in_namespace, statement
+from litestar_queues.store.db.statements import Dialect, in_namespace, old_statement
 from litestar_queues.store.db.tables import schedules
 from litestar_queues.store.jobs import job_rows
 from litestar_queues.store.schedules import catalog, occurrences, precedence
 from litestar_queues.store.schedules.occurrences import COLUMNS, RETIRED, ScheduleRow, with_occurrences
-from litestar_queues.store.schedules.precedence import Precedence, Standing
-from litestar_queues.tasks.definition import ScheduleDefinition
-from litestar_queues.validation import SECOND
+from litestar_queues.store.schedules.precedence import OverridePolicy, Precedence
+from litestar_queues.tasks.schedules import ScheduleDefinition
+from litestar_queues.times import SECOND
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ async def note_unscheduled(db: Connection, code: Code) -> None:
     await precedence.record(db, [(name, RETIRED) for name in sorted(code) if code[name] is None])
 
 
-async def reconcile(db: Connection, code: Code, standing: Standing) -> list[str]:
+async def reconcile(db: Connection, code: Code, standing: OverridePolicy) -> list[str]:
     """Store those of the code's definitions that hold, and repair their occurrences. Return what stood in the way."""
     versions = await Precedence.lock(db, fingerprints(code), standing)
     now = await db.now()
@@ -106,7 +106,7 @@ async def reconcile(db: Connection, code: Code, standing: Standing) -> list[str]
                 catalog.redefine(schedule, definition, now, declared=True)
             else:
                 schedule.fingerprint, schedule.outvoted = RETIRED, 0
-        if standing is Standing.IMPOSED:
+        if standing is OverridePolicy.IMPOSED:
             schedule.flips = None
     return problems + await occurrences.save(db, locked, now)
 
@@ -116,7 +116,7 @@ def _count_flip(schedule: ScheduleRow, now: int) -> None:
     schedule.flips, schedule.flipped_at = (schedule.flips or 0) + 1 if is_recent else 1, now
 
 
-@statement
+@old_statement
 def _select_declared(sql: Dialect) -> Any:
     query = select(*COLUMNS, *job_rows.COLUMNS, sql.now).select_from(with_occurrences(sql))
     return query.where(in_namespace(schedules), schedules.c.declared)

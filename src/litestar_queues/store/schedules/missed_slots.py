@@ -10,16 +10,16 @@ import msgspec
 from sqlalchemy import Text, and_, func, or_, select
 
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.jobs.records import JobRow
-from litestar_queues.schedules.config import Grid
+from litestar_queues.jobs.rows import JobRow
+from litestar_queues.schedules.config import Timetable
 from litestar_queues.schedules.spent import first_unspent
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, param, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
 from litestar_queues.store.db.tables import jobs, processes, schedules
 from litestar_queues.store.jobs import job_rows
 from litestar_queues.store.jobs.job_rows import COLUMNS, has_status, to_jobs
 from litestar_queues.store.schedules.occurrences import IS_OCCURRENCE
-from litestar_queues.validation import SECOND
+from litestar_queues.times import SECOND
 
 # The pause between two jobs of a queue that is being served.
 _BETWEEN_JOBS = SECOND
@@ -69,12 +69,12 @@ async def after_pause(db: Connection, queue: str) -> None:
     await job_rows.rewrite(db, moved)
 
 
-def _grid_if_missed(job: JobRow, now: int) -> Grid | None:
+def _grid_if_missed(job: JobRow, now: int) -> Timetable | None:
     if job.retry_count or job.lost_count:
         return None
     slot = job.scheduled_for or job.scheduled_at
     try:
-        grid = Grid.stored(_read_metadata(job.metadata or "").schedule)
+        grid = Timetable.stored(_read_metadata(job.metadata or "").schedule)
         # Lateness that jitter caused never makes a slot count as missed.
         return grid if grid.caught_up(slot, now, lateness_allowed=job.scheduled_at - slot) != slot else None
     except (ConfigurationError, msgspec.DecodeError):
@@ -90,20 +90,20 @@ async def _was_served(db: Connection, job: JobRow, slot: int, workers: list[tupl
     )
 
 
-@statement
+@old_statement
 def _select_spent_early(sql: Dialect) -> Any:
     is_named = sql.among(schedules.c.name, sql.values("names", Text))
     return select(schedules.c.name, schedules.c.spent_early).where(in_namespace(schedules), is_named)
 
 
-@statement
+@old_statement
 def _select_workers(sql: Dialect) -> Any:
     process = processes.c
     is_live = and_(in_namespace(processes), process.lease_until >= sql.now, process.worker.is_not(None))
     return select(func.coalesce(process.back_at, process.started_at), process.worker).where(is_live)
 
 
-@statement
+@old_statement
 def _select_was_busy(sql: Dialect) -> Any:
     def has_one_from_before(candidates: Any) -> Any:
         job = candidates.limit(_SAMPLE).subquery().c
@@ -117,7 +117,7 @@ def _select_was_busy(sql: Dialect) -> Any:
     return select(or_(*map(has_one_from_before, [*ended, running])))
 
 
-@statement
+@old_statement
 def _lock_due(sql: Dialect) -> Any:
     job = jobs.c
     is_due = and_(job.queue == param("queue", Text), job.status != constant("running"), job.scheduled_at <= sql.now)

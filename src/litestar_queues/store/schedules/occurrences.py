@@ -10,14 +10,15 @@ from sqlalchemy import ColumnElement, FromClause, Text, and_, func, select
 
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX, JobTemplate
-from litestar_queues.jobs.records import ENDINGS, JobRow, NewJob
-from litestar_queues.schedules.config import Grid
+from litestar_queues.jobs.rows import JobRow, NewJob
+from litestar_queues.jobs.states import ENDINGS
+from litestar_queues.schedules.config import Timetable
 from litestar_queues.schedules.spent import first_unspent
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, constant, in_namespace, param, statement
+from litestar_queues.store.db.statements import Dialect, constant, in_namespace, old_statement, param
 from litestar_queues.store.db.tables import jobs, schedules
 from litestar_queues.store.jobs import enqueue, job_rows
-from litestar_queues.tasks.definition import ScheduleDefinition
+from litestar_queues.tasks.schedules import ScheduleDefinition
 
 logger = logging.getLogger(__name__)
 
@@ -179,7 +180,7 @@ def _revise(job: JobRow, schedule: ScheduleRow, now: int) -> bool:
 
 
 def _next_occurrence(schedule: ScheduleRow, now: int) -> NewJob:
-    grid = Grid.stored(schedule.timing)
+    grid = Timetable.stored(schedule.timing)
     slot = schedule.slot
     if schedule.spent_slot is not None and schedule.spent_slot >= slot:
         slot = grid.after(schedule.spent_slot)
@@ -199,23 +200,23 @@ async def _write(db: Connection, changed: Sequence[ScheduleRow], fields: tuple[s
     await db.fetch(_update.variant(fields), rows=[[getattr(each, name) for name in fields] for each in changed])
 
 
-@statement
+@old_statement
 def _lock(sql: Dialect) -> Any:
     named = sql.among(schedules.c.name, sql.values("names", Text))
     return select(*COLUMNS).where(in_namespace(schedules), named).order_by(schedules.c.name).with_for_update()
 
 
-@statement
+@old_statement
 def _update(sql: Dialect, fields: tuple[str, ...]) -> Any:
     return sql.update_rows(schedules, fields[:1], fields[1:])
 
 
-@statement
+@old_statement
 def _write_payloads(sql: Dialect) -> Any:
     return sql.update_rows(jobs, ["id"], ["payload"])
 
 
-@statement
+@old_statement
 def _select_vacant(sql: Dialect) -> Any:
     """One pass over each of two indexes, which is several times quicker than a look-up per schedule."""
     enabled = select(schedules.c.name).where(EXISTS, ~schedules.c.paused, schedules.c.name > param("after", Text))

@@ -12,7 +12,7 @@ from typing import Any, Protocol, Self
 from sqlalchemy import Text, case, func, select, true
 
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, statement
+from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, old_statement
 from litestar_queues.store.db.tables import declarations
 from litestar_queues.store.processes import registry
 
@@ -20,7 +20,7 @@ _VOTES_TO_RETURN = 3
 _COLUMNS = ["namespace", "task_name", "fingerprint", "first_stored"]
 
 
-class Standing(Enum):
+class OverridePolicy(Enum):
     """What it takes for this code's version to replace a newer one."""
 
     NEVER = auto()
@@ -40,18 +40,18 @@ class Precedence:
     """This code's fingerprints by name, and what decides between them and the stored ones."""
 
     ours: Mapping[str, str]
-    standing: Standing
+    standing: OverridePolicy
     ages: dict[tuple[str, str], int]
     vouched_for: set[tuple[str, str]]
     first_seen: set[str]
     """The names whose version had never been stored before."""
 
     @classmethod
-    async def lock(cls, db: Connection, ours: Mapping[str, str], standing: Standing) -> Self:
+    async def lock(cls, db: Connection, ours: Mapping[str, str], standing: OverridePolicy) -> Self:
         await db.lock("declarations")
-        recorded = await db.fetch(_record.variant(standing is Standing.IMPOSED), rows=sorted(ours.items()))
+        recorded = await db.fetch(_record.variant(standing is OverridePolicy.IMPOSED), rows=sorted(ours.items()))
         ages = {(name, fingerprint): age for name, fingerprint, age in await db.fetch(_select_ages, names=list(ours))}
-        may_return = standing in (Standing.UNOPPOSED, Standing.BY_VOTE)
+        may_return = standing in (OverridePolicy.UNOPPOSED, OverridePolicy.BY_VOTE)
         vouched_for = await registry.live_declarations(db) if may_return else set()
         return cls(ours, standing, ages, vouched_for, {name for (name,) in recorded})
 
@@ -62,8 +62,8 @@ class Precedence:
         if (name, theirs) in self.vouched_for:
             stored.outvoted = 0
             return False
-        stored.outvoted += self.standing is Standing.BY_VOTE
-        return self.standing is Standing.UNOPPOSED or stored.outvoted >= _VOTES_TO_RETURN
+        stored.outvoted += self.standing is OverridePolicy.BY_VOTE
+        return self.standing is OverridePolicy.UNOPPOSED or stored.outvoted >= _VOTES_TO_RETURN
 
 
 async def record(db: Connection, versions: list[tuple[str, str]]) -> None:
@@ -76,7 +76,7 @@ async def record_aliases(db: Connection, aliases: list[tuple[str, str, str]]) ->
     await db.fetch(_record_aliases, rows=aliases)
 
 
-@statement
+@old_statement
 def _record(sql: Dialect, as_newest: bool) -> Any:
     given, other = sql.rows(task_name=Text, fingerprint=Text), declarations.alias("other")
     # Later than every other version, even one that was stored while the clock was ahead.
@@ -91,7 +91,7 @@ def _record(sql: Dialect, as_newest: bool) -> Any:
     return insert.on_conflict_do_nothing()
 
 
-@statement
+@old_statement
 def _record_aliases(sql: Dialect) -> Any:
     given, known = sql.rows(task_name=Text, ours=Text, theirs=Text).c, declarations.alias("known")
     rows = select(NAMESPACE, given.task_name, given.ours, known.c.first_stored).where(
@@ -100,7 +100,7 @@ def _record_aliases(sql: Dialect) -> Any:
     return sql.insert(declarations).from_select(_COLUMNS, rows).on_conflict_do_nothing()
 
 
-@statement
+@old_statement
 def _select_ages(sql: Dialect) -> Any:
     known = declarations.c
     is_named = sql.among(known.task_name, sql.values("names", Text))

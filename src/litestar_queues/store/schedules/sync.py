@@ -12,13 +12,14 @@ from uuid import uuid4
 from litestar_queues.errors import StoreError
 from litestar_queues.store.db.database import Connection, Database
 from litestar_queues.store.processes import registry
-from litestar_queues.store.processes.heartbeat import Presence
-from litestar_queues.store.processes.registry import Member, Renewal
+from litestar_queues.store.processes.heartbeat import Heartbeat
+from litestar_queues.store.processes.registry import ProcessRecord, Renewal
 from litestar_queues.store.schedules import clock_repair, declarations, occurrences, precedence, task_options
 from litestar_queues.store.schedules.declarations import Declared
-from litestar_queues.store.schedules.precedence import Standing
+from litestar_queues.store.schedules.precedence import OverridePolicy
 from litestar_queues.tasks.registry import TaskRegistry
-from litestar_queues.validation import MAX_BIG_INTEGER, micros
+from litestar_queues.times import micros
+from litestar_queues.validation import MAX_BIG_INTEGER
 
 logger = logging.getLogger(__name__)
 
@@ -28,32 +29,32 @@ _FAREWELL_TIMEOUT = 1.0
 CLOUD_RENEWAL, CLOUD_LEASE = 600.0, 1800.0
 
 
-class Declarer:
-    """``presence`` is ``None`` under a cloud back end, where no process can keep a short lease."""
+class ScheduleSync:
+    """``heartbeat`` is ``None`` under a cloud back end, where no process can keep a short lease."""
 
-    def __init__(self, database: Database, tasks: TaskRegistry, presence: Presence | None) -> None:
+    def __init__(self, database: Database, tasks: TaskRegistry, heartbeat: Heartbeat | None) -> None:
         self._database = database
         self._tasks = tasks
-        self._presence = presence
+        self._heartbeat = heartbeat
         self._id = uuid4().hex
         self._introduced: declarations.Code | None = None
         self._aliases: dict[str, str] = {}
         self._overruled: set[str] = set()
-        self._member: Member | None = None
+        self._member: ProcessRecord | None = None
         self._announced_at = 0.0
         self._declarers_seen: tuple[int, int] | None = None
         self._is_settled = False
         self._reacting: asyncio.Task[None] | None = None
         self._repaired_up_to = ""
-        if presence:
-            presence.observers.append(self._on_renewal)
+        if heartbeat:
+            heartbeat.observers.append(self._on_renewal)
 
     @property
-    def standing_in_maintenance(self) -> Standing | None:
+    def standing_in_maintenance(self) -> OverridePolicy | None:
         """Where instances scale to zero, only maintenance runs show that a version is gone. A start-up does not."""
-        return None if self._presence else Standing.BY_VOTE
+        return None if self._heartbeat else OverridePolicy.BY_VOTE
 
-    async def declare(self, standing: Standing | None = None) -> Declared:
+    async def declare(self, standing: OverridePolicy | None = None) -> Declared:
         """Store this code's schedules and task options where they hold, in a fixed number of statements."""
         tasks = self._tasks.by_name
         code = {name: task.declaration for name, task in tasks.items()}
@@ -66,8 +67,10 @@ class Declarer:
         await self._adopt(found.aliases, code, options)
 
         if standing is None:
-            standing = Standing.UNOPPOSED if self._presence and self._presence.is_steady else Standing.NEVER
-        is_imposed = standing is Standing.IMPOSED
+            standing = (
+                OverridePolicy.UNOPPOSED if self._heartbeat and self._heartbeat.may_recover else OverridePolicy.NEVER
+            )
+        is_imposed = standing is OverridePolicy.IMPOSED
         if contested := options if is_imposed else {name: options[name] for name in other_options}:
             await self._store_options(contested, standing)
         if names := {*found.unsettled, *(found.stored if is_imposed else ())}:
@@ -110,20 +113,20 @@ class Declarer:
     async def leave(self) -> None:
         """Stop vouching under a cloud back end. If the store is out of reach, the lease ends by itself."""
         self.close()
-        if self._member and not self._presence:
+        if self._member and not self._heartbeat:
             with suppress(StoreError, TimeoutError):
                 async with asyncio.timeout(_FAREWELL_TIMEOUT):
-                    await self._database.write_each(registry.leave, [self._id])
+                    await self._database.write_each(registry.deregister, [self._id])
 
     def close(self) -> None:
         self._introduced = None
         if self._reacting:
             self._reacting.cancel()
 
-    async def _store_options(self, options: dict[str, str], standing: Standing) -> None:
+    async def _store_options(self, options: dict[str, str], standing: OverridePolicy) -> None:
         if await self._database.write(task_options.reconcile, options, standing):
             # In the cloud each change is a call to Google, so maintenance does what would hold up a start.
-            limit = MAX_BIG_INTEGER if self._presence else _REPAIRED_AT_ONCE
+            limit = MAX_BIG_INTEGER if self._heartbeat else _REPAIRED_AT_ONCE
             await self._database.write(task_options.update_followers, limit)
             self._database.wake()
 
@@ -140,11 +143,11 @@ class Declarer:
 
     async def _vouch(self, code: declarations.Code, options: dict[str, str]) -> None:
         declares = declarations.fingerprints(code) | self._aliases | task_options.fingerprints(options)
-        member = Member(self._id, declares=declares)
-        if self._presence:
-            await self._presence.announce(member)
+        member = ProcessRecord(self._id, declares=declares)
+        if self._heartbeat:
+            await self._heartbeat.register(member)
         elif declares and (member != self._member or time.time() - self._announced_at >= CLOUD_RENEWAL / 2):
-            await self._database.write_each(registry.announce, [member], micros(CLOUD_LEASE))
+            await self._database.write_each(registry.register, [member], micros(CLOUD_LEASE))
             self._member, self._announced_at = member, time.time()
             if self._reacting is None:
                 self._reacting = self._database.loop.create_task(self._keep_vouching(), context=Context())
@@ -155,15 +158,15 @@ class Declarer:
             await self._declare_again()
 
     def _on_renewal(self, renewal: Renewal) -> None:
-        if self._presence and not self._presence.is_steady:
+        if self._heartbeat and not self._heartbeat.may_recover:
             self._declarers_seen = None  # Others may have taken this process for gone.
         is_idle = self._reacting is None or self._reacting.done()
         if is_idle and self._introduced is not None and renewal.declarers != self._declarers_seen:
             self._reacting = self._database.loop.create_task(self._react(renewal), context=Context())
 
     async def _react(self, renewal: Renewal) -> None:
-        was_steady = self._presence and self._presence.is_steady
-        if await self._declare_again() and (was_steady or self._is_settled):
+        could_recover = self._heartbeat and self._heartbeat.may_recover
+        if await self._declare_again() and (could_recover or self._is_settled):
             self._declarers_seen = renewal.declarers
 
     async def _declare_again(self) -> bool:

@@ -13,13 +13,21 @@ import msgspec
 from sqlalchemy import Text, and_, select, text, true
 
 from litestar_queues.jobs.options import JobTemplate, options_text
-from litestar_queues.schedules.identity import template_text
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, param, statement, types_of
+from litestar_queues.store.db.statements import (
+    NAMESPACE,
+    Dialect,
+    constant,
+    in_namespace,
+    old_statement,
+    param,
+    types_of,
+)
 from litestar_queues.store.db.tables import LACKS_OPTIONS, jobs, schedules, task_options
 from litestar_queues.store.schedules import occurrences
 from litestar_queues.store.schedules.occurrences import COLUMNS, EXISTS, ScheduleRow
-from litestar_queues.store.schedules.precedence import Precedence, Standing
+from litestar_queues.store.schedules.precedence import OverridePolicy, Precedence
+from litestar_queues.tasks.identity import template_text
 
 # Options are declared beside schedules, under names that no task can have.
 _PREFIX = " options of "
@@ -49,7 +57,7 @@ async def find_unsettled(db: Connection, code: Mapping[str, str]) -> list[str]:
     return [name for name, options in code.items() if stored.get(name) != _Stored(options)]
 
 
-async def reconcile(db: Connection, code: Mapping[str, str], standing: Standing) -> bool:
+async def reconcile(db: Connection, code: Mapping[str, str], standing: OverridePolicy) -> bool:
     """Store those of the code's options that hold, and say whether any changed."""
     versions = await Precedence.lock(db, fingerprints(code), standing)
     stored, has_changed = await _read(db, list(code)), False
@@ -109,13 +117,13 @@ async def _read(db: Connection, names: list[str]) -> dict[str, _Stored]:
     return {name: _Stored(options, outvoted) for name, options, outvoted in await db.fetch(_select, names=names)}
 
 
-@statement
+@old_statement
 def _select(sql: Dialect) -> Any:
     is_named = sql.among(task_options.c.task_name, sql.values("names", Text))
     return select(*task_options.c[_FIELDS]).where(in_namespace(task_options), is_named)
 
 
-@statement
+@old_statement
 def _write(sql: Dialect) -> Any:
     given = select(NAMESPACE, *sql.rows(**types_of(task_options, _FIELDS)).c).where(true())
     insert = sql.insert(task_options).from_select(["namespace", *_FIELDS], given)
@@ -138,21 +146,21 @@ def _jobs_that_lack_options() -> Any:
     return waiting.add_columns(its_options.scalar_subquery()).where(its_options.exists())
 
 
-@statement
+@old_statement
 def _select_any_outdated(sql: Dialect) -> Any:
     return select(_outdated_schedules().exists(), _jobs_that_lack_options().exists())
 
 
-@statement
+@old_statement
 def _lock_outdated_schedules(sql: Dialect) -> Any:
     return _outdated_schedules().limit(param("limit")).with_for_update(of=schedules, skip_locked=True)
 
 
-@statement
+@old_statement
 def _lock_jobs_that_lack_options(sql: Dialect) -> Any:
     return _jobs_that_lack_options().limit(param("limit")).with_for_update(skip_locked=True)
 
 
-@statement
+@old_statement
 def _give_jobs_options(sql: Dialect) -> Any:
     return sql.update_rows(jobs, ["id"], _TAKEN_BY_JOBS).returning(sql.wake)

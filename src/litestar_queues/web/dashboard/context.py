@@ -14,8 +14,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from litestar import Request, Response
 from litestar.template.base import csrf_token
 
-from litestar_queues import validation
 from litestar_queues.config.dashboard import DashboardConfig
+from litestar_queues.formatting import brief, suggestion
 from litestar_queues.service import QueueService
 from litestar_queues.web.dashboard import wording
 
@@ -50,7 +50,7 @@ class Refusal(Exception):
         self.status, self.detail = status, detail
 
 
-class Visit:
+class RequestContext:
     def __init__(self, request: Request[Any, Any, Any], service: QueueService, config: DashboardConfig) -> None:
         self.request = request
         self.service = service
@@ -67,8 +67,8 @@ class Visit:
     def fields(self, *known: str) -> dict[str, str]:
         """Return the fields that are filled in. An unknown one is refused, or a misspelt filter would match all."""
         for name in self._fields.keys() - {*known, *_NOTICE, "_csrf_token"}:
-            hint = validation.suggestion(name[:100], known) or f" It takes {', '.join(known)}."
-            raise Refusal(400, f"This page has no parameter {validation.brief(name)}.{hint}")
+            hint = suggestion(name[:100], known) or f" It takes {', '.join(known)}."
+            raise Refusal(400, f"This page has no parameter {brief(name)}.{hint}")
         for name in known:
             if len(self.request.query_params.getall(name, [])) > 1:
                 raise Refusal(400, f"{name} is given more than once. Give it one value.")
@@ -79,14 +79,14 @@ class Visit:
         try:
             time = datetime.fromisoformat(self.field(name).upper())
         except ValueError:
-            given = validation.brief(self.field(name))
+            given = brief(self.field(name))
             raise Refusal(400, f"{name} must be a date and time such as 2030-01-31 14:00, not {given}.") from None
         return time if time.tzinfo else time.replace(tzinfo=zone, fold=fold)
 
     def action(self, known: Collection[str]) -> str:
         action: str = self.request.path_params["action"]
         if action not in known:
-            raise Refusal(404, f"There is no action {validation.brief(action)} here. There are {', '.join(known)}.")
+            raise Refusal(404, f"There is no action {brief(action)} here. There are {', '.join(known)}.")
         return action
 
     def url(self, page: str = "", /, **query: object) -> str:
@@ -123,7 +123,7 @@ class Visit:
     def back(self) -> str:
         """Return the page that a form was on."""
         if not _OWN_PAGE.fullmatch(page := self.field("back")):
-            raise Refusal(400, f"back must be a page of the dashboard, not {validation.brief(page)}.")
+            raise Refusal(400, f"back must be a page of the dashboard, not {brief(page)}.")
         return page
 
     @cached_property
@@ -132,10 +132,10 @@ class Visit:
         return quote(prefix + self.request.app.route_reverse(HOME)).rstrip("/")
 
 
-async def serve_asset(visit: Visit) -> Response[Any]:
+async def serve_asset(visit: RequestContext) -> Response[Any]:
     name = visit.request.path_params["name"]
     if name not in _ASSETS:
-        raise Refusal(404, f"There is no asset named {validation.brief(name)}.")
+        raise Refusal(404, f"There is no asset named {brief(name)}.")
     headers = _HEADERS | {"Cache-Control": "private, max-age=31536000, immutable"}
     return Response(_asset(name), media_type=_ASSETS[name], headers=headers)
 

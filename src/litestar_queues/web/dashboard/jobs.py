@@ -5,9 +5,10 @@ from typing import Any
 from litestar import Response
 
 from litestar_queues import validation
-from litestar_queues.jobs.records import JobStatus, QueuedTaskRecord
+from litestar_queues.jobs.records import QueuedTaskRecord
+from litestar_queues.jobs.states import JobStatus
 from litestar_queues.web.dashboard import delays
-from litestar_queues.web.dashboard.context import Refusal, Visit
+from litestar_queues.web.dashboard.context import Refusal, RequestContext
 
 _PAGE = 50
 _FILTERS = ("status", "task_name", "queue", "schedule_name", "key", "error", "since", "until")
@@ -15,7 +16,7 @@ _APPLIES_TO = {"retry": ("failed", "cancelled", "expired"), "cancel": ("pending"
 _ACTION_FOR = {status: action for action, statuses in _APPLIES_TO.items() for status in statuses}
 
 
-async def show_list(visit: Visit) -> Response[Any]:
+async def show_list(visit: RequestContext) -> Response[Any]:
     (query, match), insights = _filter(visit, "before"), visit.service.insights
     page = await visit.service.list_jobs(limit=_PAGE, before=visit.field("before") or None, **match)
     counts = None
@@ -37,7 +38,7 @@ async def show_list(visit: Visit) -> Response[Any]:
     )
 
 
-async def show(visit: Visit) -> Response[Any]:
+async def show(visit: RequestContext) -> Response[Any]:
     job = await _job(visit)
     return visit.render(
         "job",
@@ -49,14 +50,14 @@ async def show(visit: Visit) -> Response[Any]:
     )
 
 
-async def confirm(visit: Visit) -> Response[Any]:
+async def confirm(visit: RequestContext) -> Response[Any]:
     action, job = visit.action(_APPLIES_TO), await _job(visit)
     if job.status not in _APPLIES_TO[action]:
         raise _too_late(job, action)
     return visit.render("confirm", action=action, job=job)
 
 
-async def change(visit: Visit) -> Response[Any]:
+async def change(visit: RequestContext) -> Response[Any]:
     action, job = visit.action(_APPLIES_TO), await _job(visit)
     if action == "cancel" and await visit.service.cancel_job(job.id):
         return visit.redirect(f"/jobs/{job.id}", action, 1)
@@ -65,7 +66,7 @@ async def change(visit: Visit) -> Response[Any]:
     raise _too_late(await _job(visit), action)
 
 
-async def confirm_matching(visit: Visit) -> Response[Any]:
+async def confirm_matching(visit: RequestContext) -> Response[Any]:
     action, query, match = _matching(visit)
     # Jobs that arrive while the operator reads were not part of the question.
     now = await visit.service.insights.now()
@@ -73,7 +74,7 @@ async def confirm_matching(visit: Visit) -> Response[Any]:
     return visit.render("confirm", action=action, job=None, query=query, count=count, cutoff=now.isoformat())
 
 
-async def change_matching(visit: Visit) -> Response[Any]:
+async def change_matching(visit: RequestContext) -> Response[Any]:
     action, query, match = _matching(visit, "cutoff")
     cutoff = visit.time("cutoff")
     match["until"] = min(cutoff, match.get("until", cutoff))
@@ -81,7 +82,7 @@ async def change_matching(visit: Visit) -> Response[Any]:
     return visit.redirect(visit.page("/jobs", **query), action, count)
 
 
-def _filter(visit: Visit, *other_fields: str) -> tuple[dict[str, str], dict[str, Any]]:
+def _filter(visit: RequestContext, *other_fields: str) -> tuple[dict[str, str], dict[str, Any]]:
     """Return the filter as it goes into a URL, and as the service takes it."""
     query = {name: text for name, text in visit.fields(*_FILTERS, *other_fields).items() if name in _FILTERS}
     if "status" in query or "error" in query:
@@ -89,13 +90,13 @@ def _filter(visit: Visit, *other_fields: str) -> tuple[dict[str, str], dict[str,
     return query, {name: visit.time(name) if name in ("since", "until") else text for name, text in query.items()}
 
 
-def _matching(visit: Visit, *other_fields: str) -> tuple[str, dict[str, str], dict[str, Any]]:
+def _matching(visit: RequestContext, *other_fields: str) -> tuple[str, dict[str, str], dict[str, Any]]:
     action, (query, match) = visit.action(_APPLIES_TO), _filter(visit, *other_fields)
     validation.choice(query.get("status"), f"To {action} many jobs, status", _APPLIES_TO[action])
     return action, query, match
 
 
-async def _job(visit: Visit) -> QueuedTaskRecord:
+async def _job(visit: RequestContext) -> QueuedTaskRecord:
     job_id = validation.job_id(visit.request.path_params["job_id"])
     if job := await visit.service.get_job(job_id):
         return job

@@ -7,13 +7,13 @@ from litestar import Response
 from litestar_queues import validation
 from litestar_queues.jobs.reports import ScheduleView
 from litestar_queues.web.dashboard import charts
-from litestar_queues.web.dashboard.context import Visit
+from litestar_queues.web.dashboard.context import RequestContext
 
 _FAILED_SCHEDULES_SHOWN = 5
 _QUEUES_SHOWN = 100
 
 
-async def show(visit: Visit) -> Response[Any]:
+async def show(visit: RequestContext) -> Response[Any]:
     span_name = validation.choice(visit.field("span") or "hour", "span", charts.SPANS)
     span, insights = charts.SPANS[span_name], visit.service.insights
     health = await visit.service.health()
@@ -39,7 +39,7 @@ async def show(visit: Visit) -> Response[Any]:
     )
 
 
-async def change_queue(visit: Visit) -> Response[Any]:
+async def change_queue(visit: RequestContext) -> Response[Any]:
     changes = {"pause": visit.service.pause_queue, "resume": visit.service.resume_queue}
     action, back = visit.action(changes), visit.back()
     await changes[action](visit.field("name"))

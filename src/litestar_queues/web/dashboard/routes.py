@@ -12,11 +12,11 @@ from litestar_queues.config.dashboard import DashboardConfig
 from litestar_queues.errors import QueueError, StoreError, UnknownScheduleError
 from litestar_queues.service import QueueService
 from litestar_queues.web.dashboard import jobs, overview, schedules
-from litestar_queues.web.dashboard.context import HOME, Refusal, Visit, serve_asset
+from litestar_queues.web.dashboard.context import HOME, Refusal, RequestContext, serve_asset
 
 logger = logging.getLogger(__name__)
 
-Page: TypeAlias = Callable[[Visit], Awaitable[Response[Any]]]
+Page: TypeAlias = Callable[[RequestContext], Awaitable[Response[Any]]]
 
 _LARGEST_BODY = 32_768
 _PAGES: dict[str, Page] = {
@@ -42,7 +42,7 @@ _ACTIONS: dict[str, Page] = {
 def dashboard_router(service: QueueService, config: DashboardConfig) -> Router:
     def handler(path: str, page: Page, *, method: Any = "GET", changes: bool = False) -> HTTPRouteHandler:
         async def respond(request: Request[Any, Any, Any]) -> Response[Any]:
-            return await _answer(Visit(request, service, config), page, changes)
+            return await _answer(RequestContext(request, service, config), page, changes)
 
         return HTTPRouteHandler(path, http_method=method, name=HOME if path == "/" else None)(respond)
 
@@ -60,7 +60,7 @@ def dashboard_router(service: QueueService, config: DashboardConfig) -> Router:
     )
 
 
-async def _answer(visit: Visit, page: Page, changes: bool) -> Response[Any]:
+async def _answer(visit: RequestContext, page: Page, changes: bool) -> Response[Any]:
     try:
         if changes and visit.read_only:
             raise Refusal(403, "This dashboard is read-only.")

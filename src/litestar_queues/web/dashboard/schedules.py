@@ -9,7 +9,7 @@ from litestar import Response
 from litestar_queues.jobs.reports import ScheduleView
 from litestar_queues.observability.health import OVERDUE_AFTER
 from litestar_queues.web.dashboard import delays
-from litestar_queues.web.dashboard.context import Visit
+from litestar_queues.web.dashboard.context import RequestContext
 from litestar_queues.web.dashboard.timeline import Timeline
 
 _PAGE = 25
@@ -17,7 +17,7 @@ _RUNS_IN_STRIP = 16
 _RUNS_LISTED = 30
 
 
-async def show_list(visit: Visit) -> Response[Any]:
+async def show_list(visit: RequestContext) -> Response[Any]:
     visit.fields("search", "state", "after")
     text, state, after = visit.field("search"), visit.field("state").lower(), visit.field("after")
     found = await visit.service.insights.schedules(
@@ -37,7 +37,7 @@ async def show_list(visit: Visit) -> Response[Any]:
     )
 
 
-async def show(visit: Visit) -> Response[Any]:
+async def show(visit: RequestContext) -> Response[Any]:
     schedule = await visit.service.insights.schedule(visit.field("name"), runs=_RUNS_LISTED)
     info, now = schedule.info, await visit.service.insights.now()
     marks = _marks(schedule, now)
@@ -52,7 +52,7 @@ async def show(visit: Visit) -> Response[Any]:
     )
 
 
-async def change(visit: Visit) -> Response[Any]:
+async def change(visit: RequestContext) -> Response[Any]:
     action, back, service = visit.action(("pause", "resume", "run", "backfill")), visit.back(), visit.service
     schedule = await service.insights.schedule(visit.field("name"), runs=0)
     name, count = schedule.info.name, None

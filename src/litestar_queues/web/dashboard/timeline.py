@@ -4,8 +4,9 @@ from datetime import datetime
 from typing import NamedTuple
 
 from litestar_queues.jobs.reports import ScheduleInfo
-from litestar_queues.schedules.config import Grid
-from litestar_queues.validation import SECOND, to_datetime, to_timestamp
+from litestar_queues.schedules.config import Timetable
+from litestar_queues.times import SECOND, to_datetime
+from litestar_queues.validation import to_timestamp
 
 _HOUR = 3600 * SECOND
 _DAY = 24 * _HOUR
@@ -31,7 +32,7 @@ class Timeline:
     def stretches(self, schedule: ScheduleInfo) -> list[Stretch]:
         if not (schedule.config and schedule.next_run):
             return []
-        grid, due = Grid(schedule.config), to_timestamp(schedule.next_run, "next_run")
+        grid, due = Timetable(schedule.config), to_timestamp(schedule.next_run, "next_run")
         found: list[list[int]] = []
         run = max(due, self._now)
         while run < self._start + _DAY:

@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from litestar_queues import validation
+from litestar_queues.formatting import storable
 from litestar_queues.jobs.reports import ScheduleInfo
 from litestar_queues.schedules.config import ScheduleConfig
 
@@ -66,7 +66,7 @@ def clock(time: datetime, zone: str = "UTC") -> str:
 
 
 def as_json(value: object) -> str:
-    return validation.storable(msgspec.json.format(msgspec.json.encode(value)).decode(), _LONGEST_VALUE)
+    return storable(msgspec.json.format(msgspec.json.encode(value)).decode(), _LONGEST_VALUE)
 
 
 def in_words(schedule: ScheduleInfo) -> str:

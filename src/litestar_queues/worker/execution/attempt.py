@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.jobs.options import RunOptions
-from litestar_queues.jobs.records import JobRow, Progress, QueuedTaskRecord
+from litestar_queues.formatting import brief, storable
+from litestar_queues.jobs.records import Progress, QueuedTaskRecord
+from litestar_queues.jobs.retries import RunOptions
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.claiming.prefetching import StartPermit
-from litestar_queues.store.jobs.transitions import Verdict
+from litestar_queues.store.jobs.transitions import OutcomeKind
 from litestar_queues.tasks.context import AttemptOutcome
 from litestar_queues.tasks.definition import Task
+from litestar_queues.times import to_datetime
 from litestar_queues.worker.execution.failures import LONGEST_ERROR
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ class Attempt:
     error: BaseException | None = None
     outcome: AttemptOutcome | None = None
     timer: asyncio.TimerHandle | None = None
-    stop_reason: Verdict | TimeoutError | None = None
+    stop_reason: OutcomeKind | TimeoutError | None = None
 
     def __init__(
         self, job: JobRow, task: Task[..., Any], on_progress: Callable[[], None], permit: StartPermit | None
@@ -58,7 +60,7 @@ class Attempt:
 
     @property
     def scheduled_for(self) -> datetime:
-        return validation.to_datetime(self.job.scheduled_for or self.job.scheduled_at)
+        return to_datetime(self.job.scheduled_for or self.job.scheduled_at)
 
     @property
     def options(self) -> RunOptions:
@@ -71,10 +73,8 @@ class Attempt:
 
     def report_progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         if not all(isinstance(each, int | float) and math.isfinite(each) for each in (done, total or 0)):
-            raise ConfigurationError(
-                f"Progress takes numbers, not {validation.brief(done)} of {validation.brief(total)}."
-            )
-        text = None if message is None else validation.storable(str(message), LONGEST_ERROR)
+            raise ConfigurationError(f"Progress takes numbers, not {brief(done)} of {brief(total)}.")
+        text = None if message is None else storable(str(message), LONGEST_ERROR)
         was_saved = self.progress == self.saved_progress
         self.progress = msgspec.json.encode(Progress(float(done), total and float(total), text)).decode()
         if was_saved:

@@ -17,11 +17,11 @@ from litestar.utils.helpers import unwrap_partial
 from litestar.utils.signature import get_fn_type_hints
 from litestar.utils.sync import AsyncCallable
 
-from litestar_queues import validation
+from litestar_queues.encoding.needs import Need, need_of
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.formatting import suggestion
 from litestar_queues.service import QueueService
 from litestar_queues.tasks.definition import Task
-from litestar_queues.tasks.needs import Need, need_of
 
 if TYPE_CHECKING:
     from litestar import Litestar
@@ -67,7 +67,7 @@ class Injector:
                     f"{path[0]} needs {chain}, but a job has no request. Pass what the task needs as an argument."
                 )
             if name not in self._providers:
-                hint = validation.suggestion(name, [*self._given, *self._providers])
+                hint = suggestion(name, [*self._given, *self._providers])
                 raise ConfigurationError(
                     f"{path[0]} needs {chain}, which the app does not provide outside a request.{hint} "
                     "Tasks can use what is in Litestar(dependencies=...)."

@@ -7,10 +7,13 @@ from types import TracebackType
 
 from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.jobs.options import Rate, RunOptions
-from litestar_queues.jobs.records import JobRow
-from litestar_queues.store.jobs.transitions import Outcome, Verdict
+from litestar_queues.formatting import storable
+from litestar_queues.jobs.options import Rate
+from litestar_queues.jobs.retries import RunOptions
+from litestar_queues.jobs.rows import JobRow
+from litestar_queues.store.jobs.transitions import Outcome, OutcomeKind
 from litestar_queues.tasks.exceptions import Fail, Retry
+from litestar_queues.times import micros
 
 LONGEST_ERROR = 2000
 _LONGEST_TRACEBACK = 20_000
@@ -34,16 +37,16 @@ def classify_failure(job: JobRow, error: BaseException, options: RunOptions, ret
     leaves = list(_leaves(error))
     fail, retry = (next((each for each in leaves if issubclass(type(each), kind)), None) for kind in (Fail, Retry))
     decisive = next(each for each in (fail, retry, cause_of(error)) if each is not None)
-    outcome = Outcome(job, Verdict.FAILED, error=_summary(decisive), traceback=_traceback(cause_of(error)))
+    outcome = Outcome(job, OutcomeKind.FAILED, error=_summary(decisive), traceback=_traceback(cause_of(error)))
     if type(error) is Unfit:
-        outcome.verdict = Verdict.UNFIT
+        outcome.kind = OutcomeKind.UNFIT
     elif fail is not None or type(error) is NonRetryable:
         pass
     elif job.retry_count < options.retries:
         delay = options.backoff(job.retry_count)
         with suppress(ConfigurationError):
             delay = validation.seconds(getattr(retry, "delay", None), "delay")
-        outcome.verdict, outcome.delay, outcome.retry_budget = Verdict.RETRY, validation.micros(delay), retry_budget
+        outcome.kind, outcome.delay, outcome.retry_budget = OutcomeKind.RETRY, micros(delay), retry_budget
     elif retry is not None:
         outcome.error = f"{outcome.error} (no retry is left; the job has retries={options.retries})"
     return outcome
@@ -61,7 +64,7 @@ def _summary(error: BaseException) -> str:
     text = "(its message could not be made)"
     with suppress(Exception):
         text = str(error)
-    return validation.storable(f"{type(error).__name__}: {text}".removesuffix(": "), LONGEST_ERROR)
+    return storable(f"{type(error).__name__}: {text}".removesuffix(": "), LONGEST_ERROR)
 
 
 def _traceback(error: BaseException) -> str:
@@ -70,7 +73,7 @@ def _traceback(error: BaseException) -> str:
         lines = traceback.format_exception(type(error), error, frames)
     except Exception:
         lines = ["Traceback (most recent call last):\n", *traceback.format_tb(frames), _summary(error)]
-    return validation.storable("".join(lines), _LONGEST_TRACEBACK)
+    return storable("".join(lines), _LONGEST_TRACEBACK)
 
 
 def _from_the_task(frames: TracebackType | None) -> TracebackType | None:

@@ -8,18 +8,18 @@ from functools import partial
 
 from litestar_queues.config.monitoring import AttemptHook, name_of
 from litestar_queues.observability.logs import fields_of, traceback_for_log
-from litestar_queues.store.jobs.transitions import Outcome, Verdict
+from litestar_queues.store.jobs.transitions import Outcome, OutcomeKind
 from litestar_queues.tasks.context import AttemptOutcome
 from litestar_queues.worker.execution.attempt import Attempt
 
 logger = logging.getLogger(__name__)
 
 _PATIENCE = 5.0
-_SHOWN_AS: dict[Verdict, AttemptOutcome] = {
-    Verdict.COMPLETED: "completed",
-    Verdict.RETRY: "retry",
-    Verdict.FAILED: "failed",
-    Verdict.CANCELLED: "cancelled",
+_SHOWN_AS: dict[OutcomeKind, AttemptOutcome] = {
+    OutcomeKind.COMPLETED: "completed",
+    OutcomeKind.RETRY: "retry",
+    OutcomeKind.FAILED: "failed",
+    OutcomeKind.CANCELLED: "cancelled",
 }
 
 
@@ -41,7 +41,7 @@ class OpenHooks:
     async def leave(self, outcome: Outcome) -> None:
         """Show each hook what the attempt raised, whatever the hooks inside it made of that."""
         self.outcome, error = outcome, self._attempt.error
-        self._attempt.outcome = _SHOWN_AS.get(outcome.verdict, "interrupted")
+        self._attempt.outcome = _SHOWN_AS.get(outcome.kind, "interrupted")
         raised = (type(error), error, error.__traceback__) if error is not None else (None, None, None)
         while self._entered:
             hook, stack = self._entered.pop()

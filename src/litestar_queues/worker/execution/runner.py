@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from litestar_queues import validation
 from litestar_queues.errors import PayloadError
-from litestar_queues.jobs.options import DEFAULT_TIMEOUT
-from litestar_queues.jobs.records import JobRow
+from litestar_queues.formatting import in_words, printable
+from litestar_queues.jobs.retries import DEFAULT_TIMEOUT
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.observability.logs import fields_of, traceback_for_log
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming.prefetching import StartPermit
 from litestar_queues.store.jobs.commands import CANCEL_REASON
-from litestar_queues.store.jobs.transitions import Outcome, Verdict
+from litestar_queues.store.jobs.transitions import Outcome, OutcomeKind
 from litestar_queues.tasks.context import active_job, active_service
+from litestar_queues.times import SECOND
 from litestar_queues.worker import signals
 from litestar_queues.worker.execution.attempt import Attempt
 from litestar_queues.worker.execution.dependencies import Injector
@@ -75,7 +76,7 @@ class Runner:
         # This runs after their first steps, so attempts that end at once never need a timer.
         self._loop.call_soon(self._set_timers, started)
 
-    def stop(self, attempt: Attempt, reason: Verdict | TimeoutError) -> None:
+    def stop(self, attempt: Attempt, reason: OutcomeKind | TimeoutError) -> None:
         """Interrupt an attempt. Its job stays held until it has stopped, or up to the stall limit."""
         if attempt.stop_reason or attempt not in self.attempts:
             return
@@ -88,8 +89,8 @@ class Runner:
             attempt.timer.cancel()
         attempt.timer = self._loop.call_later(self._stall_limit, self.abandon, attempt)
 
-    async def hand_back_all(
-        self, wait_for_stops: Callable[[], Awaitable[object]], reason: Verdict | TimeoutError = Verdict.HAND_BACK
+    async def release_all(
+        self, wait_for_stops: Callable[[], Awaitable[object]], reason: OutcomeKind | TimeoutError = OutcomeKind.RELEASED
     ) -> None:
         """Interrupt every attempt, by default at no cost, and abandon those that have not stopped after the wait."""
         for attempt in list(self.attempts):
@@ -125,7 +126,7 @@ class Runner:
             if self._service.hooks:
                 attempt.hooks = OpenHooks(attempt)
                 await attempt.hooks.enter(self._service.hooks)
-            outcome = Outcome(attempt.job, Verdict.COMPLETED, await self._perform(attempt))
+            outcome = Outcome(attempt.job, OutcomeKind.COMPLETED, await self._perform(attempt))
         except BaseException as error:  # Not even SystemExit in a task may end the worker.
             if attempt not in self.attempts:
                 return
@@ -166,7 +167,7 @@ class Runner:
             if inspect.isawaitable(result):  # An async function under a plain decorator.
                 result = await result
         # Work that is done in spite of a shutdown counts. After a timeout, a cancel or a lost lease it is too late.
-        if attempt.stop_reason and (attempt.stop_reason is not Verdict.HAND_BACK or attempt not in self.attempts):
+        if attempt.stop_reason and (attempt.stop_reason is not OutcomeKind.RELEASED or attempt not in self.attempts):
             raise asyncio.CancelledError
         try:
             return None if result is None else task.signature.result.encode(result)
@@ -176,9 +177,9 @@ class Runner:
     def _outcome_of(self, attempt: Attempt, error: BaseException) -> Outcome:
         reason = attempt.stop_reason
         if reason is None and isinstance(error, asyncio.CancelledError) and self._owner and self._owner.cancelling():
-            reason = Verdict.HAND_BACK  # The whole loop is being torn down.
-        if isinstance(reason, Verdict):
-            why = CANCEL_REASON if reason is Verdict.CANCELLED else None
+            reason = OutcomeKind.RELEASED  # The whole loop is being torn down.
+        if isinstance(reason, OutcomeKind):
+            why = CANCEL_REASON if reason is OutcomeKind.CANCELLED else None
             return Outcome(attempt.job, reason, error=why, was_started=True)
         error = error if reason is None else reason.with_traceback(error.__traceback__)
         attempt.error = cause_of(error)
@@ -201,24 +202,24 @@ class Runner:
             timeout = attempt.options.timeout
             timeout = self._default_timeout if timeout is msgspec.UNSET else timeout
             if timeout is not None and attempt.timer is None:
-                error = TimeoutError(f"the attempt ran past its timeout of {validation.in_words(timeout)}")
+                error = TimeoutError(f"the attempt ran past its timeout of {in_words(timeout)}")
                 attempt.timer = self._loop.call_later(timeout, self.stop, attempt, error)
 
 
 def _log_failure(attempt: Attempt, outcome: Outcome) -> None:
-    if outcome.verdict is Verdict.UNFIT:
-        job, cause = attempt.job, validation.printable(outcome.error or "")
+    if outcome.kind is OutcomeKind.UNFIT:
+        job, cause = attempt.job, printable(outcome.error or "")
         message = "Job %d of %r does not fit this code, so it waits for a worker with other code. %s"
         logger.warning(message, job.id, job.task_name, cause, extra=fields_of(job))
         return
-    is_final = outcome.verdict is Verdict.FAILED
+    is_final = outcome.kind is OutcomeKind.FAILED
     logger.log(
         logging.ERROR if is_final else logging.WARNING,
         "Job %d of %r failed on attempt %d, %s.\n%s",
         attempt.job.id,
         attempt.job.task_name,
         attempt.attempt,
-        "for good" if is_final else f"and is due again in {validation.in_words(outcome.delay / validation.SECOND)}",
+        "for good" if is_final else f"and is due again in {in_words(outcome.delay / SECOND)}",
         traceback_for_log(outcome.traceback or ""),
         extra=fields_of(attempt.job),
     )

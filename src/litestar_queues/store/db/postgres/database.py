@@ -188,7 +188,7 @@ class PostgresDatabase(Database):
         self._listening: asyncio.Task[None] | None = None
         self._closed = False
 
-    def twin(self) -> Self:
+    def for_heartbeat(self) -> Self:
         self._twins.add(twin := type(self)(self.scope, self._connector, is_twin=True))
         return twin
 

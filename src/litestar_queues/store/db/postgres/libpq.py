@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 
 from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.formatting import brief, suggestion
 from litestar_queues.store.db.postgres.sources import Source
 
 _PASSED_ON = {
@@ -98,12 +99,12 @@ def _check_names(given: Mapping[str, str], origin: str) -> None:
         if name in _UNMET:
             if value.lower() not in _UNMET[name]:
                 raise ConfigurationError(
-                    f"queue_backend: {origin} sets {name}={validation.brief(value)}, which the queue's driver, asyncpg, "
+                    f"queue_backend: {origin} sets {name}={brief(value)}, which the queue's driver, asyncpg, "
                     "cannot honour. Give the queue a URL without it, such as one with sslmode=verify-full."
                 )
         elif name not in _PASSED_ON | _TRANSLATED | _NOT_NEEDED:
-            hint = validation.suggestion(name, _PASSED_ON | _TRANSLATED) or " Give the queue a URL without it."
-            raise ConfigurationError(f"queue_backend: {origin}'s parameter {validation.brief(name)} is unknown.{hint}")
+            hint = suggestion(name, _PASSED_ON | _TRANSLATED) or " Give the queue a URL without it."
+            raise ConfigurationError(f"queue_backend: {origin}'s parameter {brief(name)} is unknown.{hint}")
 
 
 def _places(hosts: str, ports: str) -> list[tuple[str, int | None]]:

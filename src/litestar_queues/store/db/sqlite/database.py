@@ -155,7 +155,7 @@ class SqliteDatabase(Database):
         self._check_usable()
         return self._life_locks.held(names)
 
-    def twin(self) -> Self:
+    def for_heartbeat(self) -> Self:
         _ = self.loop
         if not self.path:
             return self

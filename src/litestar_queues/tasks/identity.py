@@ -11,9 +11,9 @@ from typing import Any
 
 import msgspec
 
+from litestar_queues.encoding.signature import Signature
 from litestar_queues.jobs.options import JobTemplate
 from litestar_queues.schedules.config import ScheduleConfig
-from litestar_queues.tasks.signature import Signature
 
 _FIRST_TIMING_FIELDS = ("task_name", "cron", "interval", "timezone", "initial_delay", "jitter", "catch_up")
 _FIRST_TEMPLATE_FIELDS = 9

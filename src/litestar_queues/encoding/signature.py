@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, get_type_hints
 import msgspec
 
 from litestar_queues.encoding.codec import Codec, to_text, to_texts
+from litestar_queues.encoding.needs import is_dependency, need_of
 from litestar_queues.errors import ConfigurationError, PayloadError
-from litestar_queues.jobs.options import where_it_belongs
-from litestar_queues.tasks.needs import is_dependency, need_of
 
 _split_payload = msgspec.json.Decoder(tuple[list[msgspec.Raw], dict[str, msgspec.Raw]]).decode
 
@@ -32,7 +31,8 @@ class _Shape(NamedTuple):
 class Signature:
     """Turns a call into a payload, ``[args, kwargs]`` in JSON, and back."""
 
-    def __init__(self, function: Callable[..., Any], task_name: str) -> None:
+    def __init__(self, function: Callable[..., Any], task_name: str, hint_for: Callable[[str], str]) -> None:
+        self._hint_for = hint_for
         self._task_name = task_name
         self._label = f"The arguments of {task_name!r}"
         self._whole = inspect.signature(function)
@@ -108,7 +108,7 @@ class Signature:
             bound = self._given.bind(*range(count), **{name: name for name in keywords})
         except TypeError as error:
             expected = ", ".join(self._given.parameters)
-            hint = "".join(where_it_belongs(name) for name in keywords if name not in self._given.parameters)
+            hint = "".join(self._hint_for(name) for name in keywords if name not in self._given.parameters)
             if self._given.parameters.keys() & {"db_session", "queue_service"}:
                 hint += " Annotate a parameter that the app should fill with NamedDependency[...]."
             raise PayloadError(f"{self._label} do not fit {self._task_name}({expected}): {error}.{hint}") from None

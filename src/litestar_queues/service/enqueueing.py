@@ -1,0 +1,92 @@
+"""The calls that store new jobs."""
+
+import time
+from collections.abc import Awaitable, Iterable, Sequence
+from functools import partial
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+import msgspec
+
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.jobs.results import TaskResult, TaskResults
+from litestar_queues.jobs.rows import NewJob
+from litestar_queues.service.core import ServiceCore
+from litestar_queues.store.db.database import Access
+from litestar_queues.store.jobs import enqueue
+from litestar_queues.store.schedules import task_options
+from litestar_queues.tasks.definition import Task
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncSession
+    from sqlalchemy.orm import Session
+
+
+R = TypeVar("R")
+
+_OPTIONS_REREAD_AFTER = 1.0
+
+
+class EnqueueCalls(ServiceCore):
+    @overload
+    async def enqueue(self, task: Task[..., Awaitable[R]], /, *args: Any, **kwargs: Any) -> TaskResult[R]: ...
+    @overload
+    async def enqueue(self, task: Task[..., R], /, *args: Any, **kwargs: Any) -> TaskResult[R]: ...
+    @overload
+    async def enqueue(self, task: str, /, *args: Any, **kwargs: Any) -> TaskResult[Any]: ...
+    async def enqueue(self, task: Task[..., Any] | str, /, *args: Any, **kwargs: Any) -> TaskResult[Any]:
+        """Store a job. On return it is on disk, or part of the transaction of ``using(session=)``."""
+        task = self._resolve(task)
+        if task.is_stand_in:
+            task = await self._with_stored_options(task)
+        job = NewJob(task.template, task.signature.encode(args, kwargs), task.key)
+        if task.session is not None:
+            return (await self._insert_all(task, [job.payload], task.session))[0]
+        if job.key is not None:
+            return self._result_of(*await self.store.batcher.insert_keyed(job))
+        job_id, now = await self.store.batcher.insert(job)
+        return TaskResult(self, job_id, job.template, job.payload, now)
+
+    async def enqueue_many(
+        self,
+        task: Task[..., Any] | str,
+        calls: Iterable[Sequence[Any]],
+        *,
+        session: "AsyncSession | Session | None" = None,
+    ) -> Sequence[TaskResult[Any]]:
+        """Store a job for each tuple of arguments: all of them, or none."""
+        task = self._resolve(task)
+        if task.is_stand_in:
+            task = await self._with_stored_options(task)
+        payloads = task.signature.encode_many(calls)
+        if task.key is not None and len(payloads) > 1:
+            raise ConfigurationError(
+                "One key allows one job, so enqueue_many cannot take key=. Enqueue each by itself."
+            )
+        return await self._insert_all(task, payloads, session or task.session) if payloads else []
+
+    async def _with_stored_options(self, task: Task[..., Any]) -> Task[..., Any]:
+        """Give a task that this process knows only by name the options that its own code stored."""
+        read_at, options = self._stored_options.get(task.name, (0.0, None))
+        if options is None or time.monotonic() - read_at > _OPTIONS_REREAD_AFTER:
+            stored = await self.store.database.read(task_options.get, task.name)
+            if stored is None:
+                return task.with_template(task_options.lacking_options(task.template, task.overrides))
+            options = msgspec.json.decode(stored)
+            self._stored_options[task.name] = time.monotonic(), options
+        return task.with_template(task.template.with_options(options | task.overrides))
+
+    async def _insert_all(
+        self, task: Task[..., Any], payloads: list[str], session: object
+    ) -> Sequence[TaskResult[Any]]:
+        template = task.template
+        if task.key is not None:
+            keyed = [NewJob(template, payloads[0], task.key)]
+            return [self._result_of(*(await self.store.change(lambda db: enqueue.insert_keyed(db, keyed), session))[0])]
+        access = Access.STATEMENTS if enqueue.is_one_statement(payloads, task.limits) else Access.TRANSACTION
+        ids, now = await self.store.change(
+            lambda db: enqueue.insert_alike(db, template, payloads, task.limits), session, access
+        )
+        return TaskResults.deferred(
+            lambda: map(partial(TaskResult, self), ids, repeat(template), payloads, repeat(now))
+        )

@@ -1,0 +1,128 @@
+"""The calls on schedules."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+
+from litestar_queues import validation
+from litestar_queues.cloud.repair import Repair
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.jobs.options import check_options, options_text
+from litestar_queues.jobs.records import QueuedTaskRecord
+from litestar_queues.jobs.reports import ScheduleInfo
+from litestar_queues.jobs.results import TaskResult
+from litestar_queues.service.core import ServiceCore
+from litestar_queues.store.db.database import Operation
+from litestar_queues.store.schedules import catalog
+from litestar_queues.store.schedules.precedence import OverridePolicy
+from litestar_queues.tasks.definition import Task
+from litestar_queues.tasks.schedules import ScheduleOptions
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncSession
+    from sqlalchemy.orm import Session
+
+
+R = TypeVar("R")
+
+
+class ScheduleCalls(ServiceCore):
+    async def initialize_schedules(self) -> list[QueuedTaskRecord]:
+        """Store the declared schedules, and return the active occurrence of each that is enabled."""
+        return await self._declare(None)
+
+    async def reassert_schedules(self) -> list[QueuedTaskRecord]:
+        """Do as ``initialize_schedules`` does, and also give every stored schedule back a missing occurrence.
+
+        Under a cloud back end it counts as a maintenance run, and makes lost dispatches again.
+        """
+        records = await self._declare(self.store.schedule_sync.standing_in_maintenance)
+        while (await self.store.schedule_sync.repair())[2]:
+            pass
+        if self.dispatcher:
+            await Repair(self.dispatcher, thorough=True).run()
+        return records
+
+    async def sync_schedules(self) -> list[QueuedTaskRecord]:
+        """Impose this code's declared schedules now, even over newer ones."""
+        return await self._declare(OverridePolicy.IMPOSED)
+
+    async def register_schedule(
+        self,
+        name: str,
+        task: Task[..., Any] | str,
+        *,
+        session: "AsyncSession | Session | None" = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> ScheduleInfo:
+        """Create a schedule, or change the one of this name. Its jobs follow the task, but for ``task.using(...)``."""
+        return (await self.register_schedules(task, {name: options}, session=session))[0]
+
+    async def register_schedules(
+        self,
+        task: Task[..., Any] | str,
+        schedules: Mapping[str, ScheduleOptions],
+        *,
+        session: "AsyncSession | Session | None" = None,
+    ) -> list[ScheduleInfo]:
+        """Register many schedules of one task, by name, in one transaction."""
+        task = self._resolve(task)
+        if task.key is not None or task.template.delay or task.template.run_at is not None:
+            raise ConfigurationError("A schedule sets its jobs' key and time. Leave key=, delay= and run_at= out.")
+        definitions = [
+            task.define_schedule(_schedule_name(name), check_options(options, ScheduleOptions.__optional_keys__))
+            for name, options in schedules.items()
+        ]
+        for definition in definitions:
+            if (namesake := self.tasks.by_name.get(definition.name)) and namesake.schedule:
+                raise catalog.name_is_declared(definition.name)
+        if not definitions:
+            return []
+        options = task.options_text, options_text(task.overrides)
+        return await self.store.change(lambda db: catalog.register(db, definitions, *options), session or task.session)
+
+    async def list_schedules(self, *, after: str | None = None, limit: int | None = None) -> list[ScheduleInfo]:
+        """Return the schedules in order of name: all, or up to ``limit`` whose names come after ``after``."""
+        start = _schedule_name(after) if after else ""
+        most = None if limit is None else validation.integer(limit, "limit", 1)
+        return await self.store.database.report(catalog.describe, after=start, limit=most)
+
+    async def get_schedule(self, name: str) -> ScheduleInfo | None:
+        found = await self.store.database.read(catalog.describe, names=[_schedule_name(name)])
+        return found[0] if found else None
+
+    async def pause_schedule(self, name: str) -> bool:
+        """Stop a schedule until it is resumed. A running occurrence finishes. Return ``False`` for an unknown name."""
+        return await self._on_schedule(catalog.pause, name)
+
+    async def resume_schedule(self, name: str) -> bool:
+        """Go on from the next future slot. Return ``False`` for an unknown name."""
+        return await self._on_schedule(catalog.resume, name)
+
+    async def delete_schedule(self, name: str) -> bool:
+        """Delete a schedule and cancel its waiting occurrence. Return ``False`` for an unknown name."""
+        return await self._on_schedule(catalog.remove, name)
+
+    async def trigger_schedule(self, name: str) -> TaskResult[Any]:
+        """Run a schedule's job once more, now, beside its occurrence."""
+        return self._result_of(*await self._on_schedule(catalog.trigger, name))
+
+    async def backfill_schedule(self, name: str, start: datetime, end: datetime) -> list[TaskResult[Any]]:
+        """Run a schedule's job for each of its past slots from ``start`` to ``end``, both included."""
+        first, last = validation.to_timestamp(start, "start"), validation.to_timestamp(end, "end")
+        if last < first:
+            raise ConfigurationError(f"A backfill's end ({end}) must not be before its start ({start}).")
+        stored = await self._on_schedule(lambda db, name: catalog.backfill(db, name, first, last), name)
+        return [self._result_of(*each) for each in stored]
+
+    async def _declare(self, standing: OverridePolicy | None) -> list[QueuedTaskRecord]:
+        found = await self.store.schedule_sync.declare(standing)
+        return [self.record_of(row, found.now) for row in found.occurrences]
+
+    async def _on_schedule(self, operation: "Operation[[str], R]", name: str) -> R:
+        checked = _schedule_name(name)
+        return await self.store.change(lambda db: operation(db, checked))
+
+
+def _schedule_name(name: object) -> str:
+    return validation.name(name, "A schedule's name")
