@@ -16,7 +16,7 @@ from litestar_queues.cli.output import Output, counted, details, moment, progres
 from litestar_queues.formatting import in_words, suggestion
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.records import QueuedTaskRecord
-from litestar_queues.jobs.reports import ScheduleInfo
+from litestar_queues.jobs.schedule_reports import ScheduleInfo
 from litestar_queues.schedules.config import ScheduleConfig, Timetable
 from litestar_queues.service import QueueService
 from litestar_queues.store.schedules.catalog import unknown_schedule

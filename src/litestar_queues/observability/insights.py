@@ -5,7 +5,8 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from litestar_queues import validation
-from litestar_queues.jobs.reports import Activity, Count, FailureGroup, Period, QueueDepth, ScheduleView, WorkerInfo
+from litestar_queues.jobs.reports import Activity, Count, FailureGroup, Period, QueueDepth, WorkerInfo
+from litestar_queues.jobs.schedule_reports import ScheduleView
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.store.db.database import Connection, Database
 from litestar_queues.store.jobs import commands, lanes

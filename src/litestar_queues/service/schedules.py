@@ -9,8 +9,8 @@ from litestar_queues.cloud.repair import Repair
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.jobs.options import check_options, options_text
 from litestar_queues.jobs.records import QueuedTaskRecord
-from litestar_queues.jobs.reports import ScheduleInfo
 from litestar_queues.jobs.results import TaskResult
+from litestar_queues.jobs.schedule_reports import ScheduleInfo
 from litestar_queues.service.core import ServiceCore
 from litestar_queues.store.db.database import Operation
 from litestar_queues.store.schedules import catalog

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Text, func, or_, select, true
 
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
-from litestar_queues.jobs.reports import Run, ScheduleView
+from litestar_queues.jobs.schedule_reports import Run, ScheduleView
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param

@@ -10,8 +10,8 @@ from sqlalchemy import Text, delete, select, true
 
 from litestar_queues.errors import ConfigurationError, UnknownScheduleError
 from litestar_queues.formatting import suggestion
-from litestar_queues.jobs.reports import ScheduleInfo
 from litestar_queues.jobs.rows import JobRow, NewJob
+from litestar_queues.jobs.schedule_reports import ScheduleInfo
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.schedules.config import StoredTiming, Timetable, checked_config
 from litestar_queues.store.db.database import Connection

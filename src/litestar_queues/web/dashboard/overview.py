@@ -5,7 +5,7 @@ from typing import Any
 from litestar import Response
 
 from litestar_queues import validation
-from litestar_queues.jobs.reports import ScheduleView
+from litestar_queues.jobs.schedule_reports import ScheduleView
 from litestar_queues.web.dashboard import charts
 from litestar_queues.web.dashboard.context import RequestContext
 

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 from litestar import Response
 
-from litestar_queues.jobs.reports import ScheduleView
+from litestar_queues.jobs.schedule_reports import ScheduleView
 from litestar_queues.observability.health import OVERDUE_AFTER
 from litestar_queues.web.dashboard import delays
 from litestar_queues.web.dashboard.context import RequestContext

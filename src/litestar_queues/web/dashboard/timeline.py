@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from litestar_queues.jobs.reports import ScheduleInfo
+from litestar_queues.jobs.schedule_reports import ScheduleInfo
 from litestar_queues.schedules.config import Timetable
 from litestar_queues.times import SECOND, to_datetime
 from litestar_queues.validation import to_timestamp

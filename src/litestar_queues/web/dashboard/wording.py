@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from litestar_queues.formatting import storable
-from litestar_queues.jobs.reports import ScheduleInfo
+from litestar_queues.jobs.schedule_reports import ScheduleInfo
 from litestar_queues.schedules.config import ScheduleConfig
 
 _LONGEST_VALUE = 50_000
