@@ -1,12 +1,13 @@
-"""Checks for the plain values that users give: durations, times, names and numbers."""
+"""Checks for the plain values that users give: durations, times, names, numbers, switches and lists."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
+from typing import Any
 
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import brief, printable
-from litestar_queues.times import EPOCH
+from litestar_queues.times import EPOCH, Duration
 
 MAX_NAME_LENGTH = 200
 MAX_KEY_LENGTH = 400
@@ -26,6 +27,28 @@ def seconds(value: object, option: str, *, positive: bool = False) -> float:
     if not least <= amount <= _MAX_DURATION.total_seconds():
         raise ConfigurationError(f"{option} must be between {least} seconds and 100 years, not {brief(value)}.")
     return float(amount)
+
+
+def seconds_within(value: object, option: str, least: float, most: float, remedy: str = "") -> float:
+    if not least <= (amount := seconds(value, option)) <= most:
+        raise ConfigurationError(f"{option} must be from {least} to {most} seconds, not {brief(value)}.{remedy}")
+    return amount
+
+
+class Seconds:
+    """A dataclass field that takes any duration, checks it when it is set, and reads back as seconds."""
+
+    def __init__(self, default: float, *, positive: bool = True) -> None:
+        self._default, self._positive = default, positive
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, config: object, owner: type) -> float:
+        return self._default if config is None else float(vars(config)[self._name])
+
+    def __set__(self, config: object, value: Duration) -> None:
+        vars(config)[self._name] = seconds(value, self._name, positive=self._positive)
 
 
 def to_timestamp(value: object, option: str) -> int:
@@ -69,3 +92,28 @@ def choice(value: object, option: str, choices: Iterable[str]) -> str:
     if text is None or text not in known:
         raise ConfigurationError(f"{option} must be one of {', '.join(map(repr, known))}, not {brief(value)}.")
     return text
+
+
+def kinds(config: object, *, optional: bool = False, **expected: type) -> None:
+    """Check the types of a config's settings. No value is repeated, since a misplaced one may be a secret."""
+    for option, kind in expected.items():
+        given = getattr(config, option)
+        if not (isinstance(given, kind) or (optional and given is None)):
+            wanted = "True or False" if kind is bool else f"of type {kind.__name__}"
+            raise ConfigurationError(f"{option} must be {wanted}, not {type(given).__name__}.")
+
+
+def functions(value: object, option: str, what: str) -> tuple[Callable[..., Any], ...]:
+    """Return a list of functions, or a single one, as a tuple."""
+    items = [value] if callable(value) else value
+    if not isinstance(items, list | tuple) or not all(map(callable, items)):
+        raise ConfigurationError(f"{option} must be a list of {what}, not {brief(value)}.")
+    return tuple(items)
+
+
+def words(value: object, option: str) -> tuple[str, ...]:
+    """Return the words of a string or of a list of strings, split at commas and spaces."""
+    items: list[Any] = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value or ""]
+    if wrong := [type(item).__name__ for item in items if not isinstance(item, str)]:
+        raise ConfigurationError(f"{option} must hold strings, not {wrong[0]}. Is an environment variable unset?")
+    return tuple(" ".join(items).replace(",", " ").split())

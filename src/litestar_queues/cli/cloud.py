@@ -64,7 +64,7 @@ class _OneJob:
         delivery.add_done_callback(lambda _: self.stop())
         await asyncio.sleep(0)  # The delivery is now open, so closing waits for it.
         await self._stopping.wait()
-        grace = validation.seconds(self._service.config.worker.shutdown_grace, "shutdown_grace")
+        grace = self._service.config.worker.shutdown_grace
         await deliveries.close(min(grace, _LONGEST_GRACE))
         await asyncio.wait([delivery])
         if delivery.cancelled():

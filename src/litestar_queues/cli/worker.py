@@ -18,7 +18,6 @@ from typing import Protocol
 import rich_click as click
 from litestar import Litestar
 
-from litestar_queues import validation
 from litestar_queues.cli.context import current_app, environment, plain_errors, plugin_of, require_shared_store
 from litestar_queues.cli.metrics import serve_metrics, turn_on_metrics
 from litestar_queues.service import QueueService
@@ -134,7 +133,7 @@ class _WorkerProcess:
         self._app = app
         self._plugin = plugin_of(app)
         self._worker = make_worker(self._plugin.service, app=app)
-        self._grace = validation.seconds(self._plugin.config.worker.shutdown_grace, "shutdown_grace")
+        self._grace = self._plugin.config.worker.shutdown_grace
         self._starting: asyncio.Task[None] | None = None
 
     async def serve(self, on_ready: Callable[[], None]) -> None:

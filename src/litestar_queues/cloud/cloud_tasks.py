@@ -11,7 +11,6 @@ import msgspec
 
 from litestar_queues.cloud.google import GoogleApi, GoogleError
 from litestar_queues.config.cloud import CloudTasksConfig
-from litestar_queues.validation import seconds
 
 CREATES_PER_SECOND = 500
 BURST = 50
@@ -36,7 +35,7 @@ class CloudTasks:
         task = {
             "name": name,
             "scheduleTime": at.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
-            "dispatchDeadline": f"{seconds(self.config.dispatch_deadline, 'dispatch_deadline'):.0f}s",
+            "dispatchDeadline": f"{self.config.dispatch_deadline_seconds:.0f}s",
             "httpRequest": {
                 "url": self.config.service_url + route,
                 "httpMethod": "POST",

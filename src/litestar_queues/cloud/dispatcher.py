@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
-from litestar_queues import validation
 from litestar_queues.cloud import dispatches
 from litestar_queues.cloud.cloud_run import CloudRunJobs
 from litestar_queues.cloud.cloud_tasks import CloudTasks
@@ -101,9 +100,9 @@ class Dispatcher:
         """When to ask after a dispatch whose job still waits. The longer a job has waited, the rarer the asking."""
         grace = 0.0
         if self.platform.jobs and dispatches.is_execution(name):
-            grace = validation.seconds(self.platform.jobs.start_grace, "start_grace")
+            grace = self.platform.jobs.start_grace_seconds
         elif self.platform.tasks:
-            grace = validation.seconds(self.platform.tasks.delivery_grace, "delivery_grace")
+            grace = self.platform.tasks.delivery_grace_seconds
         return expected_at + max(micros(grace), min(expected_at - scheduled_at, _LONGEST_PATIENCE))
 
     async def arm_maintenance(self) -> list[str]:
@@ -113,9 +112,9 @@ class Dispatcher:
         task that is lost, or comes so early that the next time is still its own.
         """
         client = self.cloud_tasks
-        if not client or client.config.maintenance_interval is None:
+        if not client or client.config.maintenance_interval_seconds is None:
             return []
-        interval = micros(validation.seconds(client.config.maintenance_interval, "maintenance_interval"))
+        interval = micros(client.config.maintenance_interval_seconds)
         current = await self.database.read(Connection.now) // interval
         times = {(current + ahead) * interval for ahead in (1, 2)}
 

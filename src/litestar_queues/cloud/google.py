@@ -12,7 +12,6 @@ import msgspec
 
 from litestar_queues.cloud.http import http_client, unlogged
 from litestar_queues.config.cloud import GoogleAccess
-from litestar_queues.validation import seconds
 
 if TYPE_CHECKING:
     import httpx
@@ -53,7 +52,7 @@ class GoogleApi:
 
     def __init__(self, access: GoogleAccess) -> None:
         self._access = access
-        self._timeout = seconds(access.api_timeout, "api_timeout")
+        self._timeout = access.api_timeout_seconds
         # A client for each call under way: one pool of many connections costs several times the CPU.
         self._idle: list[httpx.AsyncClient] = []
         self._slots = asyncio.Semaphore(CONCURRENT_CALLS)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from litestar_queues import validation
 from litestar_queues.config.cloud import CloudRunJobsConfig, CloudTasksConfig
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import in_words
@@ -25,8 +24,8 @@ class Platform:
     def time_limit(self, *, as_execution: bool) -> float:
         """When Google stops waiting for an attempt."""
         if self.jobs and (as_execution or not self.tasks):
-            return validation.seconds(self.jobs.longest_execution, "longest_execution")
-        return validation.seconds(self.tasks and self.tasks.dispatch_deadline, "dispatch_deadline")
+            return self.jobs.longest_execution_seconds
+        return self.tasks.dispatch_deadline_seconds if self.tasks else 0
 
     def default_timeout(self, *, as_execution: bool) -> float:
         limit = self.time_limit(as_execution=as_execution)

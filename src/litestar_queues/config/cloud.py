@@ -1,15 +1,18 @@
-"""Settings for running with no process kept alive: the endpoints, Cloud Tasks and Cloud Run Jobs."""
+"""Settings for running with no process kept alive: the endpoints, Cloud Tasks and Cloud Run Jobs.
+
+A duration reads back as it was given. Its parsed value is held beside it, under the same name with ``_seconds``.
+"""
 
 import base64
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.times import Duration
-from litestar_queues.validation import integer, seconds
+from litestar_queues.validation import integer, kinds, seconds_within, words
 
 TokenProvider = Callable[[], str] | Callable[[], Awaitable[str]]
 
@@ -42,7 +45,7 @@ class GoogleAccess:
 
     def __post_init__(self) -> None:
         self.api_url = secure_url(self.api_url, "api_url")
-        _duration_within(self.api_timeout, "api_timeout", 0.01, 60)
+        self.api_timeout_seconds = seconds_within(self.api_timeout, "api_timeout", 0.01, 60)
         if self.token_provider is not None and not callable(self.token_provider):
             raise ConfigurationError("token_provider must be a function that returns an access token, not a token.")
 
@@ -70,9 +73,9 @@ class CloudRunJobsConfig(GoogleAccess):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.job_path = _resource(self.job_path, "job_path", _JOB_PATH, "jobs/JOB")
-        self.queues = _words(self.queues, "queues")
-        _duration_within(self.longest_execution, "longest_execution", 600, 168 * 3600)
-        _duration_within(self.start_grace, "start_grace", 1, 24 * 3600)
+        self.queues = words(self.queues, "queues")
+        self.longest_execution_seconds = seconds_within(self.longest_execution, "longest_execution", 600, 168 * 3600)
+        self.start_grace_seconds = seconds_within(self.start_grace, "start_grace", 1, 24 * 3600)
         integer(self.starts_per_minute, "starts_per_minute", least=1)
 
 
@@ -118,12 +121,14 @@ class CloudTasksConfig(GoogleAccess):
             raise ConfigurationError(f"service_url is the app's own address: end {self.service_url!r} before /_queues.")
         self.service_account = _account(self.service_account, "service_account")
         self.audience = (self.audience or f"{address.scheme}://{address.netloc}").strip()
-        _duration_within(
+        self.dispatch_deadline_seconds = seconds_within(
             self.dispatch_deadline, "dispatch_deadline", 15, 1800, " Longer work belongs in a CloudRunJobsConfig."
         )
-        _duration_within(self.delivery_grace, "delivery_grace", 1, 24 * 3600)
-        if self.maintenance_interval is not None:
-            _duration_within(self.maintenance_interval, "maintenance_interval", 10, 7 * 24 * 3600)
+        self.delivery_grace_seconds = seconds_within(self.delivery_grace, "delivery_grace", 1, 24 * 3600)
+        self.maintenance_interval_seconds = None
+        if (interval := self.maintenance_interval) is not None:
+            self.maintenance_interval_seconds = seconds_within(interval, "maintenance_interval", 10, 7 * 24 * 3600)
+        kinds(self, optional=True, cloud_run_jobs=CloudRunJobsConfig)
         if self.cloud_run_jobs is not None and not self.cloud_run_jobs.queues:
             raise ConfigurationError(
                 "cloud_run_jobs names no queue. Say which queues it runs, as in CloudRunJobsConfig(..., "
@@ -167,12 +172,12 @@ class EndpointConfig:
     opt: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.signing_secrets = _words(self.signing_secrets, "signing_secrets")
+        self.signing_secrets = words(self.signing_secrets, "signing_secrets")
         for secret in self.signing_secrets:
             signing_key(secret)
-        accounts = _words(self.service_accounts, "service_accounts")
+        accounts = words(self.service_accounts, "service_accounts")
         self.service_accounts = tuple(_account(account, "service_accounts") for account in accounts)
-        self.audience = _words(self.audience, "audience")
+        self.audience = words(self.audience, "audience")
         self.jwks_url = secure_url(self.jwks_url, "jwks_url")
         if self.audience and not self.service_accounts:
             raise ConfigurationError(
@@ -189,8 +194,7 @@ class EndpointConfig:
                 "EndpointConfig has service_accounts but no audience. Set audience= to the value that callers "
                 "put in their tokens, usually the service's URL."
             )
-        if not isinstance(self.trust_cloud_run_iam, bool):
-            raise ConfigurationError(f"trust_cloud_run_iam must be True or False, got {self.trust_cloud_run_iam!r}.")
+        kinds(self, trust_cloud_run_iam=bool)
 
     @property
     def accepted_audiences(self) -> list[str]:
@@ -211,16 +215,6 @@ def signing_key(secret: str) -> bytes:
             f"A signing secret is too short: it holds {len(key)} bytes, and needs {SHORTEST_SECRET}. {remedy}"
         )
     return key
-
-
-def _words(given: Iterable[str] | None, option: str) -> tuple[str, ...]:
-    items = [given] if isinstance(given, str) else list(given or ())
-    for item in items:
-        if not isinstance(item, str):
-            raise ConfigurationError(
-                f"{option} must hold strings, got {type(item).__name__}. Is an environment variable unset?"
-            )
-    return tuple(word for item in items for word in item.replace(",", " ").split())
 
 
 def _resource(given: str, option: str, pattern: re.Pattern[str], ending: str) -> str:
@@ -253,8 +247,3 @@ def secure_url(given: str, option: str) -> str:
     if not url.hostname or not (url.scheme == "https" or (url.scheme == "http" and url.hostname in _LOOPBACK)):
         raise ConfigurationError(f"{option} must begin with https:// (or http:// for localhost), got {given!r}.")
     return url.geturl().rstrip("/")
-
-
-def _duration_within(given: Duration, option: str, least: float, most: float, remedy: str = "") -> None:
-    if not least <= seconds(given, option) <= most:
-        raise ConfigurationError(f"{option} must be from {least} to {most} seconds, got {given!r}.{remedy}")

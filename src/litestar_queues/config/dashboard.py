@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import brief
 
@@ -29,13 +30,8 @@ class DashboardConfig:
     path: str = "/queues"
 
     def __post_init__(self) -> None:
-        guards = [self.guards] if callable(self.guards) else self.guards
-        if not isinstance(guards, list | tuple) or not all(map(callable, guards)):
-            raise ConfigurationError(f"guards must be a list of Litestar guards, not {brief(guards)}.")
-        self.guards = tuple(guards)
-        for option in ("public", "read_only"):
-            if not isinstance(given := getattr(self, option), bool):
-                raise ConfigurationError(f"{option} must be True or False, not {brief(given)}.")
+        self.guards = validation.functions(self.guards, "guards", "Litestar guards")
+        validation.kinds(self, public=bool, read_only=bool)
         if not self.guards and not self.public:
             raise ConfigurationError(
                 "The dashboard shows jobs' arguments and can change them, so it needs guards=[...]. "

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.formatting import brief
 from litestar_queues.tasks.context import JobContext
-from litestar_queues.times import Duration
+from litestar_queues.validation import Seconds
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -31,11 +30,10 @@ class MetricsConfig:
     """
 
     registry: "CollectorRegistry | None" = None
-    refresh_interval: Duration = 15
+    refresh_interval: Seconds = Seconds(15)
 
     def __post_init__(self) -> None:
         _require("prometheus_client", "Metrics need the prometheus extra: install litestar-queues with [prometheus].")
-        self.refresh_interval = validation.seconds(self.refresh_interval, "refresh_interval", positive=True)
 
 
 @dataclass(kw_only=True)
@@ -53,16 +51,14 @@ class TracingConfig:
 
 
 def check_hooks(given: object) -> tuple[AttemptHook, ...]:
-    hooks = [given] if callable(given) else given
-    if not isinstance(hooks, list | tuple) or not all(map(callable, hooks)):
-        raise ConfigurationError(f"hooks must be a list of functions that take a job, not {brief(hooks)}.")
+    hooks = validation.functions(given, "hooks", "functions that take a job")
     for hook in hooks:
         if inspect.iscoroutinefunction(hook) or inspect.isgeneratorfunction(hook) or inspect.isasyncgenfunction(hook):
             raise ConfigurationError(
                 f"The hook {name_of(hook)!r} must return a context manager. "
                 "Have it yield once, and decorate it with @contextmanager or @asynccontextmanager."
             )
-    return tuple(hooks)
+    return hooks
 
 
 def name_of(hook: AttemptHook) -> str:

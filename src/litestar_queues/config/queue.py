@@ -16,6 +16,7 @@ from litestar_queues.formatting import brief
 from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.registry import TaskSource
 from litestar_queues.times import Duration
+from litestar_queues.validation import Seconds
 
 if TYPE_CHECKING:
     from advanced_alchemy.config import SQLAlchemyAsyncConfig
@@ -27,7 +28,7 @@ QueueBackend: TypeAlias = "str | Path | URL | AsyncEngine | SQLAlchemyAsyncConfi
 
 @dataclass(kw_only=True)
 class WorkerConfig:
-    """Where and how jobs run.
+    """Where and how jobs run. A duration is a ``timedelta`` or a number of seconds, and reads back as seconds.
 
     Attributes:
         placement: ``"asgi"`` runs a worker inside each web process; ``"external"`` leaves jobs to other processes.
@@ -44,11 +45,11 @@ class WorkerConfig:
     placement: Literal["asgi", "external"] | None = None
     queues: Sequence[str] | None = None
     concurrency: int = 10
-    shutdown_grace: Duration = 8
-    lease: Duration = 10
+    shutdown_grace: Seconds = Seconds(8, positive=False)
+    lease: Seconds = Seconds(10)
     stall_limit: Duration | None = None
-    poll_interval: Duration = 3
-    maintenance_interval: Duration = 40
+    poll_interval: Seconds = Seconds(3)
+    maintenance_interval: Seconds = Seconds(40)
 
     def __post_init__(self) -> None:
         if self.placement is not None:
@@ -60,12 +61,8 @@ class WorkerConfig:
                 raise ConfigurationError(f"queues must list queue names, or be None for all, not {brief(names)}.")
             self.queues = tuple(validation.name(name, "A queue's name") for name in names)
         validation.integer(self.concurrency, "concurrency", 1, 100_000)
-        self.shutdown_grace = validation.seconds(self.shutdown_grace, "shutdown_grace")
-        self.lease = validation.seconds(self.lease, "lease", positive=True)
         if self.stall_limit is not None:
             self.stall_limit = validation.seconds(self.stall_limit, "stall_limit", positive=True)
-        self.poll_interval = validation.seconds(self.poll_interval, "poll_interval", positive=True)
-        self.maintenance_interval = validation.seconds(self.maintenance_interval, "maintenance_interval", positive=True)
 
     @property
     def longest_stall(self) -> float:
@@ -90,20 +87,6 @@ class RetentionConfig:
         return {
             ending: validation.seconds(duration, f"The retention of {ending} jobs") for ending, duration in kept.items()
         }
-
-
-_OFF_BY_DEFAULT: dict[str, type] = {
-    "endpoints": EndpointConfig,
-    "dashboard": DashboardConfig,
-    "metrics": MetricsConfig,
-    "tracing": TracingConfig,
-}
-_KINDS = _OFF_BY_DEFAULT | {
-    "worker": WorkerConfig,
-    "retention": RetentionConfig,
-    "initialize_schedules": bool,
-    "auto_migrate": bool,
-}
 
 
 @dataclass(kw_only=True)
@@ -148,10 +131,10 @@ class QueueConfig:
                 "execution_backend must be 'local', a CloudTasksConfig or a CloudRunJobsConfig, "
                 f"not {brief(self.execution_backend)}."
             )
-        for option, kind in _KINDS.items():
-            given = getattr(self, option)
-            if not (isinstance(given, kind) or (given is None and option in _OFF_BY_DEFAULT)):
-                raise ConfigurationError(f"{option} must be of type {kind.__name__}, not {type(given).__name__}.")
+        validation.kinds(self, worker=WorkerConfig, retention=RetentionConfig)
+        validation.kinds(self, initialize_schedules=bool, auto_migrate=bool)
+        validation.kinds(self, optional=True, endpoints=EndpointConfig, dashboard=DashboardConfig)
+        validation.kinds(self, optional=True, metrics=MetricsConfig, tracing=TracingConfig)
         self.hooks = check_hooks(self.hooks)
         if self.endpoints and isinstance(self.cloud, CloudTasksConfig):
             self.cloud.check_endpoints(self.endpoints)

@@ -14,7 +14,6 @@ from functools import cache
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
 
-from litestar_queues import validation
 from litestar_queues.config.monitoring import MetricsConfig
 from litestar_queues.errors import StoreError
 from litestar_queues.jobs.reports import QueueStatistics
@@ -77,7 +76,7 @@ class Metrics:
         for name in task_names:  # increase() misses the first event of a series that did not start at 0.
             for outcome in ("completed", "failed"):
                 self._instruments.attempts.labels(self._namespace, name, outcome)
-        interval = validation.seconds(config.refresh_interval, "refresh_interval")
+        interval = config.refresh_interval
         self._refreshing = asyncio.create_task(self._keep_refreshing(interval), context=Context())
 
     def close(self) -> None:

@@ -3,7 +3,7 @@
 import random
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, cast, get_args
 from zoneinfo import ZoneInfo
 
 import msgspec
@@ -66,7 +66,7 @@ class ScheduleConfig(msgspec.Struct, frozen=True, kw_only=True):
         from cron_descriptor import Options, get_description
 
         if self.cron is None:
-            period = in_words(validation.seconds(self.interval, "interval"))
+            period = in_words(cast(float, self.interval))
             return f"Every {period.removeprefix('1 ') if period.count(' ') == 1 else period}"
         options = Options(use_24hour_time_format=True, locale_code="en_US")
         *times, day, month, weekday = parse_cron(self.cron).text.split()
@@ -114,9 +114,9 @@ class Timetable:
         self.catch_up = config.catch_up
         self._cron = config.cron and parse_cron(config.cron).text
         self._zone = str(config.timezone)
-        self._interval = micros(validation.seconds(config.interval or 0, "interval"))
-        self._initial_delay = micros(validation.seconds(config.initial_delay, "initial_delay"))
-        self._jitter = micros(validation.seconds(config.jitter, "jitter"))
+        self._interval = micros(cast(float, config.interval or 0))
+        self._initial_delay = micros(cast(float, config.initial_delay))
+        self._jitter = micros(cast(float, config.jitter))
 
     @staticmethod
     def stored(definition: str | msgspec.Raw) -> "Timetable":

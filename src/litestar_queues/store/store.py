@@ -2,7 +2,6 @@
 
 from typing import Self, TypeVar
 
-from litestar_queues import validation
 from litestar_queues.config.queue import QueueConfig
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.store.db.database import Access, Database, Scope, Work
@@ -24,7 +23,7 @@ class Store:
     def __init__(self, database: Database, schema: StoredSchema, config: QueueConfig, tasks: TaskRegistry) -> None:
         self.database = database
         self.schema = schema
-        self.lease = validation.seconds(config.worker.lease, "lease")
+        self.lease = config.worker.lease
         self.batcher = EnqueueBatcher(database)
         self.heartbeat = Heartbeat(database, self.lease)
         self.schedule_sync = ScheduleSync(database, tasks, None if config.cloud else self.heartbeat)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from litestar_queues import validation
 from litestar_queues.errors import StoreError
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming import claims
@@ -46,7 +45,7 @@ class Poller:
         self._profile = profile
         self._claimant = WorkerSpec(worker_id, {}, profile.queues, micros(self._store.lease))
         self._tasks: object = None
-        self._poll_interval = validation.seconds(service.config.worker.poll_interval, "poll_interval")
+        self._poll_interval = service.config.worker.poll_interval
         self._is_claiming = True
         self._route = Route.DIRECT
         self._has_work = self._has_backlog = False

@@ -12,9 +12,6 @@ from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import TypeAlias
 
-from litestar_queues import validation
-from litestar_queues.times import Duration
-
 logger = logging.getLogger(__name__)
 
 Work: TypeAlias = Callable[[Callable[[], None]], None]
@@ -38,14 +35,12 @@ class _Place:
 
 
 class Supervisor:
-    def __init__(
-        self, work: Work, count: int, *, restart: bool, grace: Duration, on_exit: Callable[[int], None]
-    ) -> None:
+    def __init__(self, work: Work, count: int, *, restart: bool, grace: float, on_exit: Callable[[int], None]) -> None:
         self._work = work
         self._on_exit = on_exit
         self._places = [_Place() for _ in range(count)]
         self._restart = restart
-        self._patience = validation.seconds(grace, "shutdown_grace") + _TIME_TO_EXIT
+        self._patience = grace + _TIME_TO_EXIT
         self._has_worked = _spawning.RawValue(c_bool, False)
         self._stopping = self._failed = False
 

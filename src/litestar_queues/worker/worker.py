@@ -11,7 +11,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 from uuid import uuid4
 
-from litestar_queues import validation
 from litestar_queues.formatting import in_words
 from litestar_queues.service import QueueService
 from litestar_queues.store.processes.registry import Renewal, WorkerProfile
@@ -130,7 +129,7 @@ class Worker:
 
     async def _maintain(self) -> None:
         """Run all phases at each interval, and `stale` as soon as a renewal shows lost jobs."""
-        interval = validation.seconds(self.config.maintenance_interval, "maintenance_interval")
+        interval = self.config.maintenance_interval
         wait = interval if self._burst else min(interval, _FIRST_MAINTENANCE_AFTER)
         while True:
             with suppress(TimeoutError):
@@ -143,7 +142,7 @@ class Worker:
 
     async def _drain(self, poller: Poller, polling: "asyncio.Task[None]") -> None:
         runner = poller.active.runner
-        grace = validation.seconds(self.config.shutdown_grace, "shutdown_grace") if self._stopping.is_set() else 0
+        grace = self.config.shutdown_grace if self._stopping.is_set() else 0
         poller.stop_claiming()
         if polling.cancelled() or polling.cancelling():
             polling = asyncio.create_task(poller.run(burst=False))
