@@ -32,6 +32,14 @@ class LoopThread:
             self.loop.run_forever()
 
 
+def is_running_on(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether the caller, which may be on a thread with no loop, is on this one."""
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:
+        return False
+
+
 def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
     """Run work on ``loop``, which need not be the caller's: a test client runs the app on another."""
     if asyncio.get_running_loop() is loop:
@@ -54,7 +62,7 @@ class Blocking:
         @wraps(member)
         def call(*args: Any, **kwargs: Any) -> Any:
             loop = self._find_loop()
-            if asyncio._get_running_loop() is loop:
+            if is_running_on(loop):
                 raise QueueError(
                     f"sync.{name}() would block the event loop that has to answer it. "
                     f"Await {name}() instead, or give the handler sync_to_thread=True."

@@ -69,6 +69,12 @@ def move_clock(service, by):
     service.store.database.scope.clock_offset += by // timedelta(microseconds=1)
 
 
+async def until_it_may_recover(service):
+    """A process that has just started takes nobody's jobs, whatever their leases say."""
+    heartbeat = service.store.heartbeat
+    await until(lambda: heartbeat.may_recover and heartbeat.time_to_settle <= 0)
+
+
 async def active_occurrences(service, name="tick"):
     # A listing reads ids and then rows, so it can show an ending without the successor that came with it.
     while True:

@@ -35,7 +35,7 @@ class WorkerConfig:
         queues: The queues to serve; by default all.
         concurrency: How many jobs one worker runs at a time.
         shutdown_grace: How long running jobs may go on after SIGTERM.
-        lease: How long a worker that is gone keeps its jobs.
+        lease: How long a worker that is gone keeps its jobs, up to an hour.
         stall_limit: How long a job is held for a worker that lives but is silent, or for an attempt that was told
             to stop and has not. By default 30 leases.
         poll_interval: How often a worker looks for jobs when no wake-up reaches it.

@@ -16,11 +16,11 @@ from sqlalchemy.util import await_only
 from litestar_queues import ConfigurationError, QueueConfig, QueueService, StoreError, Worker, WorkerConfig, task
 from litestar_queues.store.db.postgres import database
 from tests.conftest import skip_or_fail
+from tests.store.db.test_postgres_connections import SESSIONS, database_and_heartbeat
 from tests.support.certificates import write_certificate
 from tests.support.network import Relay, find_pgbouncer, pgbouncer
 from tests.support.postgres import HOST, PostgresCluster, postgres_available
 from tests.support.queue import QUICK, async_url, run_sql, until
-from tests.test_postgres_connections import SESSIONS, database_and_twin
 
 PASSWORD = uuid4().hex
 JOBS_TABLE = "SELECT schemaname, tableowner FROM pg_tables WHERE tablename = 'litestar_queues_jobs'"
@@ -135,8 +135,8 @@ async def test_an_engines_hook_gives_the_password_each_time_it_changes(tls_serve
     engine = create_async_engine(driver(tls_url.replace(f":{PASSWORD}", "")))
     event.listen(engine.sync_engine, "do_connect", lambda *given: given[3].update(password=passwords[-1]))
     try:
-        async with database_and_twin(engine) as (database, twin):
-            for each in (database, twin):
+        async with database_and_heartbeat(engine) as (database, heartbeat):
+            for each in (database, heartbeat):
                 passwords.append(uuid4().hex)
                 tls_server.sql(f"ALTER ROLE app PASSWORD '{passwords[-1]}'")
                 assert await each.read(lambda db: db.has_table("pg_class"))
@@ -232,12 +232,15 @@ async def test_nothing_is_left_on_a_poolers_connections(postgres_url, pooled, ec
 
 @pytest.mark.parametrize("round_robin", [False, True])
 async def test_a_pooler_holds_no_life_lock_but_shows_those_of_others(postgres_url, tmp_path, round_robin):
-    async with pgbouncer(postgres_url, tmp_path, round_robin) as url, database_and_twin(postgres_url) as (_, direct):
+    async with (
+        pgbouncer(postgres_url, tmp_path, round_robin) as url,
+        database_and_heartbeat(postgres_url) as (_, direct),
+    ):
         await direct.hold_life_lock("direct")
 
         async def look():
-            async with database_and_twin(url) as (database, twin):
-                return await twin.hold_life_lock("pooled"), await database.held_life_locks(["direct", "pooled"])
+            async with database_and_heartbeat(url) as (database, heartbeat):
+                return await heartbeat.hold_life_lock("pooled"), await database.held_life_locks(["direct", "pooled"])
 
         assert await asyncio.gather(*(look() for _ in range(4))) == [(False, {"direct"})] * 4
 
@@ -247,8 +250,8 @@ async def test_a_proxy_that_invents_process_ids_is_not_taken_for_a_pooler(postgr
         client = await asyncpg.connect(proxy.url)
         assert client.get_server_pid() != await client.fetchval("SELECT pg_backend_pid()")
         await client.close()
-        async with database_and_twin(proxy.url) as (_, twin):
-            assert await twin.hold_life_lock("a")
+        async with database_and_heartbeat(proxy.url) as (_, heartbeat):
+            assert await heartbeat.hold_life_lock("a")
         slow = {"poll_interval": 3600, "maintenance_interval": 3600}
         async with service_on(proxy.url, **slow) as service, service_on(postgres_url) as producer, Worker(service):
             await until(lambda: asyncio.to_thread(run_sql, postgres_url, f"SELECT 1 {SESSIONS} AND query ~ '^LISTEN'"))

@@ -13,12 +13,23 @@ from litestar_queues.store.db.postgres import database
 from tests.conftest import skip_or_fail
 from tests.support.fleet import write_lock
 from tests.support.network import Relay, find_pgbouncer, pgbouncer
-from tests.support.probes import HOUR, JOBS, LEASE, Probe, is_on_grid, on_postgres, on_sqlite, refusing, service_on
+from tests.support.probes import (
+    HOUR,
+    JOBS,
+    LEASE,
+    Probe,
+    is_on_grid,
+    on_postgres,
+    on_sqlite,
+    refusing,
+    service_on,
+    until_it_may_recover,
+)
 from tests.support.queue import drain, run_sql, until
 
 
 @pytest.fixture
-def impatient(monkeypatch):
+def short_timeouts(monkeypatch):
     """Give up on a silent server after one second, not ten."""
     monkeypatch.setattr(database, "_STATEMENT_TIMEOUT", 1.0)
     monkeypatch.setattr(database, "_CONNECT_TIMEOUT", 1.0)
@@ -36,7 +47,7 @@ async def outlast(url, outage):
         jobs = [await owner.enqueue(each.task) for each in (finishing, long)]
         await asyncio.gather(finishing.started(), long.started(), tick.started())
         async with Worker(rival):
-            await asyncio.sleep(lease / 2)  # Until then, a new worker takes nobody's jobs anyway.
+            await until_it_may_recover(rival)
             await outage(True)
             finishing.gate.set()
             await asyncio.sleep(2 * lease)
@@ -61,7 +72,7 @@ async def test_workers_outlast_a_crash_of_postgres(own_postgres):
     await outlast(own_postgres.url(), outage)
 
 
-async def test_workers_outlast_a_silent_network(postgres_url, impatient):
+async def test_workers_outlast_a_silent_network(postgres_url, short_timeouts):
     async with Relay(postgres_url) as relay:
 
         async def outage(begins):
@@ -109,7 +120,7 @@ async def test_a_locked_sqlite_file_does_not_hold_up_shutdown(sqlite_url):
             await asyncio.wait_for(service.__aexit__(), 5)  # A write would wait for 15 seconds.
 
 
-async def test_every_call_to_a_silent_server_times_out_and_later_ones_reconnect(postgres_url, impatient):
+async def test_every_call_to_a_silent_server_times_out_and_later_ones_reconnect(postgres_url, short_timeouts):
     probe = Probe()
     async with Relay(postgres_url) as relay, service_on(relay.url, probe) as service:
         job = await service.enqueue(probe.task)
@@ -123,7 +134,7 @@ async def test_every_call_to_a_silent_server_times_out_and_later_ones_reconnect(
 
 
 @pytest.mark.parametrize("options", [{}, {"max_concurrent": 1}], ids=["one statement", "a transaction"])
-async def test_a_job_whose_claim_gets_no_reply_runs_once_at_no_cost(postgres_url, impatient, options):
+async def test_a_job_whose_claim_gets_no_reply_runs_once_at_no_cost(postgres_url, short_timeouts, options):
     probe = Probe(**options)
     async with Relay(postgres_url) as relay, service_on(relay.url, probe) as service:
         job = await service.enqueue(probe.task, "only a claim returns this")
@@ -135,7 +146,7 @@ async def test_a_job_whose_claim_gets_no_reply_runs_once_at_no_cost(postgres_url
     assert (job.status, job.record.failures, len(probe.starts)) == ("completed", [], 1)
 
 
-async def test_an_ending_that_gets_no_reply_is_stored_once_with_one_successor(postgres_url, impatient):
+async def test_an_ending_that_gets_no_reply_is_stored_once_with_one_successor(postgres_url, short_timeouts):
     probe = Probe(held=True, interval=HOUR, initial_delay=0.01)
     async with Relay(postgres_url) as relay, service_on(relay.url, probe) as service:
         async with Worker(service):
@@ -148,7 +159,7 @@ async def test_an_ending_that_gets_no_reply_is_stored_once_with_one_successor(po
 
 
 @pytest.mark.parametrize(("key", "reply"), [(None, b"INSERT 0 1"), ("once", b"COMMIT")])
-async def test_an_enqueue_that_gets_no_reply_raises_and_is_not_repeated(postgres_url, impatient, key, reply):
+async def test_an_enqueue_that_gets_no_reply_raises_and_is_not_repeated(postgres_url, short_timeouts, key, reply):
     probe = Probe()
     async with Relay(postgres_url) as relay, service_on(relay.url, probe) as service:
         relay.drop_reply(reply)

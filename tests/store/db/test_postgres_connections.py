@@ -27,69 +27,69 @@ def service_on(backend):
 
 
 @asynccontextmanager
-async def database_and_twin(backend):
+async def database_and_heartbeat(backend):
     database = open_database(backend, Scope("default"))
-    twin = database.for_heartbeat()
+    heartbeat = database.for_heartbeat()
     try:
-        yield database, twin
+        yield database, heartbeat
     finally:
-        await twin.close()
+        await heartbeat.close()
         await database.close()
 
 
 async def test_a_life_lock_is_held_until_it_is_released_and_is_taken_again_after_a_cut(postgres_url):
-    async with database_and_twin(postgres_url) as (database, twin):
-        assert [await twin.hold_life_lock(name) for name in "aab"] == [True] * 3
+    async with database_and_heartbeat(postgres_url) as (database, heartbeat):
+        assert [await heartbeat.hold_life_lock(name) for name in "aab"] == [True] * 3
         assert await asyncio.gather(*(database.held_life_locks("abc") for _ in range(3))) == [{"a", "b"}] * 3
-        await twin.release_life_lock("a")
+        await heartbeat.release_life_lock("a")
         assert await database.held_life_locks("abc") == {"b"}
         holder = f"{SESSIONS} AND pid IN (SELECT pid FROM pg_locks WHERE locktype = 'advisory')"
         await asyncio.to_thread(run_sql, postgres_url, f"SELECT pg_terminate_backend(pid, 5000) {holder}")
         assert await database.held_life_locks("abc") == set()
-        assert await twin.hold_life_lock("b")
+        assert await heartbeat.hold_life_lock("b")
         assert await database.held_life_locks("abc") == {"b"}
 
 
 async def test_the_server_probes_the_machine_that_holds_a_life_lock(postgres_url):
     names = ("tcp_keepalives_idle", "tcp_keepalives_interval", "tcp_keepalives_count")
-    async with database_and_twin(postgres_url) as (_, twin):
-        await twin.hold_life_lock("a")
-        idle, interval, count = [int(await twin.read(lambda db, n=n: db.raw.fetchval(f"SHOW {n}"))) for n in names]
+    async with database_and_heartbeat(postgres_url) as (_, heartbeat):
+        await heartbeat.hold_life_lock("a")
+        idle, interval, count = [int(await heartbeat.read(lambda db, n=n: db.raw.fetchval(f"SHOW {n}"))) for n in names]
     assert 0 < idle + interval * count <= 10
 
 
 async def test_a_life_lock_outlasts_idleness(postgres_url, monkeypatch):
     monkeypatch.setattr(postgres, "_LONGEST_IDLE", 0)
     run_sql(postgres_url, f"ALTER DATABASE {make_url(postgres_url).database} SET idle_session_timeout = 300")
-    async with database_and_twin(postgres_url) as (database, twin):
-        await twin.hold_life_lock("a")
+    async with database_and_heartbeat(postgres_url) as (database, heartbeat):
+        await heartbeat.hold_life_lock("a")
         await asyncio.sleep(0.5)
-        await twin.read(lambda db: db.now())
+        await heartbeat.read(lambda db: db.now())
         assert await database.held_life_locks("a") == {"a"}
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 async def test_a_forked_child_holds_none_of_its_parents_sockets(postgres_url):
-    async with database_and_twin(postgres_url) as (database, twin):
-        await twin.hold_life_lock("a")
+    async with database_and_heartbeat(postgres_url) as (database, heartbeat):
+        await heartbeat.hold_life_lock("a")
         if not (child := os.fork()):
             code = 1
             try:
                 ports = [each.raddr.port for each in psutil.Process().net_connections() if each.raddr]
                 with pytest.raises(StoreError, match="forked"):
-                    twin.hold_life_lock("a").send(None)
+                    heartbeat.hold_life_lock("a").send(None)
                 code = ports.count(make_url(postgres_url).port or 5432)
             finally:
                 os._exit(code)
         assert (await asyncio.to_thread(os.waitpid, child, 0))[1] == 0
-        await twin.read(lambda db: db.now())
+        await heartbeat.read(lambda db: db.now())
         assert await database.held_life_locks("a") == {"a"}
 
 
 async def test_a_blocked_loop_is_not_taken_for_a_silent_server(postgres_url, monkeypatch):
     monkeypatch.setattr(postgres, "_STATEMENT_TIMEOUT", 0.5)
     monkeypatch.setattr(postgres, "_CONNECT_TIMEOUT", 0.5)
-    async with database_and_twin(postgres_url) as (database, _):
+    async with database_and_heartbeat(postgres_url) as (database, _):
         for _ in ("connecting", "connected"):
             asyncio.get_running_loop().call_soon(time.sleep, 1.1)
             assert await database.read(lambda db: db.has_table("pg_class"))

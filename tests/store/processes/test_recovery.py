@@ -12,15 +12,15 @@ from litestar_queues import QueueMaintenanceService, Worker
 from tests.support.probes import (
     HOUR,
     JOBS,
-    LEASE,
     Probe,
     ending_of,
     is_on_grid,
     occurrence,
     on_postgres,
     on_sqlite,
+    until_it_may_recover,
 )
-from tests.support.queue import async_url, run_sql, until
+from tests.support.queue import async_url, free_lost_jobs, run_sql, until
 
 WORK = {"work": {}}
 
@@ -87,7 +87,13 @@ async def test_an_app_that_has_used_up_its_connection_pool_keeps_its_leases(url,
         job = await owner.enqueue(probe.task)
         await probe.started()
         async with Worker(rival):
-            await asyncio.sleep(1.5 * LEASE)
+            await until_it_may_recover(rival)
+            await until(
+                lambda: asyncio.to_thread(
+                    run_sql, url, f"SELECT 1 FROM {JOBS} WHERE lease_until < {time.time_ns() // 1000}"
+                )
+            )
+            assert await free_lost_jobs(rival) == 0
             probe.gate.set()
             await job.wait(timeout=20)
     await engine.dispose()
@@ -201,7 +207,7 @@ async def test_a_machine_that_wakes_from_sleep_gives_owners_time_to_renew(open_s
     async with Worker(service):
         job = await service.enqueue(probe.task)
         await probe.started()
-        await asyncio.sleep(LEASE)  # A worker that has just started takes nobody's jobs anyway.
+        await until_it_may_recover(service)
         with time_machine.travel(datetime.now(UTC) + HOUR):
             await QueueMaintenanceService(service).run(["stale"])
             probe.gate.set()

@@ -1,7 +1,9 @@
 """What an operation runs on."""
 
 import asyncio
+import math
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
@@ -12,10 +14,11 @@ from operator import length_hint
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
 from weakref import WeakSet
 
-from sqlalchemy import Text, select
+from sqlalchemy import select
 
+from litestar_queues.blocking import is_running_on
 from litestar_queues.errors import StoreError
-from litestar_queues.store.db.statements import NAMESPACE, Compiled, Dialect, Variant, old_statement, param
+from litestar_queues.store.db.statements import NAMESPACE, Compiled, Dialect, Variant, statement
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection as CoreConnection
@@ -80,11 +83,11 @@ class Connection(ABC):
         return [*first, *await self.fetch(query, rows=rows[half:], **params)]
 
     async def now(self) -> int:
-        return int((await self.fetch(_read_clock))[0][0])
+        return (await _read_clock(self))[0]
 
     async def lock(self, name: str) -> None:
         """Keep out the namespace's other transactions that ask for this name."""
-        await self.fetch(_take_lock, name=name)
+        await _take_lock(self, name=name)
 
     @abstractmethod
     async def execute(self, compiled: Compiled, params: dict[str, Any]) -> Rows: ...
@@ -93,14 +96,14 @@ class Connection(ABC):
     async def has_table(self, name: str) -> bool: ...
 
 
-@old_statement
+@statement(int)
 def _read_clock(sql: Dialect) -> Any:
     return select(sql.now)
 
 
-@old_statement
-def _take_lock(sql: Dialect) -> Any:
-    return select(sql.lock(NAMESPACE + ":" + param("name", Text)))
+@statement()
+def _take_lock(sql: Dialect, *, name: str) -> Any:
+    return select(sql.lock(NAMESPACE + ":" + name))
 
 
 class Database(ABC):
@@ -110,7 +113,9 @@ class Database(ABC):
         self.label = label
         self.scope = scope
         self._loop: asyncio.AbstractEventLoop | None = asyncio.get_running_loop()
+        self.last_arrival = -math.inf
         self._listeners: list[Callable[[], None]] = []
+        self._closed = False
         _databases.add(self)
 
     @property
@@ -156,16 +161,16 @@ class Database(ABC):
         """Tell this process's listeners, from any thread."""
         if not self._listeners:
             return
-        if asyncio._get_running_loop() is not self.loop:
+        if not is_running_on(self.loop):
             with suppress(RuntimeError):  # The loop has closed.
                 self.loop.call_soon_threadsafe(self.wake)
             return
         for listener in self._listeners:
             listener()
 
-    @abstractmethod
     def expect_more(self) -> None:
-        """Note that jobs are arriving, so that it pays to watch closely."""
+        """Note that jobs are arriving, so that it pays to watch closely where no notification is pushed."""
+        self.last_arrival = time.monotonic()
 
     @abstractmethod
     async def run(self, work: Work[T], access: Access) -> T: ...

@@ -4,19 +4,7 @@ import time
 from typing import Any
 
 import msgspec
-from sqlalchemy import (
-    BigInteger,
-    ColumnElement,
-    FromClause,
-    Select,
-    Table,
-    any_,
-    cast,
-    func,
-    literal_column,
-    null,
-    select,
-)
+from sqlalchemy import BigInteger, ColumnElement, FromClause, Select, Table, any_, cast, func, literal_column, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 
@@ -35,6 +23,7 @@ def _as_micros(moment: Any) -> ColumnElement[int]:
 
 class PostgresDialect(Dialect):
     core = PGDialect_asyncpg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
+    insert = staticmethod(postgresql.insert)
     now = _as_micros(func.statement_timestamp())
     up_since = _as_micros(func.pg_postmaster_start_time())
     database_name = select(func.current_database())
@@ -45,9 +34,6 @@ class PostgresDialect(Dialect):
             func.to_regclass(constant("pg_class")), func.to_regclass(constant(table.name)), constant(0)
         )
         return select(literal_column("object_names[1]")).select_from(address)
-
-    def insert(self, table: Table) -> Any:
-        return postgresql.insert(table)
 
     def rows(self, **columns: ColumnType) -> FromClause:
         arrays = [param(f"rows_{place}", postgresql.ARRAY(kind)) for place, kind in enumerate(columns.values())]
@@ -63,7 +49,7 @@ class PostgresDialect(Dialect):
         # A plain equality lets a plan that was made while the table was tiny walk all of it, once per row.
         return column == any_(postgresql.array([value]))
 
-    def pinned(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
+    def pinned(self, column: ColumnElement[Any], value: ColumnElement[Any] | str) -> ColumnElement[bool]:
         # Given an equality, the planner drops the column from the order, and may then walk all of some other index.
         return column.between(value, value)
 
@@ -88,17 +74,10 @@ class SqliteDialect(Dialect):
     """Batches travel as JSON: one step of one statement, however many rows, with the GIL released."""
 
     core = sqlite.dialect(paramstyle="qmark")
+    insert = staticmethod(sqlite.insert)
     # All users of a file share one machine, and SQLite's own clock stops at milliseconds.
     now = param("clock")
-    up_since = constant(0)
     database_name = select(func.pragma_database_list().table_valued("file").c.file)
-    wake = null()
-
-    def schema_of(self, table: Table) -> Select[Any]:
-        return select(null())
-
-    def insert(self, table: Table) -> Any:
-        return sqlite.insert(table)
 
     def rows(self, **columns: ColumnType) -> FromClause:
         row = func.json_each(param("rows")).table_valued("value").c.value
@@ -107,23 +86,6 @@ class SqliteDialect(Dialect):
 
     def unnested(self, name: str, kind: ColumnType) -> Select[Any]:
         return select(func.json_each(param(name)).table_valued("value").c.value)
-
-    def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:
-        return column.in_(choices)
-
-    def looked_up(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
-        return column == value
-
-    pinned = looked_up
-
-    def comma_separated(self, text: ColumnElement[str]) -> ColumnElement[str]:
-        return func.group_concat(text)
-
-    def returning_ids(self, insert: Any) -> Any:
-        return insert  # RETURNING costs more than reading the ids afterwards.
-
-    def lock(self, name: ColumnElement[str]) -> ColumnElement[Any]:
-        return null()  # A transaction already has the whole file to itself.
 
     def bind(self, params: dict[str, Any], clock_offset: int) -> None:
         params["clock"] = time.time_ns() // 1000 + clock_offset

@@ -25,31 +25,43 @@ _PLATFORMS_WITHOUT_A_LASTING_DISK = {
     "AWS_LAMBDA_FUNCTION_NAME": "Lambda",
     "DYNO": "Heroku",
 }
-_PATIENCE = 15.0
+_LOCK_TIMEOUT = 15.0
 # In the app's own file, the likeliest holder of the lock is the caller, who should hear of it soon.
-_PATIENCE_WHEN_SHARED = 4.0
+_SHARED_FILE_LOCK_TIMEOUT = 4.0
 
 
 def open_database(backend: QueueBackend, scope: Scope) -> Database:
     """Return the database that ``backend`` names. Nothing connects until it is used."""
     if backend is None:
         backend = os.environ.get(URL_VARIABLE, "").strip() or _default_file()
+    engine = getattr(backend, "get_engine", lambda: backend)()
+    lock_timeout = _SHARED_FILE_LOCK_TIMEOUT if isinstance(engine, AsyncEngine) else _LOCK_TIMEOUT
+    target = _find(engine)
+    if isinstance(target, Source):
+        # Spares SQLite's users the import of asyncpg.
+        from litestar_queues.store.db.postgres.connector import Connector
+        from litestar_queues.store.db.postgres.database import PostgresDatabase
+
+        return PostgresDatabase(scope, Connector(target))
+    return SqliteDatabase(scope, target and target.expanduser().resolve(), lock_timeout)
+
+
+def _find(backend: object) -> Source | Path | None:
+    """Return a PostgreSQL database, a SQLite file, or ``None`` for SQLite in memory."""
+    if isinstance(backend, AsyncEngine):
+        if backend.dialect.name == "postgresql":
+            from litestar_queues.store.db.postgres.engines import source_of
+
+            return source_of(backend)
+        backend = backend.url
     if isinstance(backend, URL):
         backend = backend.render_as_string(hide_password=False)
-    if isinstance(backend, str):
-        target = parse_url(backend)
-        if isinstance(target, Source):
-            return _postgres(target, scope)
-        return _sqlite(target, scope, _PATIENCE)
-    if isinstance(backend, Path):
-        return _sqlite(backend, scope, _PATIENCE)
-    engine = getattr(backend, "get_engine", lambda: backend)()
-    if not isinstance(engine, AsyncEngine):
+    if not isinstance(backend, str | Path):
         raise ConfigurationError(
             "queue_backend must be 'memory', a database URL, an AsyncEngine or a SQLAlchemyAsyncConfig, "
             f"not a {type(backend).__name__}."
         )
-    return _borrow(engine, scope)
+    return parse_url(backend) if isinstance(backend, str) else backend
 
 
 def _default_file() -> Path:
@@ -61,30 +73,3 @@ def _default_file() -> Path:
             )
     here = Path.cwd()
     return next((each for each in (here, *here.parents) if (each / "pyproject.toml").is_file()), here) / _DEFAULT_FILE
-
-
-def _sqlite(path: Path | None, scope: Scope, patience: float) -> Database:
-    if path is None:
-        return SqliteDatabase("SQLite in memory", scope, None, patience)
-    path = path.expanduser().resolve()
-    return SqliteDatabase(f"SQLite at {path}", scope, path, patience)
-
-
-def _postgres(source: Source, scope: Scope) -> Database:
-    # Spares SQLite's users the import of asyncpg.
-    from litestar_queues.store.db.postgres.connector import Connector
-    from litestar_queues.store.db.postgres.database import PostgresDatabase
-
-    return PostgresDatabase(scope, Connector(source))
-
-
-def _borrow(engine: AsyncEngine, scope: Scope) -> Database:
-    """Reach the engine's database as the engine does, but on connections outside its pool."""
-    if engine.dialect.name == "postgresql":
-        from litestar_queues.store.db.postgres.engines import source_of
-
-        return _postgres(source_of(engine), scope)
-    target = parse_url(engine.url.render_as_string(hide_password=False))
-    if isinstance(target, Source):
-        return _postgres(target, scope)
-    return _sqlite(target, scope, _PATIENCE_WHEN_SHARED)

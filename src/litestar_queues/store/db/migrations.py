@@ -2,8 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from sqlalchemy import inspect, select
 from litestar_queues.errors import SchemaError
 from litestar_queues.store.db.database import Connection, Database
 from litestar_queues.store.db.privileges import revoke_from_api_roles
-from litestar_queues.store.db.statements import Dialect, old_statement
+from litestar_queues.store.db.statements import Dialect, statement
 from litestar_queues.store.db.tables import meta
 
 logger = logging.getLogger(__name__)
@@ -51,13 +50,13 @@ async def ensure_schema(database: Database, *, migrate: bool) -> StoredSchema:
 
 
 async def read_schema(db: Connection) -> StoredSchema | None:
-    rows = await db.fetch(_select_meta) if await db.has_table(meta.name) else None
-    return StoredSchema(*rows[0]) if rows else None
+    rows = await _select_meta(db) if await db.has_table(meta.name) else None
+    return rows[0] if rows else None
 
 
-@old_statement
+@statement(StoredSchema)
 def _select_meta(sql: Dialect) -> Any:
-    return select(meta)
+    return select(*meta.c[StoredSchema._fields])
 
 
 def _upgrade(connection: CoreConnection) -> None:
@@ -65,7 +64,11 @@ def _upgrade(connection: CoreConnection) -> None:
     if inspect(connection).has_table(meta.name) and (connection.scalar(select(meta.c.version)) or 0) >= VERSION:
         return
     logger.info("Bringing the queue's tables to schema version %d.", VERSION)
-    with _alembic_lock, _quiet_alembic():
+    with _alembic_lock, ExitStack() as undo:
+        # Alembic's ten lines about itself stay out of an app's first start.
+        chatty = logging.getLogger("alembic")
+        undo.callback(chatty.setLevel, chatty.level)
+        chatty.setLevel(chatty.level or logging.WARNING)
         from alembic import command
         from alembic.config import Config
 
@@ -73,18 +76,6 @@ def _upgrade(connection: CoreConnection) -> None:
         config.set_main_option("script_location", str(_scripts()).replace("%", "%%"))
         command.upgrade(config, "head")
     revoke_from_api_roles(connection)
-
-
-@contextmanager
-def _quiet_alembic() -> Iterator[None]:
-    """Keep Alembic's ten lines about itself out of an app's first start."""
-    chatty = logging.getLogger("alembic")
-    level = chatty.level
-    chatty.setLevel(level or logging.WARNING)
-    try:
-        yield
-    finally:
-        chatty.setLevel(level)
 
 
 def _scripts() -> Path:

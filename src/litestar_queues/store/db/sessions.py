@@ -15,7 +15,7 @@ from litestar_queues.store.db.database import Connection, Database, Rows, Scope,
 from litestar_queues.store.db.dialects import POSTGRES, SQLITE
 from litestar_queues.store.db.migrations import read_schema
 from litestar_queues.store.db.sqlite.database import SqliteDatabase
-from litestar_queues.store.db.statements import PARAMETER_PREFIX, Compiled, Dialect, old_statement
+from litestar_queues.store.db.statements import PARAMETER_PREFIX, Compiled, Dialect, statement
 from litestar_queues.store.db.tables import jobs, meta, metadata
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class Sessions:
         if not isinstance(session, AsyncSession | Session):
             raise ConfigurationError(f"session must be a SQLAlchemy session, not a {type(session).__name__}.")
         if self._identity is None:
-            self._schema = (await self._database.read(lambda db: db.fetch(_schema_of_tables)))[0][0]
+            [self._schema] = await self._database.read(_schema_of_tables)
             self._identity = await self._database.read(_identify)
         if isinstance(session, AsyncSession):
             return await session.run_sync(self._run, work)
@@ -101,14 +101,14 @@ class Sessions:
 async def _identify(db: Connection) -> tuple[str, str] | None:
     """Return what tells a database from all others. A copy has the same installation, but another name."""
     schema = await read_schema(db)
-    return schema and (schema.installation, (await db.fetch(_database_name))[0][0])
+    return schema and (schema.installation, (await _database_name(db))[0])
 
 
-@old_statement
+@statement(str)
 def _database_name(sql: Dialect) -> Any:
     return sql.database_name
 
 
-@old_statement
+@statement(str)
 def _schema_of_tables(sql: Dialect) -> Any:
     return sql.schema_of(meta)

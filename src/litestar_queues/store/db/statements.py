@@ -7,13 +7,13 @@
     queues = await _select_queues(db, ids=[1, 2])
 
 The function runs once, with a placeholder for each keyword parameter. Positional ones are real values that choose a
-variant of the SQL.
+variant of the SQL. A list is read with ``sql.values``, and a list of tuples, named ``rows``, with ``sql.rows``.
 """
 
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import starmap
 from operator import itemgetter
 from typing import (
@@ -40,7 +40,10 @@ from sqlalchemy import (
     Text,
     Update,
     bindparam,
+    func,
     literal_column,
+    null,
+    select,
     true,
     update,
 )
@@ -84,24 +87,22 @@ NAMESPACE = param("namespace", Text)
 
 
 class Dialect(ABC):
-    """The little in which PostgreSQL and SQLite differ."""
+    """The little in which PostgreSQL and SQLite differ. The defaults are SQLite's, which needs no hints."""
 
     core: CoreDialect
+    insert: Callable[[Table], Any]
+    """Makes an INSERT that offers ``on_conflict_do_nothing`` and ``on_conflict_do_update``."""
     now: ColumnElement[int]
     """The database's clock."""
-    wake: ColumnElement[Any]
+    wake: ColumnElement[Any] = null()
     """Returned by a write, this wakes the workers of other processes once it is committed."""
-    up_since: ColumnElement[int]
+    up_since: ColumnElement[int] = constant(0)
     """When the server started."""
     database_name: Select[Any]
 
-    @abstractmethod
     def schema_of(self, table: Table) -> Select[Any]:
         """The name of the schema in which this connection finds a table, where the database has schemas."""
-
-    @abstractmethod
-    def insert(self, table: Table) -> Any:
-        """An INSERT that offers ``on_conflict_do_nothing`` and ``on_conflict_do_update``."""
+        return select(null())
 
     @abstractmethod
     def rows(self, **columns: ColumnType) -> FromClause:
@@ -117,21 +118,21 @@ class Dialect(ABC):
     @abstractmethod
     def unnested(self, name: str, kind: ColumnType) -> Select[Any]: ...
 
-    @abstractmethod
     def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:
         """``column IN choices``, with the choices worked out once and each looked up by index."""
+        return column.in_(choices)
 
-    @abstractmethod
     def looked_up(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
         """``column = value`` in a join, where the column's table must be probed by index and never scanned."""
+        return column == value
 
-    @abstractmethod
-    def pinned(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
+    def pinned(self, column: ColumnElement[Any], value: ColumnElement[Any] | str) -> ColumnElement[bool]:
         """``column = value``, in a query that is ordered by that column first."""
+        return column == value
 
-    @abstractmethod
     def comma_separated(self, text: ColumnElement[str]) -> ColumnElement[str]:
         """An aggregate of all rows' values."""
+        return func.group_concat(text)
 
     def update_rows(self, table: Table, match: Sequence[str], changes: Sequence[str]) -> Update:
         """An UPDATE from the parameter ``rows``, whose tuples hold the columns to match and then those to change."""
@@ -145,13 +146,13 @@ class Dialect(ABC):
             conditions.append(as_filter(in_namespace(table)))
         return update(table).where(*conditions).values({name: given.c[name] for name in changes})
 
-    @abstractmethod
     def returning_ids(self, insert: Any) -> Any:
         """Make an INSERT of many jobs wake workers. Where writers overlap, it also returns their ids and the time."""
+        return insert
 
-    @abstractmethod
     def lock(self, name: ColumnElement[str]) -> ColumnElement[Any]:
-        """Selected, this holds a lock of that name until the transaction ends."""
+        """Selected, this holds a lock of that name until the transaction ends. A lone writer needs none."""
+        return null()
 
     @abstractmethod
     def bind(self, params: dict[str, Any], clock_offset: int) -> None:
@@ -173,10 +174,7 @@ class Variant:
         self._build = build
         self._variant = variant
         self.compile = cache(self._compile)
-        self.variant = cache(self._make_variant)
-
-    def _make_variant(self, *variant: Hashable) -> "Variant":
-        return Variant(self._build, *variant)
+        self.variant = cache(partial(Variant, build))
 
     def _compile(self, dialect: Dialect) -> Compiled:
         parameters = inspect.signature(self._build).parameters.values()
@@ -190,7 +188,9 @@ class Variant:
 
 def _placeholder(parameter: inspect.Parameter) -> ColumnElement[Any]:
     """A list has the type of its items, and an optional value that of its value."""
-    kind = next(iter(get_args(parameter.annotation)), parameter.annotation)
+    kind = parameter.annotation
+    while inner := get_args(kind):
+        kind = inner[0]
     return param(parameter.name, _COLUMN_TYPES.get(kind, Text))
 
 
@@ -199,20 +199,20 @@ class Fetches(Protocol):
 
 
 class Statement(Generic[P, R]):
+    """Called with a connection and its parameters, it returns its rows."""
+
     def __init__(self, build: Callable[Concatenate[Dialect, P], Any], row: Any) -> None:
-        self._variant = Variant(build).variant
-        self._read: Callable[[Any], Iterable[R]]
+        self._variant = cache(partial(Variant, build))
+        self._read: Callable[[Any], Iterable[R]] = partial(starmap, row)
         if row is None:
             self._read = lambda rows: ()
         elif row in _COLUMN_TYPES:
-            self._read = lambda rows: map(itemgetter(0), rows)
+            self._read = partial(map, itemgetter(0))
         elif get_origin(row) is tuple:
-            self._read = lambda rows: map(row.__origin__, rows)
-        else:
-            self._read = lambda rows: starmap(row, rows)
+            self._read = partial(map, tuple)
 
     async def __call__(self, db: Fetches, /, *args: P.args, **kwargs: P.kwargs) -> list[R]:
-        return list(self._read(await db.fetch(self._variant(*args), **kwargs)))
+        return [*self._read(await db.fetch(self._variant(*args), **kwargs))]
 
 
 class _Decorator(Generic[R]):

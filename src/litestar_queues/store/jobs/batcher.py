@@ -1,4 +1,4 @@
-"""Concurrent enqueues share a commit. Nobody waits on a timer, and each caller returns only once its job is on disk."""
+"""Group commit: concurrent enqueues share one write. None waits on a timer or returns before its job is on disk."""
 
 import asyncio
 import time
@@ -19,42 +19,42 @@ T = TypeVar("T")
 Insert = Callable[[NewJob], Awaitable[T]]
 
 _MOST_JOBS = 2000
-_KEY_PATIENCE = 30.0
+_KEY_TIMEOUT = 30.0
 
 
-class _Line(Generic[T]):
+class _GroupCommit(Generic[T]):
     """Jobs that wait while the write before theirs is under way, and then go together."""
 
     def __init__(self, database: Database, write: Callable[[Sequence[NewJob]], Awaitable[Sequence[T]]]) -> None:
         self._database = database
         self._write = write
         self._waiting: list[tuple[NewJob, asyncio.Future[T]]] = []
-        self._is_busy = self._last_had_company = False
+        self._is_busy = self._last_was_shared = False
         self.writing: asyncio.Task[None] | None = None
 
     async def join(self, job: NewJob) -> T:
         loop = self._database.loop
         if asyncio.get_running_loop() is not loop:
             return await self.alone(job)
-        if self._is_busy or self._last_had_company:
+        if self._is_busy or self._last_was_shared:
             stored: asyncio.Future[T] = loop.create_future()
             self._waiting.append((job, stored))
             if not self._is_busy:
-                self._pass_on()
+                self._start_next_write()
             return await stored
         # Callers that come one at a time write for themselves, which spares them a task and two turns of the loop.
         self._is_busy = True
         try:
             return await self.alone(job)
         finally:
-            self._pass_on()
+            self._start_next_write()
 
     async def alone(self, job: NewJob) -> T:
         [stored] = await self._write([job])
         self._database.wake()
         return stored
 
-    def _pass_on(self) -> None:
+    def _start_next_write(self) -> None:
         self._is_busy = bool(self._waiting)
         self.writing = self._database.loop.create_task(self._write_all(), context=Context()) if self._waiting else None
 
@@ -88,22 +88,24 @@ class _Line(Generic[T]):
         sizes = accumulate(len(job.payload) + len(job.template.metadata or "") for job, _ in self._waiting[:_MOST_JOBS])
         count = bisect(list(sizes), TEXT_PER_STATEMENT // 2) or 1
         batch, self._waiting = self._waiting[:count], self._waiting[count:]
-        self._last_had_company = count > 1
+        self._last_was_shared = count > 1
         return batch
 
 
 class EnqueueBatcher:
-    """Keyed jobs have a line of their own, because a key can be held by somebody's open transaction."""
+    """Keyed jobs are committed apart from others, because a key can be held by somebody's open transaction."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
         real = database.inner if isinstance(database, Outbox) else database
-        self._plain = _Line(real, lambda new: real.write_each(_insert_plain, new))
-        self._keyed = _Line(real, lambda new: real.run(lambda db: enqueue.insert_keyed(db, new), Access.IMPATIENT))
-        self._held_up = asyncio.Semaphore(2)
+        self._plain = _GroupCommit(real, lambda new: real.write_each(_insert_plain, new))
+        self._keyed = _GroupCommit(
+            real, lambda new: real.run(lambda db: enqueue.insert_keyed(db, new), Access.IMPATIENT)
+        )
+        self._retrying = asyncio.Semaphore(2)
         self.insert = self._with_dispatch(self._plain.join, lambda stored: stored[0])
         self._join_keyed = self._with_dispatch(self._keyed.join, lambda stored: stored[0].id)
-        self._retry_keyed = self._with_dispatch(self._insert_held_up, lambda stored: stored[0].id)
+        self._retry_keyed = self._with_dispatch(self._insert_contended, lambda stored: stored[0].id)
 
     async def insert_keyed(self, job: NewJob) -> tuple[JobRow, int]:
         try:
@@ -111,26 +113,26 @@ class EnqueueBatcher:
         except StoreBusyError:
             if isinstance(self._database, SqliteDatabase):
                 raise  # The whole file is locked, so going alone would not help.
-        deadline = time.monotonic() + _KEY_PATIENCE
+        deadline = time.monotonic() + _KEY_TIMEOUT
         while time.monotonic() < deadline:
             try:
                 return await self._retry_keyed(job)
             except StoreBusyError:
                 continue
         raise StoreBusyError(
-            f"An open transaction has held the key {job.key!r} for {_KEY_PATIENCE:g} seconds. "
+            f"An open transaction has held the key {job.key!r} for {_KEY_TIMEOUT:g} seconds. "
             "If it is the caller's own, enqueue with session= or commit first."
         )
 
     async def finish(self) -> None:
         await asyncio.gather(*(line.writing for line in (self._plain, self._keyed) if line.writing))
 
-    async def _insert_held_up(self, job: NewJob) -> tuple[JobRow, int]:
-        async with self._held_up:
+    async def _insert_contended(self, job: NewJob) -> tuple[JobRow, int]:
+        async with self._retrying:
             return await self._keyed.alone(job)
 
     def _with_dispatch(self, insert: Insert[T], id_of: Callable[[T], int]) -> Insert[T]:
-        """Under a cloud back end each job is dispatched after it leaves the line, so a slow call holds up no other."""
+        """Under a cloud back end each job is dispatched after its commit, so a slow call holds up no other."""
         outbox = self._database
         if not isinstance(outbox, Outbox):
             return insert

@@ -14,7 +14,7 @@ from litestar_queues.worker.execution.attempt import Attempt
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 _SHOWN_AS: dict[OutcomeKind, AttemptOutcome] = {
     OutcomeKind.COMPLETED: "completed",
     OutcomeKind.RETRY: "retry",
@@ -63,7 +63,7 @@ class OpenHooks:
         """Run one half of a hook, and say whether the attempt was told to stop meanwhile."""
         attempt, running = self._attempt, asyncio.current_task()
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 await step()
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError) and running and running.cancelling():
@@ -71,5 +71,5 @@ class OpenHooks:
             if error is not attempt.error:
                 message = "The hook %r broke or took over %g seconds. Job %d of %r is not affected.\n%s"
                 job, report = attempt.job, traceback_for_log(error)
-                logger.error(message, name_of(hook), _PATIENCE, job.id, job.task_name, report, extra=fields_of(job))
+                logger.error(message, name_of(hook), _TIMEOUT, job.id, job.task_name, report, extra=fields_of(job))
         return False

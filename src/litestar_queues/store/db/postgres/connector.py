@@ -16,7 +16,7 @@ _EXIT_CHECKS = (0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4)
 
 
 class Connector:
-    """Shared by a database and its twins."""
+    """Shared by a database and its heartbeat connection."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -74,6 +74,7 @@ class Connector:
                 if place == len(hosts) - 1:
                     raise
         self._hosts = hosts[place:] + hosts[:place]
+        # asyncpg has no public way to the socket, and closing the connection in a child would disturb the parent.
         if hasattr(os, "fork") and (socket := raw._transport.get_extra_info("socket")):
             self._sockets[raw] = socket.fileno(), os.fstat(socket.fileno()).st_ino
         return raw

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
 from contextlib import suppress
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 from weakref import WeakSet
 
 import asyncpg
@@ -18,11 +18,11 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from litestar_queues.blocking import on_loop
 from litestar_queues.errors import StoreError
-from litestar_queues.store.db.database import Access, Connection, Database, Rows, Scope, Work
+from litestar_queues.store.db.database import Access, Connection, Database, Rows, Scope
 from litestar_queues.store.db.dialects import POSTGRES, WAKE_CHANNEL
 from litestar_queues.store.db.postgres.connector import Connector
 from litestar_queues.store.db.postgres.errors import FAILURES, connection_failure, spares_connection, work_failure
-from litestar_queues.store.db.postgres.timeouts import Patience
+from litestar_queues.store.db.postgres.timeouts import Watchdog
 from litestar_queues.store.db.statements import Compiled
 
 T = TypeVar("T")
@@ -76,10 +76,9 @@ class _PostgresConnection(Connection):
         self.raw = raw
         self.idle_since = 0.0
         self.life_locks: set[str] = set()
-        self.transaction_settings = ""
         self._timeout = timeout
         self._args: Sequence[object] = ()
-        self._patience = Patience(self._time_allowed, self._hang_up)
+        self._watchdog = Watchdog(self._time_allowed, self._hang_up)
         self._has_timed_out = False
 
     def execute(self, compiled: Compiled, params: dict[str, Any]) -> Coroutine[Any, Any, Rows]:
@@ -89,10 +88,13 @@ class _PostgresConnection(Connection):
     async def has_table(self, name: str) -> bool:
         return bool(await self.answer(self.raw.fetchval("SELECT to_regclass($1) IS NOT NULL", name)))
 
+    def send(self, sql: str) -> Awaitable[object]:
+        return self.answer(self.raw.execute(sql))
+
     async def answer(self, request: Awaitable[T], args: Sequence[object] = ()) -> T:
         """Await a request. A server that stays silent is hung up on: asking it to cancel would hang too."""
         self._args = args
-        self._patience.start()
+        self._watchdog.start()
         try:
             return await request
         except FAILURES:
@@ -101,7 +103,7 @@ class _PostgresConnection(Connection):
             raise
         finally:
             self._args = ()
-            self._patience.stop()
+            self._watchdog.stop()
 
     async def recover(self, error: BaseException) -> None:
         """After an operation has raised, roll back. A connection that is not fit to serve again is closed."""
@@ -110,28 +112,11 @@ class _PostgresConnection(Connection):
             with suppress(*FAILURES):
                 if spares_connection(error) and not self.raw.is_closed():
                     # A statement that the driver gave up half-way stays open on the server until the next one.
-                    await self.answer(self.raw.execute("ROLLBACK" if self.raw.is_in_transaction() else "SELECT"))
+                    await self.send("ROLLBACK" if self.raw.is_in_transaction() else "SELECT")
                     is_fit = True
         finally:
             if not is_fit:
                 self.raw.terminate()
-
-    async def hold_life_lock(self, name: str) -> bool:
-        if name not in self.life_locks:
-            # Shared, so that a former session of ours which the server has yet to end is not in the way.
-            take = f"SELECT pg_advisory_lock_shared({_life_lock_key(name)})"
-            await self.answer(self.raw.execute(f"{_LIFE_LOCK_SETTINGS}; {take}"))
-            self.life_locks.add(name)
-        return True
-
-    async def release_life_lock(self, name: str) -> None:
-        if name in self.life_locks:
-            await self.answer(self.raw.execute(f"SELECT pg_advisory_unlock_shared({_life_lock_key(name)})"))
-            self.life_locks.remove(name)
-
-    async def held_life_locks(self, names: Collection[str]) -> set[str]:
-        keys = {key for (key,) in await self.answer(self.raw.fetch(_HELD_LIFE_LOCKS))}
-        return {name for name in names if _life_lock_key(name) in keys}
 
     def _time_allowed(self) -> float:
         rows = max((len(each) for each in self._args if type(each) is list), default=0)
@@ -158,7 +143,7 @@ class _Pool:
     def __init__(self, size: int, settings: str, timeout: float, lock_timeout: float | None = None) -> None:
         self.settings = f"{settings}; SET lock_timeout = '{lock_timeout or timeout + _LOCK_WAIT_PAST_TIMEOUT}s'"
         self.timeout = timeout
-        self.slots = asyncio.Semaphore(size)
+        self.free = asyncio.Semaphore(size)
         self.idle: list[_PostgresConnection] = []
         self.timed_out_at = 0.0
 
@@ -177,45 +162,50 @@ class _Pool:
 
 
 class PostgresDatabase(Database):
-    def __init__(self, scope: Scope, connector: Connector, *, is_twin: bool = False) -> None:
+    def __init__(self, scope: Scope, connector: Connector, *, is_for_heartbeat: bool = False) -> None:
         super().__init__(connector.source.label, scope)
         self._connector = connector
         self._source = connector.source
-        size, lock_timeout = (1, _RENEWAL_LOCK_TIMEOUT) if is_twin else (_POOL_SIZE, None)
+        size, lock_timeout = (1, _RENEWAL_LOCK_TIMEOUT) if is_for_heartbeat else (_POOL_SIZE, None)
         self._general = _Pool(size, _GENERAL_SETTINGS, _STATEMENT_TIMEOUT, lock_timeout)
         self._reports = _Pool(_POOL_SIZE, _REPORT_SETTINGS, _REPORT_TIMEOUT)
-        self._twins: WeakSet[PostgresDatabase] = WeakSet()
+        self._for_heartbeats: WeakSet[PostgresDatabase] = WeakSet()
         self._listening: asyncio.Task[None] | None = None
-        self._closed = False
 
     def for_heartbeat(self) -> Self:
-        self._twins.add(twin := type(self)(self.scope, self._connector, is_twin=True))
-        return twin
+        self._for_heartbeats.add(database := type(self)(self.scope, self._connector, is_for_heartbeat=True))
+        return database
 
     def disown(self) -> None:
         super().disown()
         self._connector.disown()
 
-    def expect_more(self) -> None:
-        """Notifications are pushed, so there is no pace to change."""
-
     async def hold_life_lock(self, name: str) -> bool:
-        """Hold a session's advisory lock on a twin's one connection. Behind a pooler no session is ours to hold it."""
+        """Hold a session's advisory lock on the heartbeat connection. Behind a pooler no session is ours to hold it."""
 
-        async def hold(db: Connection) -> bool:
-            return not self._connector.is_behind_pooler and await cast("_PostgresConnection", db).hold_life_lock(name)
+        async def hold(db: _PostgresConnection) -> bool:
+            if not (self._connector.is_behind_pooler or name in db.life_locks):
+                # Shared, so that a former session of ours which the server has yet to end is not in the way.
+                await db.send(f"{_LIFE_LOCK_SETTINGS}; SELECT pg_advisory_lock_shared({_life_lock_key(name)})")
+                db.life_locks.add(name)
+            return name in db.life_locks
 
-        return await self.read(hold)
+        return await self.run(hold, Access.READ)
 
     async def release_life_lock(self, name: str) -> None:
+        async def release(db: _PostgresConnection) -> None:
+            if name in db.life_locks:
+                await db.send(f"SELECT pg_advisory_unlock_shared({_life_lock_key(name)})")
+                db.life_locks.remove(name)
+
         if self._connector.is_behind_pooler is False:
-            await self.read(lambda db: cast("_PostgresConnection", db).release_life_lock(name))
+            await self.run(release, Access.READ)
 
     async def held_life_locks(self, names: Collection[str]) -> set[str]:
-        """Return those of the names that a live session holds."""
-        return await self.read(lambda db: cast("_PostgresConnection", db).held_life_locks(names))
+        keys = {key for (key,) in await self.run(lambda db: db.answer(db.raw.fetch(_HELD_LIFE_LOCKS)), Access.READ)}
+        return {name for name in names if _life_lock_key(name) in keys}
 
-    async def run(self, work: Work[T], access: Access) -> T:
+    async def run(self, work: Callable[[_PostgresConnection], Awaitable[T]], access: Access) -> T:
         own_loop = self.loop
         if asyncio.get_running_loop() is not (loop := self._connector.only_loop or own_loop):
             return await on_loop(loop, self.run(work, access))
@@ -223,7 +213,7 @@ class PostgresDatabase(Database):
         tries_left, asked_at = _DEADLOCK_TRIES, time.monotonic()
         while True:
             try:
-                async with pool.slots:
+                async with pool.free:
                     # Or each call in line would wait out the timeouts of all those before it.
                     if pool.timed_out_at - asked_at > pool.timeout:
                         raise connection_failure(self.label, TimeoutError())
@@ -241,17 +231,16 @@ class PostgresDatabase(Database):
                     pool.timed_out_at = time.monotonic()
                 raise work_failure(self.label, error) from None
 
-    async def _run_once(self, pool: _Pool, work: Work[T], begin: str | None) -> T:
+    async def _run_once(self, pool: _Pool, work: Callable[[_PostgresConnection], Awaitable[T]], begin: str | None) -> T:
         connection = pool.take() or await self._open(pool)
-        raw = connection.raw
-        if connection.transaction_settings:
-            begin = f"{begin or _BEGIN}; {connection.transaction_settings}"
+        if self._connector.is_behind_pooler and self._source.settings:
+            begin = f"{begin or _BEGIN}; {self._connector.apply_settings(local=True)}"
         try:
             if begin:
-                await connection.answer(raw.execute(begin))
+                await connection.send(begin)
             result = await work(connection)
             if begin:
-                await connection.answer(raw.execute("COMMIT"))
+                await connection.send("COMMIT")
         except BaseException as error:
             await connection.recover(error)
             raise
@@ -268,10 +257,8 @@ class PostgresDatabase(Database):
         try:
             if self._connector.is_behind_pooler:
                 await connection.answer(_learn_array_types(raw))
-                if self._source.settings:
-                    connection.transaction_settings = self._connector.apply_settings(local=True)
             else:
-                await connection.answer(raw.execute(f"{self._connector.apply_settings(local=False)}; {pool.settings}"))
+                await connection.send(f"{self._connector.apply_settings(local=False)}; {pool.settings}")
         except BaseException:
             raw.terminate()
             raise
@@ -304,7 +291,7 @@ class PostgresDatabase(Database):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_LISTENER_CHECK_INTERVAL):
                         await cut.wait()
-                await connection.answer(raw.execute("SELECT"))
+                await connection.send("SELECT")
         finally:
             raw.terminate()
 
@@ -353,7 +340,10 @@ class PostgresDatabase(Database):
         if (loop := self._connector.only_loop) is None:
             self._close_connections()
         elif loop is asyncio.get_running_loop():
-            for database in (self, *self._twins):  # This loop may be gone by the time a twin is closed.
+            for database in (
+                self,
+                *self._for_heartbeats,
+            ):  # This loop may be gone by the time the heartbeat closes its own.
                 database._close_connections()
         else:
             with suppress(RuntimeError):  # The loop has closed.

@@ -8,9 +8,8 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from sqlalchemy import event
-from sqlalchemy.ext.asyncio import AsyncEngine
+from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 from sqlalchemy.pool import PoolProxiedConnection
-from sqlalchemy.util import greenlet_spawn
 
 from litestar_queues.blocking import on_loop
 from litestar_queues.errors import ConfigurationError
@@ -150,13 +149,14 @@ class _EngineError(ConnectionError):
 
 
 async def _with_connection(engine: AsyncEngine, use: Callable[[PoolProxiedConnection], T]) -> T:
-    def connect() -> T:
+    def connect(unused: object) -> T:
         pooled = engine.pool.recreate().connect()
         pooled.commit()  # Keeps what the engine's connect hooks have set.
         return use(pooled)
 
     try:
-        return await greenlet_spawn(connect)
+        # A session with no engine is SQLAlchemy's public way to run blocking code that awaits a driver.
+        return await AsyncSession().run_sync(connect)
     except FAILURES:
         raise
     except Exception as error:

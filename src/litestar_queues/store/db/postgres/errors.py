@@ -38,9 +38,9 @@ def work_failure(label: str, error: BaseException) -> StoreError:
 
 
 def connection_failure(label: str, error: BaseException) -> StoreError:
-    is_in_doubt = isinstance(error, _LOST_REPLIES)
-    verdict = "did not answer, so a write may have been stored or not" if is_in_doubt else "did not do the work"
-    return StoreError(f"{label} {verdict}: {_cause(error)}. Check that it is running and that the URL is right.")
+    is_reply_lost = isinstance(error, _LOST_REPLIES)
+    summary = "did not answer, so a write may have been stored or not" if is_reply_lost else "did not do the work"
+    return StoreError(f"{label} {summary}: {_cause(error)}. Check that it is running and that the URL is right.")
 
 
 def _cause(error: BaseException) -> str:

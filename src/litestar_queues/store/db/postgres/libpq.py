@@ -148,9 +148,6 @@ def _system_trust(given: Mapping[str, str]) -> ssl.SSLContext:
     versions = {"tlsv1.2": ssl.TLSVersion.TLSv1_2, "tlsv1.3": ssl.TLSVersion.TLSv1_3}
     for name, limit in (("ssl_min_protocol_version", "minimum"), ("ssl_max_protocol_version", "maximum")):
         if version := setting(name):
-            setattr(
-                context,
-                f"{limit}_version",
-                versions[validation.choice(version, f"queue_backend: {name}", (*versions,))],
-            )
+            known = validation.choice(version, f"queue_backend: {name}", versions)
+            setattr(context, f"{limit}_version", versions[known])
     return context

@@ -12,8 +12,8 @@ _TICK = 0.25
 _LATE_TICK = _TICK / 10
 
 
-class Patience:
-    """Watches one wait after another, on a tick that is cheaper than a timer for each."""
+class Watchdog:
+    """Times one wait after another, in ticks, and gives up on one that lasts longer than is allowed."""
 
     def __init__(self, allowed: Callable[[], float], give_up: Callable[[], object]) -> None:
         self._allowed = allowed
@@ -46,9 +46,9 @@ class Patience:
 async def within(seconds: float, work: Awaitable[T]) -> T:
     """Await work, or cancel it and raise ``TimeoutError``."""
     async with asyncio.timeout(None) as timeout:
-        patience = Patience(lambda: seconds, lambda: timeout.reschedule(0))
-        patience.start()
+        watchdog = Watchdog(lambda: seconds, lambda: timeout.reschedule(0))
+        watchdog.start()
         try:
             return await work
         finally:
-            patience.stop()
+            watchdog.stop()

@@ -1,7 +1,6 @@
 """Operations on SQLite. Each runs whole on the connection's own thread: one hop, however many statements."""
 
 import asyncio
-import math
 import random
 import sqlite3
 import threading
@@ -17,12 +16,10 @@ from sqlalchemy import StaticPool, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
 from litestar_queues.errors import StoreBusyError, StoreError, StoreRefusedError
-from litestar_queues.store.db.database import Access, Connection, Database, Rows, Scope, Work, run_to_end
-from litestar_queues.store.db.dialects import SQLITE
+from litestar_queues.store.db.database import Access, Database, Scope, Work, run_to_end
 from litestar_queues.store.db.sqlite.files import SqliteFiles
 from litestar_queues.store.db.sqlite.life_locks import LifeLocks
 from litestar_queues.store.db.sqlite.links import Link, open_link
-from litestar_queues.store.db.statements import Compiled
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -38,36 +35,19 @@ _REFUSALS = (sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_FU
 _open_in_parent: set[Path] = set()
 
 
-class _SqliteConnection(Connection):
-    dialect = SQLITE
-
-    def __init__(self, scope: Scope, link: Link) -> None:
-        super().__init__(scope)
-        self.link = link
-        self.raw = link.raw
-
-    async def execute(self, compiled: Compiled, params: dict[str, Any]) -> Rows:
-        return self.raw.execute(compiled.sql, [params[name] for name in compiled.names]).fetchall()
-
-    async def has_table(self, name: str) -> bool:
-        return bool(self.raw.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchall())
-
-
 class _ConnectionThread:
     """Owns one connection and runs calls on it in turn. Between calls it can watch for others' commits."""
 
-    def __init__(self, connect: Callable[[], _SqliteConnection]) -> None:
-        self.on_change: Callable[[], None] | None = None
-        self.last_arrival = -math.inf
+    def __init__(self, connect: Callable[[], Link]) -> None:
+        self.watcher: Database | None = None
         self._connect = connect
-        self._connection: _SqliteConnection | None = None
+        self._connection: Link | None = None
         self._data_version = None
         self._calls: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="litestar-queues-sqlite", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._serve, name="litestar-queues-sqlite", daemon=True).start()
 
     @property
-    def connection(self) -> _SqliteConnection:
+    def connection(self) -> Link:
         self._connection = self._connection or self._connect()
         return self._connection
 
@@ -77,17 +57,18 @@ class _ConnectionThread:
         return answer
 
     async def close(self) -> None:
-        closed = self.submit(lambda: self._connection.link.close() if self._connection else None)
+        closed = self.submit(lambda: self._connection.close() if self._connection else None)
         self._calls.put(None)
         await closed
 
     def _serve(self) -> None:
         while True:
-            pace = min(
-                _SLOWEST_WATCH, max(_QUICKEST_WATCH, (time.monotonic() - self.last_arrival) * _WATCH_PER_IDLE_SECOND)
-            )
+            watcher, pace = self.watcher, None
+            if watcher:
+                idle_for = time.monotonic() - watcher.last_arrival
+                pace = min(_SLOWEST_WATCH, max(_QUICKEST_WATCH, idle_for * _WATCH_PER_IDLE_SECOND))
             try:
-                request = self._calls.get(timeout=pace if self.on_change else None)
+                request = self._calls.get(timeout=pace)
             except Empty:
                 self._watch()
                 continue
@@ -99,24 +80,25 @@ class _ConnectionThread:
         if answer.cancelled():
             return
         try:
-            settle, value = answer.set_result, call()
+            deliver, value = answer.set_result, call()
         except Exception as error:
-            settle, value = answer.set_exception, error
+            deliver, value = answer.set_exception, error
         with suppress(RuntimeError):  # The caller's loop has closed.
-            answer.get_loop().call_soon_threadsafe(lambda: answer.cancelled() or settle(value))
+            answer.get_loop().call_soon_threadsafe(lambda: answer.cancelled() or deliver(value))
 
     def _watch(self) -> None:
         with suppress(sqlite3.Error, OSError, StoreError):
             version = self.connection.raw.execute("PRAGMA data_version").fetchone()
-            if version != self._data_version and self.on_change:
+            if version != self._data_version and (watcher := self.watcher):
                 self._data_version = version
-                self.on_change()
+                watcher.wake()
 
 
 class SqliteDatabase(Database):
-    """A SQLite file, or with no ``path`` a database in memory. ``patience`` is the longest wait for the write lock."""
+    """A SQLite file, or with no ``path`` a database in memory. It waits ``lock_timeout`` for the write lock."""
 
-    def __init__(self, label: str, scope: Scope, path: Path | None, patience: float) -> None:
+    def __init__(self, scope: Scope, path: Path | None, lock_timeout: float) -> None:
+        label = f"SQLite at {path}" if path else "SQLite in memory"
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
             raise StoreError(f"This Python has SQLite {sqlite3.sqlite_version}. Use 3.35 or later, or PostgreSQL.")
         if path in _open_in_parent:
@@ -126,12 +108,11 @@ class SqliteDatabase(Database):
             )
         super().__init__(label, scope)
         self.path = path
-        self._patience = patience
+        self._lock_timeout = lock_timeout
         self._files = SqliteFiles(path) if path else None
         self._writer = _ConnectionThread(self._connect)
         self._readers = {each: _ConnectionThread(self._connect) for each in _READS} if path else {}
         self._life_locks = LifeLocks(path)
-        self._closed = False
 
     def disown(self) -> None:
         super().disown()
@@ -139,7 +120,6 @@ class SqliteDatabase(Database):
             _open_in_parent.add(self.path)
 
     async def hold_life_lock(self, name: str) -> bool:
-        """Show that this process lives, until it releases the name, closes this database or dies."""
         self._check_usable()
         try:
             return self._life_locks.hold(name)
@@ -151,7 +131,6 @@ class SqliteDatabase(Database):
         self._life_locks.release(name)
 
     async def held_life_locks(self, names: Collection[str]) -> set[str]:
-        """Return the names that a live process holds."""
         self._check_usable()
         return self._life_locks.held(names)
 
@@ -159,9 +138,9 @@ class SqliteDatabase(Database):
         _ = self.loop
         if not self.path:
             return self
-        twin = type(self)(self.label, self.scope, self.path, self._patience)
-        twin._files = self._files
-        return twin
+        other = type(self)(self.scope, self.path, self._lock_timeout)
+        other._files = self._files
+        return other
 
     def in_session(self, session: "Session", work: Work[T]) -> Work[T]:
         self._check_files()
@@ -178,16 +157,13 @@ class SqliteDatabase(Database):
         _ = self.loop
         super().listen(listener)
         if self.path:
-            self._writer.on_change = self.wake
+            self._writer.watcher = self
             self._writer.submit(lambda: None)
 
     def unlisten(self, listener: Callable[[], None]) -> None:
         super().unlisten(listener)
         if not self._listeners:
-            self._writer.on_change = None
-
-    def expect_more(self) -> None:
-        self._writer.last_arrival = time.monotonic()
+            self._writer.watcher = None
 
     async def run(self, work: Work[T], access: Access) -> T:
         thread = self._readers.get(access, self._writer)
@@ -195,14 +171,14 @@ class SqliteDatabase(Database):
         def call() -> T:
             db = thread.connection
             if access in _READS:
-                return db.link.read(lambda: run_to_end(work(db)), is_long=access is Access.REPORT)
-            return db.link.write(lambda: run_to_end(work(db)))
+                return db.read(lambda: run_to_end(work(db)), is_long=access is Access.REPORT)
+            return db.write(lambda: run_to_end(work(db)))
 
         return await self._submit(thread, call)
 
     async def migrate(self, upgrade: Callable[[CoreConnection], None]) -> None:
         def call() -> None:
-            link = self._writer.connection.link
+            link = self._writer.connection
             with create_engine("sqlite://", creator=lambda: link.raw, poolclass=StaticPool).begin() as connection:
                 link.write(lambda: upgrade(connection))
 
@@ -223,7 +199,7 @@ class SqliteDatabase(Database):
 
     def _submit(self, thread: _ConnectionThread, call: Callable[[], T]) -> "asyncio.Future[T]":
         self._check_usable()
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._lock_timeout
         return thread.submit(lambda: self._when_unlocked(call, deadline))
 
     def _when_unlocked(self, call: Callable[[], T], deadline: float) -> T:
@@ -245,10 +221,10 @@ class SqliteDatabase(Database):
                 raise StoreError(f"{self.label} was closed while another writer had it locked.")
             if time.monotonic() > deadline:
                 raise StoreBusyError(
-                    f"{self.label} stayed locked by another writer for {self._patience:g} seconds. If that is this "
+                    f"{self.label} stayed locked by another writer for {self._lock_timeout:g} seconds. If that is this "
                     "request's own transaction, commit it first, or join it with my_task.using(session=db_session)."
                 )
             time.sleep(random.uniform(0.0001, 0.002))
 
-    def _connect(self) -> _SqliteConnection:
-        return _SqliteConnection(self.scope, open_link(self._files))
+    def _connect(self) -> Link:
+        return open_link(self.scope, self._files)

@@ -10,11 +10,14 @@ import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from litestar_queues.errors import StoreError
+from litestar_queues.store.db.database import Connection, Rows, Scope
+from litestar_queues.store.db.dialects import SQLITE
 from litestar_queues.store.db.sqlite.file_locks import FREE_BYTES, LockFile, has_lasting_locks
 from litestar_queues.store.db.sqlite.files import MAIN, PARTS, SHM, WAL, SqliteFiles
+from litestar_queues.store.db.statements import Compiled
 
 T = TypeVar("T")
 
@@ -41,13 +44,13 @@ _TURN_LOCK = 119
 _SAMPLE = 256 * 1024
 
 
-def open_link(files: SqliteFiles | None) -> "Link":
+def open_link(scope: Scope, files: SqliteFiles | None) -> "Link":
     if files is None:
-        return Link(_configured(_connect(":memory:")))
+        return Link(scope, ":memory:")
     files.check()
     with suppress(FileExistsError):
         files.path.touch(mode=0o600, exist_ok=False)
-    return GuardedLink(files) if has_lasting_locks(files.path.parent) else FileLink(files)
+    return GuardedLink(scope, files) if has_lasting_locks(files.path.parent) else FileLink(scope, files)
 
 
 def _connect(path: Path | str) -> sqlite3.Connection:
@@ -57,21 +60,26 @@ def _connect(path: Path | str) -> sqlite3.Connection:
     return raw
 
 
-def _configured(raw: sqlite3.Connection) -> sqlite3.Connection:
-    try:
-        for setting in (*_SETTINGS, "schema_version"):  # The first read opens the WAL.
-            raw.execute(f"PRAGMA {setting}").fetchall()
-    except sqlite3.Error:
-        with closing(raw):
-            raise
-    return raw
-
-
-class Link:
+class Link(Connection):
     """All that a database in memory needs. ``BlockingIOError`` means, as SQLite's "busy" does, to try again."""
 
-    def __init__(self, raw: sqlite3.Connection) -> None:
-        self.raw = raw
+    dialect = SQLITE
+
+    def __init__(self, scope: Scope, path: Path | str) -> None:
+        super().__init__(scope)
+        self.raw = _connect(path)
+        try:
+            for setting in (*_SETTINGS, "schema_version"):  # The first read opens the WAL.
+                self.raw.execute(f"PRAGMA {setting}").fetchall()
+        except sqlite3.Error:
+            self.raw.close()
+            raise
+
+    async def execute(self, compiled: Compiled, params: dict[str, Any]) -> Rows:
+        return self.raw.execute(compiled.sql, [params[name] for name in compiled.names]).fetchall()
+
+    async def has_table(self, name: str) -> bool:
+        return bool(self.raw.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchall())
 
     def read(self, call: Callable[[], T], *, is_long: bool) -> T:
         return call()
@@ -88,8 +96,8 @@ class Link:
 class FileLink(Link):
     """Answers only from, and acknowledges only what is in, the files that the path names."""
 
-    def __init__(self, files: SqliteFiles) -> None:
-        super().__init__(_configured(_connect(files.path)))
+    def __init__(self, scope: Scope, files: SqliteFiles) -> None:
+        super().__init__(scope, files.path)
         self._files = files
         files.remember()
 
@@ -132,7 +140,7 @@ class FileLink(Link):
 class GuardedLink(FileLink):
     """Doubles SQLite's locks with ones that last when a task, such as a backup, opens and closes the files."""
 
-    def __init__(self, files: SqliteFiles) -> None:
+    def __init__(self, scope: Scope, files: SqliteFiles) -> None:
         with ExitStack() as undo:
             self._main = LockFile.open(files.names[MAIN])
             undo.callback(self._main.release)
@@ -144,7 +152,7 @@ class GuardedLink(FileLink):
                 with closing(_connect(files.path)) as raw:
                     raw.execute("PRAGMA journal_mode = WAL").fetchall()
                 self._main.share(*_SHARED_LOCK)
-            super().__init__(files)
+            super().__init__(scope, files)
             undo.callback(self.raw.close)
             self._index = LockFile.open(files.names[SHM])
             undo.callback(self._index.release)

@@ -1,0 +1,51 @@
+"""Which processes count as live."""
+
+from datetime import timedelta
+
+import pytest
+
+from litestar_queues import QueueMaintenanceService, Worker, WorkerConfig
+from litestar_queues.store.processes import registry
+from litestar_queues.store.processes.registry import ProcessRecord, WorkerProfile
+from litestar_queues.times import SECOND
+from tests.support.probes import HOUR, JOBS, Probe, move_clock
+from tests.support.queue import run_sql
+
+GONE = ProcessRecord("gone", WorkerProfile("host", 1, None, 1, []), {"tick": "fingerprint"})
+
+
+@pytest.mark.parametrize("error", [2 * HOUR, 24 * HOUR, timedelta(days=3650)], ids=str)
+async def test_a_lease_that_was_written_while_the_clock_was_far_ahead_has_lapsed(url, open_service, echo, error):
+    service = await open_service()
+    database = service.store.database
+    await service.enqueue(echo)
+    await database.write(registry.register, [ProcessRecord("observer")], 60 * SECOND)
+    move_clock(service, error)
+    await database.write(registry.register, [GONE], 60 * SECOND)
+    lease_until = await database.read(lambda db: db.now()) + 60 * SECOND
+    run_sql(url, f"UPDATE {JOBS} SET status = 'running', worker_id = 'gone', lease_until = {lease_until}")
+
+    async def seen():
+        renewal = await database.write(registry.renew, ["observer"], 60 * SECOND, None)
+        workers, declared = await database.read(registry.live_workers), await database.read(registry.live_declarations)
+        return len(workers), len(declared), renewal.has_lost_jobs
+
+    assert await seen() == (1, 1, False)
+    move_clock(service, -error)
+    assert await seen() == (0, 0, True)
+
+    await QueueMaintenanceService(service).run(["stale"])
+    move_clock(service, error)
+    assert await database.read(registry.live_workers) == []
+
+
+async def test_a_worker_with_a_very_long_lease_is_not_taken_for_one_with_a_wrong_clock(open_service):
+    probe = Probe(held=True)
+    service = await open_service(worker=WorkerConfig(lease=timedelta(days=30)))
+    async with Worker(service) as worker:
+        await service.enqueue(probe.task)
+        await probe.started()
+        live = await service.store.database.read(registry.live_workers)
+        renewal = await service.store.database.write(registry.renew, [worker.id], 60 * SECOND, None)
+        probe.gate.set()
+    assert ([info.id for info, _ in live], renewal.has_lost_jobs) == ([worker.id], False)
