@@ -37,7 +37,8 @@ def job(status, at, **columns):
 
 
 def shown_status(each, now):
-    return "pending" if each["status"] == "scheduled" and each["scheduled_at"] <= now else each["status"]
+    is_due = each["status"] == "scheduled" and each["scheduled_at"] <= now
+    return "pending" if is_due or each["status"] == "blocked" else each["status"]
 
 
 def is_match(each, match, now):
@@ -58,7 +59,7 @@ async def test_searches_and_counts_find_old_jobs_behind_thousands_of_others(open
     service, now, dice = await open_service(), int(time.time()) * SECOND, random.Random(1)
     jobs = [
         job(
-            status := dice.choice(["pending", "pending", "scheduled", "running", *ENDINGS]),
+            status := dice.choice(["pending", "pending", "blocked", "scheduled", "running", *ENDINGS]),
             now - dice.randrange(60, 9000) * SECOND,
             namespace=dice.choice(["default"] * 5 + ["other"]),
             task_name=dice.choice(["a", "b", "common"]),
@@ -90,15 +91,11 @@ async def test_searches_and_counts_find_old_jobs_behind_thousands_of_others(open
 
     own = [each for each in jobs if each["namespace"] == "default"]
     counts = await service.insights.count_by_status(task_name="common", queue=None)
-    assert {status: str(count) for status, count in counts.items()} == {
+    assert {status: f"{count:,}" for status, count in counts.items()} == {
         status: f"{number:,}"
         for status, number in Counter(shown_status(each, now) for each in own if each["task_name"] == "common").items()
     }
-    exact = (await service.get_statistics()).queues
-    assert [
-        (each.name, each.pending.number, each.scheduled.number, each.running.number, each.oldest_due)
-        for each in await service.insights.queues()
-    ] == [(each.name, each.pending, each.scheduled, each.running, each.oldest_due) for each in exact]
+    assert await service.insights.queues() == (await service.get_statistics()).queues
 
 
 @pytest.mark.parametrize("newer", [3000, 60_000])
@@ -131,8 +128,8 @@ async def test_a_long_queue_is_counted_up_to_a_cap_and_says_so(open_service, url
     service, now = await open_service(), int(time.time()) * SECOND
     store_alike(url, job("pending", now), 10_001)
     store_alike(url, job("pending", now, queue="short"), 3)
-    assert [str(each.pending) for each in await service.insights.queues()] == ["10,000+", "3"]
-    assert str(await service.insights.count({"queue": "main"})) == "10,000+"
+    assert [f"{each.pending:,}" for each in await service.insights.queues()] == ["10,000+", "3"]
+    assert format(await service.insights.count({"queue": "main"}), ",") == "10,000+"
 
 
 async def test_charts_count_each_job_once_and_say_when_they_are_behind(open_service, url):

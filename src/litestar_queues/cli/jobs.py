@@ -10,10 +10,10 @@ from litestar_queues.cli import parameters
 from litestar_queues.cli.context import Failure, WrongUse, with_service
 from litestar_queues.cli.output import Output, counted, details, moment, progress, state, table
 from litestar_queues.formatting import suggestion
+from litestar_queues.jobs.filters import JobFilter
 from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.service import QueueService
-from litestar_queues.store.queries.lists import JobFilter
 
 F = TypeVar("F", bound=Callable[..., Any])
 

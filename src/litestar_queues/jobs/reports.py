@@ -48,28 +48,16 @@ class Statistics(msgspec.Struct, frozen=True, kw_only=True):
         return sum(getattr(self, status) for status in JobStatus)
 
 
-class Count(msgspec.Struct, frozen=True):
-    """A number of jobs. If ``capped``, counting stopped there and there may be more."""
+class AtLeast(int):
+    """A count that stopped at a cap. A sum that includes one is one too, and it is written with a "+"."""
 
-    number: int = 0
-    capped: bool = False
+    def __add__(self, other: int) -> "AtLeast":
+        return AtLeast(int(self) + int(other))
 
-    def __add__(self, other: "Count") -> "Count":
-        return Count(self.number + other.number, self.capped or other.capped)
+    __radd__ = __add__
 
-    def __str__(self) -> str:
-        return f"{self.number:,}{'+' if self.capped else ''}"
-
-
-class QueueDepth(msgspec.Struct, kw_only=True):
-    """Like ``QueueStatistics``, with counts that may be capped."""
-
-    name: str
-    pending: Count = Count()
-    scheduled: Count = Count()
-    running: Count = Count()
-    oldest_due: datetime | None = None
-    paused: bool = False
+    def __format__(self, spec: str) -> str:
+        return f"{int(self):{spec}}+"
 
 
 class FailureGroup(NamedTuple):

@@ -5,15 +5,17 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from litestar_queues import validation
-from litestar_queues.jobs.reports import Activity, Count, FailureGroup, Period, QueueDepth, WorkerInfo
+from litestar_queues.jobs.filters import check_filter
+from litestar_queues.jobs.reports import Activity, FailureGroup, Period, QueueStatistics, WorkerInfo
 from litestar_queues.jobs.schedule_reports import ScheduleView
-from litestar_queues.jobs.states import JobStatus
 from litestar_queues.store.db.database import Connection, Database
 from litestar_queues.store.jobs import commands, lanes
 from litestar_queues.store.processes import registry
 from litestar_queues.store.queries import counts, lists, rollups, schedule_views
 from litestar_queues.store.schedules import catalog
 from litestar_queues.times import micros, to_datetime
+
+_CAP = 10_000
 
 
 class Insights:
@@ -24,8 +26,8 @@ class Insights:
         """Read the database's clock, which is the one that decides what is due."""
         return to_datetime(await self._database.report(Connection.now))
 
-    async def queues(self) -> list[QueueDepth]:
-        return await self._database.report(counts.queue_depths)
+    async def queues(self) -> list[QueueStatistics]:
+        return await self._database.report(counts.by_queue, _CAP)
 
     async def is_paused(self, queue: str) -> bool:
         return queue in await self._database.report(commands.get_paused)
@@ -39,17 +41,17 @@ class Insights:
         live = await self._database.report(registry.live_workers)
         return sorted((worker for worker, _ in live), key=lambda worker: worker.started_at)
 
-    async def count_by_status(self, *, task_name: str | None, queue: str | None) -> dict[JobStatus, Count]:
-        match = lists.check_filter({"task_name": task_name, "queue": queue})
-        return await self._database.report(counts.status_counts, match)
+    async def count_by_status(self, *, task_name: str | None, queue: str | None) -> dict[str, int]:
+        match = check_filter({"task_name": task_name, "queue": queue})
+        return await self._database.report(counts.by_status, match, _CAP)
 
-    async def count(self, match: Mapping[str, Any]) -> Count:
-        return await self._database.report(counts.count, lists.check_filter(match))
+    async def count(self, match: Mapping[str, Any]) -> int:
+        return await self._database.report(lists.count, check_filter(match), _CAP)
 
     async def failure_groups(self, match: Mapping[str, Any]) -> tuple[list[FailureGroup], bool]:
         """Group the newest matching failures by cause, and say whether older ones may have been left out."""
-        groups = await self._database.report(counts.failure_groups, lists.check_filter(match))
-        return groups, sum(group.size for group in groups) == counts.FAILURES_GROUPED
+        groups = await self._database.report(lists.failure_groups, check_filter(match))
+        return groups, sum(group.size for group in groups) == lists.FAILURES_GROUPED
 
     async def activity(self, step: timedelta, periods: int) -> Activity:
         """Return what ended in each of the latest periods. ``step`` is whole minutes; the last period is under way."""

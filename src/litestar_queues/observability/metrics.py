@@ -6,7 +6,6 @@ A scrape is synchronous and often on the event loop, so it never waits for the s
 import asyncio
 import logging
 import time
-from collections import Counter as Tally
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
@@ -17,10 +16,11 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histo
 from litestar_queues.config.monitoring import MetricsConfig
 from litestar_queues.errors import StoreError
 from litestar_queues.jobs.reports import QueueStatistics
+from litestar_queues.jobs.states import ACTIVE
 from litestar_queues.observability.health import HealthReport, ProblemKind
 from litestar_queues.store.db.database import Connection, Database
 from litestar_queues.store.processes import registry
-from litestar_queues.store.queries import lists
+from litestar_queues.store.queries import counts
 from litestar_queues.tasks.context import JobContext
 from litestar_queues.times import to_datetime
 
@@ -112,20 +112,20 @@ class Metrics:
             await asyncio.sleep(interval)
 
     async def _refresh_problems(self) -> None:
-        found = Tally(problem.kind for problem in (await self._health()).problems)
+        found = [problem.kind for problem in (await self._health()).problems]
         # Without the store nothing else is known, and an alert must not clear because of that.
         for kind in [ProblemKind.STORE_UNREACHABLE] if ProblemKind.STORE_UNREACHABLE in found else ProblemKind:
-            self._instruments.problems.labels(self._namespace, kind).set(found[kind])
+            self._instruments.problems.labels(self._namespace, kind).set(found.count(kind))
 
     async def _refresh_queues(self) -> None:
-        queues = await self._database.report(lists.queue_statistics)
+        queues = await self._database.report(counts.by_queue, None)
         now = to_datetime(await self._database.report(Connection.now))
         self._instruments.workers.labels(self._namespace).set(len(await self._database.report(registry.live_workers)))
         by_label: dict[str, list[QueueStatistics]] = {label: [] for label in self._queues}
         for queue in queues:
             by_label.setdefault(self._label_of(queue.name), []).append(queue)
         for label, merged in by_label.items():
-            for status in ("pending", "scheduled", "running"):
+            for status in ACTIVE:
                 count = sum(getattr(each, status) for each in merged)
                 self._instruments.jobs.labels(self._namespace, label, status).set(count)
             oldest = min((each.oldest_due for each in merged if each.oldest_due and not each.paused), default=now)

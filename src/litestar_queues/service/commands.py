@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Unpack
 
 from litestar_queues import validation
+from litestar_queues.jobs.filters import JobFilter, check_filter
 from litestar_queues.jobs.results import TaskResult
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.service.core import ServiceCore
@@ -13,8 +14,7 @@ from litestar_queues.store.claiming.prefetching import outlast_claims
 from litestar_queues.store.db.database import Connection, Operation
 from litestar_queues.store.jobs import commands
 from litestar_queues.store.processes import registry
-from litestar_queues.store.queries import lists, search
-from litestar_queues.store.queries.lists import JobFilter
+from litestar_queues.store.queries import search
 from litestar_queues.store.schedules import missed_slots
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class CommandCalls(ServiceCore):
         match: JobFilter,
         on_progress: Callable[[int], object] | None,
     ) -> int:
-        checked, before, changed = lists.check_filter(match), validation.MAX_BIG_INTEGER, 0
+        checked, before, changed = check_filter(match), validation.MAX_BIG_INTEGER, 0
         while ids := await self.store.database.report(search.newest_ids, checked, before, _CHANGED_AT_ONCE):
             changed += len(await self.store.change(lambda db: operation(db, ids)))
             before = ids[-1]

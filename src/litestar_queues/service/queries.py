@@ -1,16 +1,13 @@
 """The calls that list, count and report."""
 
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 from litestar_queues import validation
+from litestar_queues.jobs.filters import JobFilter, check_filter
 from litestar_queues.jobs.records import JobPage
 from litestar_queues.jobs.reports import Statistics
 from litestar_queues.service.core import ServiceCore
-from litestar_queues.store.queries import lists
-from litestar_queues.store.queries.lists import JobFilter
-
-if TYPE_CHECKING:
-    pass
+from litestar_queues.store.queries import counts, lists
 
 
 class QueryCalls(ServiceCore):
@@ -20,7 +17,7 @@ class QueryCalls(ServiceCore):
         """Return one page of matching jobs, newest first."""
         limit = validation.integer(limit, "limit", 1, lists.MAX_PAGE)
         below = validation.MAX_BIG_INTEGER if before is None else validation.job_id(before)
-        checked = lists.check_filter(match)
+        checked = check_filter(match)
         found = await self.store.database.report(lists.list_jobs, checked, below, limit + 1)
         records = [self.record_of(*each) for each in found[:limit]]
         # A job can move on between being found and being read.
@@ -28,7 +25,7 @@ class QueryCalls(ServiceCore):
         return JobPage(still_matching, records[-1].id if len(found) > limit else None)
 
     async def count_jobs(self, **match: Unpack[JobFilter]) -> int:
-        return await self.store.database.report(lists.count_jobs, lists.check_filter(match))
+        return await self.store.database.report(lists.count, check_filter(match))
 
     async def get_statistics(self) -> Statistics:
-        return await self.store.database.report(lists.statistics)
+        return await self.store.database.report(counts.statistics)

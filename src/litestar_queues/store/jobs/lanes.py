@@ -1,7 +1,8 @@
-"""Lanes: the jobs of one status, task and queue, which lie side by side in an index.
+"""Lanes: the jobs of one stored status, task and queue, which lie side by side in an index.
 
 A search hops from each lane to the next and then looks only into those that it wants, so its cost follows the number
-of lanes and not the number of jobs. Pending jobs are in the index ``lanes``; scheduled and finished ones in ``filed``.
+of lanes and not the number of jobs. Pending jobs are in the index ``lanes``. The history, which is the index ``filed``,
+has the scheduled, blocked and finished ones. Running jobs are few, and are in neither.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,13 +11,13 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, FromClause, Select, Text, and_, func, select
 from sqlalchemy.sql.expression import literal_column
 
-from litestar_queues.jobs.reports import Count
+from litestar_queues.jobs.states import BLOCKED, JobStatus, shown_status
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import UNFILED, jobs
 from litestar_queues.store.jobs.job_rows import has_status, in_order
 
-COUNTED_IN_ALL = 30_000
+_PENDING_LANE = ("task_name", "queue")
 
 
 class Lane(NamedTuple):
@@ -24,40 +25,50 @@ class Lane(NamedTuple):
     task_name: str
     queue: str
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether it is in the index of pending jobs, and not in the history."""
+        return self.status == JobStatus.PENDING
+
+    @property
+    def shown_status(self) -> JobStatus:
+        """What users see of its jobs, apart from the newly due."""
+        return shown_status(self.status, is_due=False)
+
     def fits(self, match: Mapping[str, Any]) -> bool:
         return (self.task_name, self.queue) == (match.get("task_name", self.task_name), match.get("queue", self.queue))
 
 
-async def find_pending(db: Connection) -> list[Lane]:
-    return [Lane(*row[:3]) for row in await db.fetch(_select_heads.variant(True, "task_name", "queue"))]
+def is_newly_due(sql: Dialect) -> ColumnElement[bool]:
+    """Matches the scheduled jobs that are due, which no worker has made pending yet."""
+    return and_(has_status("scheduled"), jobs.c.scheduled_at <= sql.now)
 
 
-async def find_filed(db: Connection) -> list[Lane]:
-    return [Lane(*row[:3]) for row in await db.fetch(_select_heads.variant(False, "status", "task_name", "queue"))]
+def is_shown_as(sql: Dialect, status: str) -> ColumnElement[bool]:
+    """``states.shown_status`` as a condition, in terms that the indexes answer."""
+    if status == JobStatus.PENDING:
+        return has_status(status) | is_newly_due(sql) | (has_status(BLOCKED) & _is_indexed(jobs, False))
+    if status == JobStatus.SCHEDULED:
+        return has_status(status) & (jobs.c.scheduled_at > sql.now)
+    return has_status(status) if status == JobStatus.RUNNING else has_status(status) & _is_indexed(jobs, False)
 
 
-async def find_all(db: Connection) -> list[Lane]:
-    return await find_pending(db) + await find_filed(db)
+async def find_all(db: Connection, *, by_priority: bool = False) -> dict[Lane, int]:
+    """Return each lane with the due time of its first job, or the earliest of the first jobs of its priorities."""
+    found = await _select_heads(db, True, by_priority) + await _select_heads(db, False, False)
+    return dict(sorted(found, key=lambda head: -head[1]))
 
 
-async def find_oldest_pending(db: Connection) -> list[tuple[Lane, int]]:
-    """Return each pending lane, once for each priority in it, with the earliest due time there."""
-    heads = await db.fetch(_select_heads.variant(True, "task_name", "queue", "priority"))
-    return [(Lane(*lane), due) for *lane, due in heads]
+def all_lanes(sql: Dialect, pending: bool, by_priority: bool = False) -> Select[Any]:
+    """The pending lanes or those of the history, each with the due time of its first job."""
+    names = (*_PENDING_LANE, "priority") if by_priority else _PENDING_LANE if pending else Lane._fields
+    shown = select(jobs.c.status, jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at)
+    return shown.where(sql.among(jobs.c.id, _heads(sql, pending, names)), as_filter(in_namespace(jobs)))
 
 
-async def count(db: Connection, lanes: list[Lane], most: int = COUNTED_IN_ALL) -> dict[Lane, Count]:
-    """Count each lane's jobs, up to a share of a fixed total. A scheduled job that is due does not count."""
-    counts: dict[Lane, Count] = {}
-    cap = 0
-    for _ in range(2):  # Most lanes are short, which leaves more for the long ones in a second round.
-        earlier_cap, cap = cap, min(most, COUNTED_IN_ALL // max(len(lanes), 1) // 10 * 10 or 10)
-        for pending in (True, False) if cap > earlier_cap else ():
-            if rows := [tuple(lane) for lane in lanes if (lane.status == "pending") is pending]:
-                for *lane, number in await db.fetch(_count.variant(pending), rows=rows, limit=cap + 1):
-                    counts[Lane(*lane)] = Count(min(number, cap), number > cap)
-        lanes = [lane for lane in lanes if counts[lane].capped]
-    return counts
+@statement(lambda status, task_name, queue, due: (Lane(status, task_name, queue), int(due)))
+def _select_heads(sql: Dialect, pending: bool, by_priority: bool) -> Any:
+    return all_lanes(sql, pending, by_priority)
 
 
 def given_lanes(sql: Dialect) -> FromClause:
@@ -66,12 +77,16 @@ def given_lanes(sql: Dialect) -> FromClause:
 
 
 def last_in_lane(sql: Dialect, lanes: FromClause, pending: bool) -> Select[Any]:
-    """The ids in the enclosing query's lane, from its end. In a filed lane that is newest first."""
+    """The ids in the enclosing query's lane, from its end. In the history that is newest first."""
     job = jobs.c
-    columns = ("task_name", "queue") if pending else ("status", "task_name", "queue")
     order = (job.priority, job.scheduled_at.desc(), job.id.desc()) if pending else (job.id.desc(),)
-    ids = select(job.id).where(_is_indexed(jobs, pending), *_same(sql, jobs, lanes, columns))
-    return ids.order_by(job.queue.desc(), *order).correlate(lanes)
+    is_in_lane = _same(sql, jobs, lanes, _PENDING_LANE if pending else Lane._fields)
+    return (
+        select(job.id)
+        .where(_is_indexed(jobs, pending), *is_in_lane)
+        .order_by(job.queue.desc(), *order)
+        .correlate(lanes)
+    )
 
 
 def _same(sql: Dialect, table: FromClause, other: FromClause, names: Sequence[str]) -> list[ColumnElement[bool]]:
@@ -87,15 +102,6 @@ def _is_indexed(table: FromClause, pending: bool) -> ColumnElement[bool]:
     return and_(in_namespace(table), table.c.status.concat(constant("")).op("NOT IN")(literal_column(UNFILED)))
 
 
-@old_statement
-def _count(sql: Dialect, pending: bool) -> Any:
-    given = given_lanes(sql)
-    ids = last_in_lane(sql, given, pending)
-    if not pending:
-        ids = ids.where((jobs.c.status != constant("scheduled")) | (jobs.c.scheduled_at > sql.now))
-    return select(given, select(func.count()).select_from(ids.limit(param("limit")).subquery()).scalar_subquery())
-
-
 def in_lane(sql: Dialect, task_name: ColumnElement[str], queue: ColumnElement[str]) -> Select[Any]:
     """The ids of one pending lane's jobs, in order."""
     other = jobs.alias("other")
@@ -104,12 +110,12 @@ def in_lane(sql: Dialect, task_name: ColumnElement[str], queue: ColumnElement[st
 
 
 def pending_heads(sql: Dialect) -> Select[Any]:
-    return _heads(sql, True, ("task_name", "queue"))
+    return _heads(sql, True, _PENDING_LANE)
 
 
 def pending_tails(sql: Dialect) -> Select[Any]:
     """Cheaper than the heads: until PostgreSQL vacuums, every job that was taken from a lane lies before its head."""
-    return _heads(sql, True, ("task_name", "queue"), backwards=True)
+    return _heads(sql, True, _PENDING_LANE, backwards=True)
 
 
 def _heads(sql: Dialect, pending: bool, names: Sequence[str], *, backwards: bool = False) -> Select[Any]:
@@ -128,12 +134,6 @@ def _heads(sql: Dialect, pending: bool, names: Sequence[str], *, backwards: bool
         return job[name] < head.c[name] if backwards or name == "priority" else job[name] > head.c[name]
 
     hops = [first(*_same(sql, other, head, names[:place]), is_past(name)) for place, name in enumerate(names)]
-    heads = select(first().label("id")).cte("heads", recursive=True)
+    heads = select(first().label("id")).cte("heads" if pending else "history_heads", recursive=True)
     heads = heads.union_all(select(func.coalesce(*reversed(hops))).where(sql.looked_up(head.c.id, heads.c.id)))
     return select(heads.c.id)
-
-
-@old_statement
-def _select_heads(sql: Dialect, pending: bool, *names: str) -> Any:
-    shown = select(jobs.c.status, jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at)
-    return shown.where(sql.among(jobs.c.id, _heads(sql, pending, names)), as_filter(in_namespace(jobs)))

@@ -3,215 +3,184 @@
 A common kind of job is found among the newest few thousand. For a rare kind, the search goes on by lane.
 """
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from heapq import nlargest
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Text, and_, cast, func, or_, select, true, union_all
+from sqlalchemy import ColumnElement, Text, and_, cast, func, or_, select, true, union
 
-from litestar_queues.jobs.states import ENDINGS, JobStatus
+from litestar_queues.jobs.reports import AtLeast
+from litestar_queues.jobs.states import ENDINGS, WAITING, JobStatus
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import lanes
 from litestar_queues.store.jobs.job_rows import has_status
 from litestar_queues.store.jobs.lanes import Lane
+from litestar_queues.store.queries import counts
 
 _NEAR = 2000
 
 
+class Shape(NamedTuple):
+    """What decides a filter's SQL. The filter's values are passed beside it, by name."""
+
+    status: str | None
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, match: Mapping[str, Any]) -> "Shape":
+        return cls(match.get("status"), tuple(name for name in match if name != "status"))
+
+
 async def newest_ids(db: Connection, match: dict[str, Any], before: int, limit: int) -> list[int]:
     """Return the ids, below ``before``, of the newest matching jobs."""
-    search = _Search(db, match, limit)
+    shape = Shape.of(match)
     if "key" in match:
-        return nlargest(limit, await search.ids(_select_keyed, before))
-    edges = await db.fetch(_select_edge.variant("schedule_name" in match), before=before, near=_NEAR + limit, **match)
-    edge = edges[0][0] if edges else 0
-    found = await search.ids(_select_near, before, edge=edge)
+        return await _select_by_index(db, shape, "key", before=before, limit=limit, **match)
+    edge = max(await _select_edge(db, shape, before=before, near=_NEAR + limit, **match), default=0)
+    found = await _scan(db, shape, before=before, edge=edge, limit=limit, **match)
     if edge and len(found) < limit:
-        found += nlargest(limit - len(found), await search.past_the_near(edge))
+        found += nlargest(limit - len(found), await _search_lanes(db, match, edge, limit))
     return found
 
 
-class _Search:
-    def __init__(self, db: Connection, match: dict[str, Any], limit: int) -> None:
-        self._db = db
-        self._match = match
-        self._limit = limit
-        self._status = match.get("status")
+async def _search_lanes(db: Connection, match: dict[str, Any], before: int, limit: int) -> set[int]:
+    """Return matching ids, among which are the newest."""
+    shape, given = Shape.of(match), match | {"before": before, "limit": limit}
+    statuses = {shape.status} if shape.status else set(JobStatus)
+    found = set(await _select_by_index(db, shape, "running", **given) if "running" in statuses else ())
+    # A lane is not in order of time. Where few jobs lie on the right side of a time, another index finds them sooner.
+    by_time = ["due"] if shape.status == "pending" else []
+    by_time += statuses.intersection(ENDINGS) if "since" in match else ()
+    for index in by_time:
+        if not await _select_past_few(db, index, **match):
+            found.update(await _select_by_index(db, shape, index, **given))
+            statuses.discard(index)
+        elif index == "due":
+            statuses.add(JobStatus.SCHEDULED)
 
-    async def ids(self, query: old_statement, before: int, status: str | None = None, **params: int) -> list[int]:
-        variant = query.variant(status or self._status, *self._match)
-        rows = await self._db.fetch(variant, before=before, limit=self._limit, **self._match, **params)
-        return [job_id for (job_id,) in rows]
+    wanted = [lane for lane in await lanes.find_all(db) if lane.shown_status in statuses and lane.fits(match)]
+    pending, history = [lane for lane in wanted if lane.is_pending], [lane for lane in wanted if not lane.is_pending]
+    # Where a lane's index lacks a filter's column, each job must be looked up. For many, a plain scan is quicker.
+    needs_time, needs_row = match.keys() & {"since", "until"}, match.keys() & {"error", "schedule_name"}
+    if await _hold_many(db, wanted if needs_row else pending if needs_time else []):
+        return set(await _scan(db, shape, edge=0, **given))
 
-    async def past_the_near(self, before: int) -> Collection[int]:
-        """Return matching ids, among which are the newest."""
-        found, statuses = await self._outside_lanes(before)
-        wanted = [lane for lane in await lanes.find_all(self._db) if lane.status in statuses and lane.fits(self._match)]
-        pending = [lane for lane in wanted if lane.status == "pending"]
-        filed = [lane for lane in wanted if lane.status != "pending"]
-        # Where a lane's index lacks a filter's column, each job must be looked up. For many, a plain scan is quicker.
-        by_time, by_row = self._match.keys() & {"since", "until"}, self._match.keys() & {"error", "schedule_name"}
-        if await self._hold_many(wanted if by_row else pending if by_time else []):
-            return await self.ids(_select_near, before, edge=0)
+    async def read(some: list[Lane], edge: int = 0) -> None:
+        if some:
+            for ids in await _select_in_lanes(db, shape, some[0].is_pending, edge > 0, rows=some, edge=edge, **given):
+                found.update(map(int, ids.split(",")) if ids else ())
 
-        found.update(await self._in_lanes(filed, before), await self._in_lanes(pending, before))
-        if pending and len(found) >= self._limit:
-            found.update(await self._missed_in(pending, before, nlargest(self._limit, found)[-1]))
-        return found
-
-    async def _outside_lanes(self, before: int) -> tuple[set[int], set[str]]:
-        """Return the matches that other indexes find sooner, and the statuses whose lanes are left to search."""
-        found: set[int] = set()
-        statuses = {self._status} if self._status else set(JobStatus)
-        if "running" in statuses:
-            found.update(await self.ids(_select_running, before))
-        if self._status == "pending":  # So is a scheduled job that has fallen due.
-            if await self._db.fetch(_select_many_due):
-                statuses.add("scheduled")
-            else:
-                found.update(await self.ids(_select_due, before))
-        for ending in statuses.intersection(ENDINGS) if "since" in self._match else ():
-            # A job that was created since a time also ended since then.
-            if not await self._db.fetch(_select_many_ended.variant(ending), **self._match):
-                found.update(await self.ids(_select_ended, before, ending))
-                statuses.remove(ending)
-        return found, statuses
-
-    async def _missed_in(self, pending: list[Lane], before: int, edge: int) -> list[int]:
-        """Pending lanes are not in order of id, so newer jobs may lie deeper. Read the lanes or the ids between."""
-        [(oldest,)] = await self._db.fetch(_select_oldest)
-        if before - edge < 1.5 * (edge - (oldest or 0)) and await self._hold_many(pending):
-            return await self.ids(_select_near, before, edge=edge)
-        return await self._in_lanes(pending, before, above=edge)
-
-    async def _hold_many(self, some: list[Lane]) -> bool:
-        return any(count.capped for count in (await lanes.count(self._db, some)).values())
-
-    async def _in_lanes(self, some: list[Lane], before: int, above: int | None = None) -> list[int]:
-        if not some:
-            return []
-        names = [name for name in self._match if name not in Lane._fields]
-        query = _select_in_lanes.variant(some[0].status == "pending", above is not None, self._status, *names)
-        params = {"rows": list(map(tuple, some)), "before": before, "above": above, "limit": self._limit}
-        rows = await self._db.fetch(query, **params, **self._match)
-        return [int(job_id) for (ids,) in rows if ids for job_id in ids.split(",")]
+    await read(history)
+    await read(pending)
+    if pending and len(found) >= limit:
+        # Pending lanes are not in order of id, so newer jobs may lie deeper. Read the ids between, or the whole lanes.
+        edge, [oldest] = nlargest(limit, found)[-1], await _select_oldest(db)
+        if before - edge < 1.5 * (edge - oldest) and await _hold_many(db, pending):
+            return set(await _scan(db, shape, edge=edge, **given)) | found
+        await read(pending, edge)
+    return found
 
 
-def shown_as(sql: Dialect, status: str) -> list[ColumnElement[bool]]:
-    """Return the ways in which a job can have a status, each of which one index answers."""
-    is_due = jobs.c.scheduled_at <= sql.now
-    if status == JobStatus.PENDING:
-        return [has_status("pending"), and_(has_status("scheduled"), is_due)]
-    if status == JobStatus.SCHEDULED:
-        return [and_(has_status("scheduled"), ~is_due)]
-    return [and_(has_status(status), jobs.c.finished_at.is_not(None)) if status in ENDINGS else has_status(status)]
+async def _hold_many(db: Connection, some: list[Lane]) -> bool:
+    return any(isinstance(each.number, AtLeast) for each in await counts.count_lanes(db, some))
 
 
-def matches(sql: Dialect, status: str | None, names: tuple[str, ...]) -> ColumnElement[bool]:
-    conditions: list[ColumnElement[bool]] = [true()]
-    for name in names:
-        if name == "status" and status:
-            conditions.append(or_(*shown_as(sql, status)))
-        elif name == "since":
-            conditions.append(jobs.c.created_at >= param(name))
-        elif name == "until":
-            conditions.append(jobs.c.created_at <= param(name))
-        elif name == "key":
-            conditions.append(or_(*_with_key()))
-        elif name == "error":
-            start = param(name, Text)
-            conditions.append(func.substr(jobs.c.error, constant(1), func.length(start)) == start)
-        else:
-            conditions.append(jobs.c[name] == param(name, Text))
-    return and_(*conditions)
+def matches(sql: Dialect, shape: Shape) -> ColumnElement[bool]:
+    error = param("error", Text)
+    special = {
+        "since": jobs.c.created_at >= param("since"),
+        "until": jobs.c.created_at <= param("until"),
+        "key": or_(*_with_key()),
+        "error": func.substr(jobs.c.error, constant(1), func.length(error)) == error,
+    }
+    conditions = (special[name] if name in special else jobs.c[name] == param(name, Text) for name in shape.names)
+    return and_(lanes.is_shown_as(sql, shape.status) if shape.status else true(), *conditions)
 
 
 def _with_key() -> list[ColumnElement[bool]]:
+    """Active and finished jobs each have an index of keys."""
     has_key = and_(in_namespace(jobs), jobs.c.key == param("key", Text))
     return [and_(has_key, jobs.c.finished_at.is_(None)), and_(has_key, jobs.c.finished_at.is_not(None))]
 
 
-def _newest_by_index(sql: Dialect, indexed: ColumnElement[bool], status: str | None, names: tuple[str, ...]) -> Any:
-    """The newest matches among the few jobs that an index picks. The sum keeps planners off the primary key."""
-    is_match = as_filter(and_(matches(sql, status, names), jobs.c.id < param("before")))
-    return select(jobs.c.id).where(indexed, is_match).order_by((jobs.c.id + constant(0)).desc()).limit(param("limit"))
+def _by_time(sql: Dialect, index: str) -> Any:
+    """The newly due jobs, or those with an ending after ``since``, as any job has that was created after it."""
+    if index == "due":
+        return select(jobs.c.id).where(lanes.is_newly_due(sql)).order_by(jobs.c.scheduled_at).correlate(None)
+    ended = select(jobs.c.id).where(has_status(index), jobs.c.finished_at >= param("since"))
+    return ended.order_by(jobs.c.finished_at).correlate(None)
 
 
-def _newest_first(sql: Dialect, of_schedule: bool) -> Any:
-    ids = select(jobs.c.id).where(jobs.c.id < param("before"))
-    if of_schedule:
+def _newest_first(sql: Dialect, shape: Shape, before: int) -> Any:
+    ids = select(jobs.c.id).where(jobs.c.id < before)
+    if "schedule_name" in shape.names:
         name = jobs.c.schedule_name
         ids = ids.where(in_namespace(jobs), sql.pinned(name, param("schedule_name", Text))).order_by(name.desc())
     return ids.order_by(jobs.c.id.desc())
 
 
-@old_statement
-def _select_edge(sql: Dialect, of_schedule: bool) -> Any:
-    return _newest_first(sql, of_schedule).offset(param("near")).limit(1)
+# The sum keeps planners from walking the primary key to get this order.
+_SORTED_NEWEST_FIRST = (jobs.c.id + constant(0)).desc()
 
 
-@old_statement
+@statement(int)
+def _select_edge(sql: Dialect, /, shape: Shape, *, before: int, near: int, **match: object) -> Any:
+    return _newest_first(sql, shape, before).offset(near).limit(1)
+
+
+@statement(int)
 def _select_oldest(sql: Dialect) -> Any:
-    return select(func.min(jobs.c.id))
+    return select(func.coalesce(func.min(jobs.c.id), constant(0)))
 
 
-@old_statement
-def _select_near(sql: Dialect, status: str | None, *names: str) -> Any:
-    is_match = and_(as_filter(matches(sql, status, names)), as_filter(in_namespace(jobs)))
-    near = _newest_first(sql, "schedule_name" in names).where(jobs.c.id >= param("edge"))
-    return near.where(is_match).limit(param("limit"))
+@statement(int)
+def _scan(sql: Dialect, /, shape: Shape, *, before: int, edge: int, limit: int, **match: object) -> Any:
+    is_match = and_(as_filter(matches(sql, shape)), as_filter(in_namespace(jobs)))
+    return _newest_first(sql, shape, before).where(jobs.c.id >= edge, is_match).limit(limit)
 
 
-@old_statement
-def _select_keyed(sql: Dialect, status: str | None, *names: str) -> Any:
-    return union_all(*(select(_newest_by_index(sql, way, status, names).subquery()) for way in _with_key()))
+@statement(int)
+def _select_past_few(sql: Dialect, /, index: str, **match: object) -> Any:
+    return _by_time(sql, index).with_only_columns(constant(1)).offset(_NEAR).limit(1)
 
 
-@old_statement
-def _select_running(sql: Dialect, status: str | None, *names: str) -> Any:
-    return _newest_by_index(sql, has_status("running"), status, names)
+@statement(int)
+def _select_by_index(sql: Dialect, /, shape: Shape, index: str, *, before: int, limit: int, **match: object) -> Any:
+    """The newest matches among the few jobs that an index picks."""
+    if index in ("key", "running"):
+        ways = _with_key() if index == "key" else [has_status(index)]
+    else:  # The limit tells PostgreSQL, which cannot guess it, that these are few.
+        ways = [sql.among(jobs.c.id, _by_time(sql, index).limit(_NEAR))]
+    ids = select(jobs.c.id).where(as_filter(and_(matches(sql, shape), jobs.c.id < before)))
+    found = union(
+        *(select(ids.where(way).order_by(_SORTED_NEWEST_FIRST).limit(limit).subquery()) for way in ways)
+    ).subquery()
+    return select(found).order_by(found.c.id.desc()).limit(limit)
 
 
-def _due_in_order(sql: Dialect) -> Any:
-    due = select(jobs.c.id).where(shown_as(sql, "pending")[1])
-    return due.order_by(jobs.c.scheduled_at).correlate(None)
-
-
-@old_statement
-def _select_due(sql: Dialect, status: str | None, *names: str) -> Any:
-    # The limit tells PostgreSQL, which cannot guess it, that these are few.
-    return _newest_by_index(sql, sql.among(jobs.c.id, _due_in_order(sql).limit(_NEAR)), status, names)
-
-
-@old_statement
-def _select_many_due(sql: Dialect) -> Any:
-    return _due_in_order(sql).offset(_NEAR).limit(1)
-
-
-def _ended_since(ending: str) -> ColumnElement[bool]:
-    return and_(has_status(ending), jobs.c.finished_at >= param("since"))
-
-
-@old_statement
-def _select_ended(sql: Dialect, ending: str, *names: str) -> Any:
-    return _newest_by_index(sql, _ended_since(ending), ending, names)
-
-
-@old_statement
-def _select_many_ended(sql: Dialect, ending: str) -> Any:
-    return select(jobs.c.finished_at).where(_ended_since(ending)).order_by(jobs.c.finished_at).offset(_NEAR).limit(1)
-
-
-@old_statement
-def _select_in_lanes(sql: Dialect, pending: bool, by_id: bool, status: str | None, *names: str) -> Any:
+@statement(str)
+def _select_in_lanes(
+    sql: Dialect,
+    /,
+    shape: Shape,
+    pending: bool,
+    by_id: bool,
+    *,
+    rows: list[Lane],
+    before: int,
+    edge: int,
+    limit: int,
+    **match: object,
+) -> Any:
+    """The last matches of each lane as one text, because SQLite has no lateral join."""
     given = lanes.given_lanes(sql)
-    ids = lanes.last_in_lane(sql, given, pending).where(matches(sql, None, names), jobs.c.id < param("before"))
-    if not pending and status in ("pending", "scheduled"):
-        ids = ids.where(jobs.c.scheduled_at <= sql.now if status == "pending" else jobs.c.scheduled_at > sql.now)
+    # A lane settles its task and queue, and its status too unless some of its jobs may be newly due.
+    status = shape.status if shape.status in WAITING and not pending else None
+    unsettled = Shape(status, tuple(name for name in shape.names if name not in Lane._fields))
+    ids = lanes.last_in_lane(sql, given, pending).where(as_filter(matches(sql, unsettled)), jobs.c.id < before)
     if by_id:
-        ids = ids.where(jobs.c.id > param("above")).order_by(None).order_by((jobs.c.id + constant(0)).desc())
-    page = ids.limit(param("limit")).subquery()
-    joined = sql.comma_separated(cast(page.c.id, Text))
+        ids = ids.where(jobs.c.id > edge).order_by(None).order_by(_SORTED_NEWEST_FIRST)
+    joined = sql.comma_separated(cast(ids.limit(limit).subquery().c.id, Text))
     return select(select(joined).scalar_subquery()).select_from(given)

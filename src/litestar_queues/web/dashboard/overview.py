@@ -20,7 +20,7 @@ async def show(visit: RequestContext) -> Response[Any]:
     failing = await insights.schedules(text="", state="failing", after="", limit=_FAILED_SCHEDULES_SHOWN + 1, runs=3)
     periods, counted_until = await insights.activity(span.step, span.periods)
     queues = await insights.queues()
-    busiest = sorted(queues, key=lambda queue: (not queue.paused, -queue.pending.number))[:_QUEUES_SHOWN]
+    busiest = sorted(queues, key=lambda queue: (not queue.paused, -queue.pending))[:_QUEUES_SHOWN]
     return visit.render(
         "overview",
         health=health,

@@ -33,9 +33,8 @@ def notice(done: str, count: str) -> str:
     return _NOTICES.get(done, "").format(jobs=plural(number, "job"))
 
 
-def plural(count: object, noun: str) -> str:
-    number = f"{count:,}" if isinstance(count, int) else str(count)
-    return f"{number} {noun}{'' if number == '1' else 's'}"
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(span: timedelta | float) -> str:
@@ -75,6 +74,11 @@ def in_words(schedule: ScheduleInfo) -> str:
 
 _describe = lru_cache(maxsize=1024)(ScheduleConfig.describe)
 
+
+def number(count: int) -> str:
+    return f"{count:,}"
+
+
 FILTERS: dict[str, Callable[..., Any]] = {
-    each.__name__: each for each in (plural, duration, relative, clock, as_json, in_words)
+    each.__name__: each for each in (number, plural, duration, relative, clock, as_json, in_words)
 }
