@@ -132,7 +132,7 @@ class QueuePlugin(InitPlugin, CLIPlugin):
             self._worker.push_async_callback(self.stop_worker)
             worker, loop = Worker(self.service, app=app), self.service.loop
             # The server ends the lifespan only after its last request, and an event stream may never finish.
-            self._own_worker.enter_context(StopSignals(lambda _: loop.call_soon_threadsafe(worker.stop)))
+            self._own_worker.enter_context(StopSignals(lambda _: loop.call_soon_threadsafe(worker.stop))).guard()
             await self._own_worker.enter_async_context(worker)
             return
         Injector(self.service, app).check(self.service.tasks.by_name.values())

@@ -22,7 +22,7 @@ from litestar_queues.cli.context import (
     require_shared_store,
 )
 from litestar_queues.cli.output import own_output
-from litestar_queues.cli.worker import work
+from litestar_queues.cli.process import WorkerProcess
 from litestar_queues.cloud.messages import JOB_ID_VARIABLE, MAINTENANCE_PATH, RUN_PATH, MaintenanceMessage, RunMessage
 from litestar_queues.config.cloud import secure_url
 from litestar_queues.service import QueueService
@@ -81,7 +81,7 @@ def run_job(job_id: str | None) -> None:
     if job_id is None:
         raise WrongUse(f"Name the job: give its id, or set ${JOB_ID_VARIABLE}.")
     with plain_errors():
-        work(current_app(), partial(_OneJob, validation.job_id(job_id)), lambda: None)
+        WorkerProcess(current_app(), partial(_OneJob, validation.job_id(job_id))).run()
 
 
 @click.command("make-secret")

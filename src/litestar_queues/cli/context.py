@@ -2,22 +2,31 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import replace
 from functools import wraps
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import rich_click as click
 from click import get_current_context
 from litestar import Litestar
 
 from litestar_queues.cli.output import lines, own_output
+from litestar_queues.config.queue import QueueConfig
 from litestar_queues.errors import ConfigurationError, PayloadError, QueueError
-from litestar_queues.plugin import QueuePlugin
 from litestar_queues.service import QueueService
-from litestar_queues.store.db.sqlite.database import SqliteDatabase
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
+
+
+@runtime_checkable
+class Plugin(Protocol):
+    """What commands use of ``QueuePlugin``, which imports them."""
+
+    config: QueueConfig
+    service: QueueService
+
+    def without_worker(self, app: Litestar) -> AbstractAsyncContextManager[QueueService]: ...
 
 
 class Failure(click.ClickException):
@@ -46,8 +55,8 @@ def current_app() -> Litestar:
     return app
 
 
-def plugin_of(app: Litestar) -> QueuePlugin:
-    return next(each for each in app.plugins.cli if isinstance(each, QueuePlugin))
+def plugin_of(app: Litestar) -> Plugin:
+    return next(each for each in app.plugins.cli if isinstance(each, Plugin))
 
 
 @contextmanager
@@ -65,7 +74,7 @@ def plain_errors() -> Iterator[None]:
 
 
 def require_shared_store(service: QueueService) -> None:
-    if isinstance(database := service.store.database, SqliteDatabase) and database.path is None:
+    if getattr(service.store.database, "path", "") is None:  # Only SQLite has a path, and in memory it has none.
         raise ConfigurationError(
             "This app's queue is in memory, where no other process can reach it. "
             "Set queue_backend= to a SQLite file or to PostgreSQL."

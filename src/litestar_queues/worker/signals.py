@@ -8,53 +8,57 @@ import threading
 from collections.abc import Callable
 from functools import cache
 from types import FrameType
-from typing import Any, Self
+from typing import Self
 
 logger = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_CHECK_INTERVAL = 0.2
+_GUARD_INTERVAL = 0.2
 _forking = threading.local()
 
 
 class StopSignals:
-    """Calls ``on_signal`` ahead of the handlers that the process has, and undoes what tasks install in their place.
+    """Calls ``on_signal`` ahead of the handlers that the process has. A signal with none keeps its default effect.
 
     ``on_signal`` runs at once, even inside a task that blocks the loop, so it must do as little as a handler may.
-    A signal that nothing handles keeps its default effect. With ``holds=False``, later handlers are left in place.
     """
 
-    def __init__(self, on_signal: Callable[[signal.Signals], object], *, holds: bool = True) -> None:
-        self._holds = holds
+    def __init__(self, on_signal: Callable[[signal.Signals], object]) -> None:
         self._on_signal = on_signal
-        self._earlier: dict[signal.Signals, Any] = {}
+        self._earlier_handlers: dict[signal.Signals, Callable[[int, FrameType | None], object]] = {}
+        self._is_over = False
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._earlier = {each: handler for each in STOP_SIGNALS if callable(handler := signal.getsignal(each))}
-        for each in self._earlier:
-            signal.signal(each, self._handle)
-        self._check()
+            for each in STOP_SIGNALS:
+                if callable(handler := signal.getsignal(each)):
+                    self._earlier_handlers[each] = handler
+                    signal.signal(each, self._handle)
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._timer.cancel()
-        for each, handler in self._earlier.items():
-            if signal.getsignal(each) == self._handle:
+        self._is_over = True
+        for each, handler in self._earlier_handlers.items():
+            if self._handles(each):
                 signal.signal(each, handler)
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        received = signal.Signals(number)
-        self._timer.cancel()
-        self._on_signal(received)
-        self._earlier[received](number, frame)
-
-    def _check(self) -> None:
-        for each in self._earlier if self._holds else ():
-            if signal.getsignal(each) != self._handle:
+    def guard(self) -> None:
+        """From now until the first signal, undo any handler that is installed in place of this one."""
+        if self._is_over:
+            return
+        for each in self._earlier_handlers:
+            if not self._handles(each):
                 logger.warning("A handler of %s was installed while jobs ran, and is undone.", each.name)
                 signal.signal(each, self._handle)
-        self._timer = asyncio.get_running_loop().call_later(_CHECK_INTERVAL, self._check)
+        asyncio.get_running_loop().call_later(_GUARD_INTERVAL, self.guard)
+
+    def _handles(self, number: signal.Signals) -> bool:
+        return signal.getsignal(number) == self._handle
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        received, self._is_over = signal.Signals(number), True
+        self._on_signal(received)
+        self._earlier_handlers[received](number, frame)
 
 
 @cache
@@ -64,14 +68,15 @@ def reset_in_forked_children() -> None:
     With ours they would outlive ``terminate()``, and pass it on to the worker through the loop's wake-up socket.
     """
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_hold_signals, after_in_parent=_let_signals_in, after_in_child=_reset_signals)
+        os.register_at_fork(before=_block_signals, after_in_parent=_unblock_signals, after_in_child=_reset_signals)
 
 
-def _hold_signals() -> None:
+def _block_signals() -> None:
+    """A child may be signalled before it has reset its handlers, so it starts with the signals blocked."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
 
 
-def _let_signals_in() -> None:
+def _unblock_signals() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
 
@@ -79,4 +84,4 @@ def _reset_signals() -> None:
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    _let_signals_in()
+    _unblock_signals()

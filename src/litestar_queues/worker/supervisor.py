@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import TypeAlias
 
+from litestar_queues.worker.signals import STOP_SIGNALS
+
 logger = logging.getLogger(__name__)
 
 Work: TypeAlias = Callable[[Callable[[], None]], None]
@@ -46,7 +48,7 @@ class Supervisor:
 
     def run(self) -> int:
         """Return the exit code, after a signal, a failed start-up or the end of a burst."""
-        for each in (signal.SIGTERM, signal.SIGINT):
+        for each in STOP_SIGNALS:
             signal.signal(each, self._on_signal)
         try:
             while self._places and not self._stopping:
