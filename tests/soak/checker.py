@@ -41,6 +41,8 @@ class Checker:
             for run in runs:
                 if run.began:
                     self.by_task[run.began.task].append(run)
+        for loss in list(self._silences()):
+            self.losses[loss.worker].append(loss)
         answers = {each.first: each.answer for each in self.entries[entry.Told]}
         self.calls = [(call, answers.get(call.first)) for call in self.entries[entry.Asked]]
 
@@ -58,6 +60,19 @@ class Checker:
                 run.end, run.how = each.at, each.how
             else:
                 self.entries[type(each)].append(each)
+
+    def _silences(self):
+        """Yield a loss for each worker whose session ended while it held the GIL for a whole lease.
+
+        It has no life lock then, and can neither take one nor renew, so nothing tells it from a dead worker.
+        """
+        [lease] = self.entries[entry.Lease]
+        for run in self.by_task["holding_gil"]:
+            end = run.end if run.how else max((loss.start for loss in self.losses[run.worker]), default=run.start)
+            if end - run.start >= lease.seconds:
+                for gap in self.entries[entry.Disconnected]:
+                    if gap.start <= end and run.start <= gap.end:
+                        yield entry.Lost(run.worker, max(run.start, gap.start), end)
 
     def violations(self):
         found = defaultdict(list)

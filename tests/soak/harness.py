@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, suppress
 
 from tests.soak.chaos import Chaos
 from tests.soak.deployment import Deployment, Place
-from tests.soak.journal import Active, Calm, Crashed, Limit, Schedule
+from tests.soak.journal import Active, Calm, Crashed, Lease, Limit, Schedule
 from tests.soak.processes import Share, forking
 from tests.soak.sabotage import sabotage
 from tests.soak.workload import CAP, CONCURRENCY, PRODUCERS, RATE, WORKERS, Settings, is_declared, timings
@@ -109,6 +109,7 @@ class Soak:
         for name, timing in timings(settings.schedules, settings.version).items():
             version = settings.version if is_declared(name) else None
             journal.write(Schedule(name, timing.get("interval"), timing.get("catch_up") == "all", version))
+        journal.write(Lease(settings.lease))
         journal.write(Limit("capped", at_once=CAP))
         journal.write(Limit("overrunning", at_once=1))
         # The rate holds for claims. Each slot may start a job in this second that was claimed in the one before.

@@ -1,6 +1,8 @@
 """What a soak writes down. Each process appends to a file of its own, one write per entry, so SIGKILL loses none."""
 
 import os
+from functools import reduce
+from operator import or_
 from typing import Literal
 
 import msgspec
@@ -57,6 +59,17 @@ class Lost(Entry):
     end: float
 
 
+class Disconnected(Entry):
+    """The server ended every session at some moment between these two, and may have taken no new one until the end."""
+
+    start: float
+    end: float
+
+
+class Lease(Entry):
+    seconds: float
+
+
 class Fault(Entry):
     kind: str
     at: float
@@ -102,9 +115,6 @@ class Active(Entry):
     due_in: float
 
 
-AnyEntry = Asked | Told | Ran | Began | Ended | Lost | Fault | Memory | Crashed | Schedule | Limit | Calm | Active
-
-
 class Journal:
     def __init__(self, directory, name):
         self._file = os.open(os.path.join(directory, f"{name}.journal"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -116,5 +126,5 @@ class Journal:
 
 def read_journals(directory):
     """Return the entries of each process."""
-    decode = msgspec.json.Decoder(AnyEntry).decode_lines
+    decode = msgspec.json.Decoder(reduce(or_, Entry.__subclasses__())).decode_lines
     return {path.stem: decode(path.read_bytes().rpartition(b"\n")[0]) for path in directory.glob("*.journal")}
