@@ -27,7 +27,7 @@ def start(tmp_path):
 
     @asynccontextmanager
     async def start(*arguments, environment=None, **options):
-        variables = os.environ | {"LITESTAR_APP": "main:app", "PYTHONPATH": str(EXAMPLE)}
+        variables = os.environ | {"LITESTAR_APP": "main:app", "PYTHONPATH": os.pathsep.join([str(EXAMPLE), *sys.path])}
         variables |= environment or {}
         pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
         process = await asyncio.create_subprocess_exec(
@@ -83,29 +83,54 @@ async def test_the_example_app_runs_a_job_in_a_request_and_a_long_one_in_an_exec
     assert (len(google.waiting("run")), len(google.waiting("maintenance")) >= 2) == (1, True)
 
 
-async def test_run_job_hands_its_job_back_on_sigterm(cloud, google, tmp_path, start):
-    (tmp_path / "main.py").write_text(f"""
-import asyncio
+@pytest.fixture
+def interrupt_execution(cloud, google, tmp_path, start):
+    """Sends SIGTERM to `run-job` in mid-attempt, when its process is `age` seconds old, and returns the job."""
+
+    async def interrupt(age):
+        (tmp_path / "main.py").write_text(f"""
+import asyncio, time
 from litestar import Litestar
 from litestar_queues import *
 
-@task("long")
+real_clock = time.monotonic
+
+def grow_old():
+    time.monotonic = lambda: real_clock() + {age}
+
+@task("long", timeout=None)
 async def long() -> None:
     await asyncio.Event().wait()
 
-backend = CloudRunJobsConfig({RUN_JOB!r}, **{google.access!r})
+backend = CloudRunJobsConfig({RUN_JOB!r}, longest_execution=600, **{google.access!r})
 config = QueueConfig(queue_backend={cloud.database_url!r}, execution_backend=backend, worker=WorkerConfig(shutdown_grace=0))
-app = Litestar(plugins=[QueuePlugin(config)])
+app = Litestar(on_startup=[grow_old], plugins=[QueuePlugin(config)])
 """)  # noqa: E501
-    service = await cloud.service(execution_backend=cloud.run_jobs())
-    job = await service.enqueue("long")
-    [first] = google.executions.values()
-    async with start("litestar", "queues", "run-job", environment=first.environment) as process:
-        await until(lambda: service.count_jobs(status="running"))
-        process.send_signal(signal.SIGTERM)
-        await process.communicate()
-    assert (process.returncode, (await job.refresh()).status, list(job.record.failures)) == (0, "pending", [])
-    assert [each.environment for each in google.executions.values()] == [first.environment] * 2
+        service = await cloud.service(execution_backend=cloud.run_jobs(longest_execution=600))
+        job = await service.enqueue("long")
+        [first] = google.executions.values()
+        async with start("litestar", "queues", "run-job", environment=first.environment) as process:
+            await until(lambda: service.count_jobs(status="running"))
+            process.send_signal(signal.SIGTERM)
+            await process.communicate()
+        assert process.returncode == 0
+        return await job.refresh()
+
+    return interrupt
+
+
+async def test_run_job_hands_its_job_back_on_sigterm(interrupt_execution, google):
+    job = await interrupt_execution(age=300)
+
+    assert (job.status, list(job.record.failures)) == ("pending", [])
+    assert [each.environment for each in google.executions.values()] == [{"LITESTAR_QUEUES_JOB_ID": str(job.id)}] * 2
+
+
+async def test_an_execution_that_runs_out_of_time_counts_as_a_timeout_and_is_not_restarted(interrupt_execution, google):
+    job = await interrupt_execution(age=590)
+
+    assert (job.status, len(google.executions)) == ("failed", 1)
+    assert job.error == "TimeoutError: its Cloud Run execution ran past its time limit of 10 minutes"
 
 
 async def test_the_commands_make_a_secret_and_send_signed_calls(tmp_path, queues):

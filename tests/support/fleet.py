@@ -84,8 +84,10 @@ class Fleet:
             worker.kill()
             print(f"--- Worker {worker.pid}\n{worker.output}")  # pytest shows it if the test fails.
 
-    def launch(self, tasks, *, settings=QUICK, clock_error=0, **overrides):
-        launch = fleet_app.Launch(self._directory, self._url, tasks, settings | overrides, clock_error)
+    def launch(self, tasks, *, settings=QUICK, clock_error=0, start_up="", command=("worker",), port=0, **overrides):
+        """`overrides` are settings of the worker. `fleet_app.Launch` explains the rest."""
+        worker = settings | overrides
+        launch = fleet_app.Launch(self._directory, self._url, tasks, worker, clock_error, start_up, command, port)
         self._workers.append(WorkerProcess(launch))
         return self._workers[-1]
 

@@ -13,8 +13,10 @@ from pathlib import Path
 
 import msgspec
 import time_machine
-from litestar import Litestar
+import uvicorn
+from litestar import Litestar, get
 from litestar.cli.main import litestar_group
+from litestar.response import ServerSentEvent
 
 from litestar_queues import QueueConfig, QueuePlugin, WorkerConfig, current_job, task
 
@@ -38,6 +40,12 @@ class Launch(msgspec.Struct):
     tasks: dict
     worker: dict
     clock_error: float
+    start_up: str
+    """How a start-up hook waits for ever: "async", "blocking", or not at all."""
+    command: tuple[str, ...]
+    """What follows `litestar queues`."""
+    port: int
+    """If there is one, uvicorn serves the app there, on uvloop, in place of the command."""
 
 
 launch: Launch
@@ -113,16 +121,33 @@ def act_in_thread(gate: str = "", seconds: float = 0, manner: str = "polite") ->
     note("end")
 
 
+async def start_up() -> None:
+    if launch.start_up:
+        print("Starting up", flush=True)
+        time.sleep(600 if launch.start_up == "blocking" else 0)
+        await asyncio.sleep(600)
+
+
+@get("/events")
+async def events() -> ServerSentEvent:
+    async def until_told():
+        while is_shut("events"):
+            yield "tick"
+            await asyncio.sleep(0.02)
+
+    return ServerSentEvent(until_told())
+
+
 def create_app() -> Litestar:
     for name, options in launch.tasks.items():
         task_named[name] = task(name, **options)(act_in_thread if name.endswith("in_thread") else act)
     tasks = list(task_named.values())
     config = QueueConfig(queue_backend=launch.url, tasks=tasks, worker=WorkerConfig(**launch.worker))
-    return Litestar(plugins=[QueuePlugin(config)])
+    return Litestar([events] if launch.port else [], on_startup=[start_up], plugins=[QueuePlugin(config)])
 
 
 def main(given):
-    """Be `litestar queues worker`, with all output in a file named after the process."""
+    """Be `litestar queues ...` or uvicorn, with all output in a file named after the process."""
     global launch
     launch = given
     log = os.open(launch.directory / f"{os.getpid()}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -130,4 +155,7 @@ def main(given):
         os.dup2(log, stream.fileno())
     if launch.clock_error:
         time_machine.travel(datetime.now(UTC) + timedelta(seconds=launch.clock_error)).start()
-    litestar_group(["--app", f"{__name__}:create_app", "queues", "worker"])
+    if launch.port:
+        uvicorn.run(create_app(), host="127.0.0.1", port=launch.port, loop="uvloop")
+    else:
+        litestar_group(["--app", f"{__name__}:create_app", "queues", *launch.command])
