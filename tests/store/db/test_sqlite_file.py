@@ -9,14 +9,16 @@ import subprocess
 import sys
 import time
 from contextlib import asynccontextmanager, closing, suppress
+from itertools import pairwise
 from textwrap import dedent
 
 import pytest
 from sqlalchemy.ext.asyncio import AsyncSession
 
-from litestar_queues import QueueConfig, QueueService
+from litestar_queues import QueueConfig, QueueService, Worker
 from litestar_queues.errors import StoreError, StoreRefusedError
 from tests.support.probes import JOBS, on_sqlite, refusing
+from tests.support.queue import until
 
 pytestmark = on_sqlite
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has open file description locks.")
@@ -355,3 +357,21 @@ async def test_a_stray_close_just_as_a_transaction_begins_lets_no_second_one_in(
         await database.write(quickly)
         assert await said(process) == "written"
     assert outsider(file, f"SELECT priority FROM {JOBS}") == ["(2,)"]
+
+
+async def test_the_file_is_watched_slowly_when_idle_and_quickly_once_jobs_arrive(echo, open_service):
+    service, looks = await open_service(), []
+
+    async def note_looks(db):
+        db.raw.set_trace_callback(lambda sql: "data_version" in sql and looks.append(time.monotonic()))
+
+    async def shortest_gap():
+        looks.clear()
+        await until(lambda: len(looks) > 10)
+        return min(later - earlier for earlier, later in pairwise(looks[:]))
+
+    await service.store.database.write(note_looks)
+    async with Worker(service):
+        assert await shortest_gap() > 0.02
+        await (await echo.enqueue()).wait(20)
+        assert await shortest_gap() < 0.02

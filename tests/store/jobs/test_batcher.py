@@ -5,7 +5,8 @@ import multiprocessing
 
 import pytest
 
-from litestar_queues import StoreError
+from litestar_queues import QueueConfig, QueueService, StoreError
+from tests.store.db.test_postgres_connections import SESSIONS
 from tests.support.queue import run_sql
 
 REFUSE_POISON = {
@@ -44,3 +45,34 @@ async def test_an_enqueue_in_a_forked_child_raises_at_once(open_service, echo):
     assert child.exitcode == 0
     await service.enqueue(echo)
     assert await service.count_jobs() == 6
+
+
+async def test_concurrent_enqueues_share_their_commits(open_service, url, echo):
+    service = await open_service()
+    await asyncio.gather(*(service.enqueue(echo) for _ in range(100)))
+    # Jobs of one statement have one time.
+    assert run_sql(url, "SELECT count(*), count(DISTINCT created_at) FROM litestar_queues_jobs") == [(100, 2)]
+
+
+async def test_a_caller_that_enqueues_alone_starts_no_task(open_service, echo):
+    service, loop, started = await open_service(), asyncio.get_running_loop(), []
+    await service.enqueue(echo)
+
+    def start(loop, work, **options):
+        started.append(work)
+        return asyncio.Task(work, loop=loop, **options)
+
+    loop.set_task_factory(start)
+    try:
+        for _ in range(3):
+            await service.enqueue(echo)
+    finally:
+        loop.set_task_factory(None)
+    assert started == []
+
+
+async def test_a_plain_enqueue_needs_no_round_trip_to_commit(postgres_url, echo):
+    async with QueueService(QueueConfig(queue_backend=postgres_url)) as service:
+        await service.enqueue(echo)
+        latest = run_sql(postgres_url, f"SELECT query {SESSIONS} ORDER BY query_start DESC LIMIT 1")
+    assert "INSERT INTO litestar_queues_jobs" in latest[0][0]

@@ -13,41 +13,32 @@ _LATE_TICK = _TICK / 10
 
 
 class Watchdog:
-    """Times one wait after another, in ticks, and gives up on one that lasts longer than is allowed."""
+    """Calls ``give_up`` after so many seconds, unless it is stopped first."""
 
-    def __init__(self, allowed: Callable[[], float], give_up: Callable[[], object]) -> None:
-        self._allowed = allowed
+    def __init__(self, seconds: float, give_up: Callable[[], object]) -> None:
+        self.has_fired = False
         self._give_up = give_up
-        self._waited: float | None = None
-        self._is_ticking = False
-
-    def start(self) -> None:
-        self._waited = 0.0
-        if not self._is_ticking:
-            self._is_ticking = True
-            asyncio.get_running_loop().call_later(_TICK, self._tick, time.monotonic())
+        self._wait(seconds)
 
     def stop(self) -> None:
-        self._waited = None
+        self._timer.cancel()
 
-    def _tick(self, previous: float) -> None:
-        if self._waited is None:
-            self._is_ticking = False
-            return
-        now = time.monotonic()
-        self._waited += _TICK if now - previous < 2 * _TICK else _LATE_TICK
-        if self._waited > self._allowed():
-            self._is_ticking = False
+    def _wait(self, left: float) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick, left, time.monotonic())
+
+    def _tick(self, left: float, previous: float) -> None:
+        left -= _TICK if time.monotonic() - previous < 2 * _TICK else _LATE_TICK
+        self.has_fired = left < 0
+        if self.has_fired:
             self._give_up()
         else:
-            asyncio.get_running_loop().call_later(_TICK, self._tick, now)
+            self._wait(left)
 
 
 async def within(seconds: float, work: Awaitable[T]) -> T:
     """Await work, or cancel it and raise ``TimeoutError``."""
     async with asyncio.timeout(None) as timeout:
-        watchdog = Watchdog(lambda: seconds, lambda: timeout.reschedule(0))
-        watchdog.start()
+        watchdog = Watchdog(seconds, lambda: timeout.reschedule(0))
         try:
             return await work
         finally:

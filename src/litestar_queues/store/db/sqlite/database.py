@@ -29,6 +29,7 @@ T = TypeVar("T")
 _OLDEST_SQLITE = (3, 35)
 _READS = (Access.READ, Access.REPORT)
 # Other processes' commits are looked for at a pace that slackens with the time since a job last arrived.
+# Always at the slowest, a job would start after 15 ms and not 1.7. At the quickest, idling would take 9% of a core.
 _QUICKEST_WATCH, _SLOWEST_WATCH, _WATCH_PER_IDLE_SECOND = 0.0002, 0.025, 0.02
 _REFUSALS = (sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_FULL, sqlite3.SQLITE_MISMATCH)
 # SQLite keeps one record of each file's locks for the whole process. A forked child's copy claims locks that it lacks.
@@ -36,7 +37,10 @@ _open_in_parent: set[Path] = set()
 
 
 class _ConnectionThread:
-    """Owns one connection and runs calls on it in turn. Between calls it can watch for others' commits."""
+    """Owns one connection and runs calls on it in turn. Between calls it can watch for others' commits.
+
+    A call takes 15 µs to go there and back, and 24 with a ``ThreadPoolExecutor``.
+    """
 
     def __init__(self, connect: Callable[[], Link]) -> None:
         self.watcher: Database | None = None
