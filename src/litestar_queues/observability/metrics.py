@@ -118,7 +118,7 @@ class Metrics:
             self._instruments.problems.labels(self._namespace, kind).set(found.count(kind))
 
     async def _refresh_queues(self) -> None:
-        queues = await self._database.report(counts.by_queue, None)
+        queues = await self._database.report(counts.by_queue)
         now = to_datetime(await self._database.report(Connection.now))
         self._instruments.workers.labels(self._namespace).set(len(await self._database.report(registry.live_workers)))
         by_label: dict[str, list[QueueStatistics]] = {label: [] for label in self._queues}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, FromClause, Select, Text, and_, func, select
 from sqlalchemy.sql.expression import literal_column
 
-from litestar_queues.jobs.states import BLOCKED, JobStatus, shown_status
+from litestar_queues.jobs.states import BLOCKED, ENDINGS, JobStatus, shown_status
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import UNFILED, jobs
@@ -39,36 +39,31 @@ class Lane(NamedTuple):
         return (self.task_name, self.queue) == (match.get("task_name", self.task_name), match.get("queue", self.queue))
 
 
+def is_stored_as(status: str) -> ColumnElement[bool]:
+    """Matches a stored status, in terms that let the index of its lanes answer."""
+    in_history = status not in (JobStatus.PENDING, JobStatus.RUNNING)
+    return and_(jobs.c.status == constant(str(status)), _is_indexed(jobs, False) if in_history else in_namespace(jobs))
+
+
 def is_newly_due(sql: Dialect) -> ColumnElement[bool]:
     """Matches the scheduled jobs that are due, which no worker has made pending yet."""
-    return and_(has_status("scheduled"), jobs.c.scheduled_at <= sql.now)
+    return and_(jobs.c.status == constant("scheduled"), jobs.c.scheduled_at <= sql.now, in_namespace(jobs))
 
 
 def is_shown_as(sql: Dialect, status: str) -> ColumnElement[bool]:
-    """``states.shown_status`` as a condition, in terms that the indexes answer."""
+    """``states.shown_status`` as a condition."""
     if status == JobStatus.PENDING:
-        return has_status(status) | is_newly_due(sql) | (has_status(BLOCKED) & _is_indexed(jobs, False))
+        return is_stored_as(status) | is_stored_as(BLOCKED) | is_newly_due(sql)
     if status == JobStatus.SCHEDULED:
         return has_status(status) & (jobs.c.scheduled_at > sql.now)
-    return has_status(status) if status == JobStatus.RUNNING else has_status(status) & _is_indexed(jobs, False)
+    return has_status(status) & jobs.c.finished_at.is_not(None) if status in ENDINGS else has_status(status)
 
 
 async def find_all(db: Connection, *, by_priority: bool = False) -> dict[Lane, int]:
     """Return each lane with the due time of its first job, or the earliest of the first jobs of its priorities."""
-    found = await _select_heads(db, True, by_priority) + await _select_heads(db, False, False)
+    found = await _select_heads(db, True, *_PENDING_LANE, *["priority"] * by_priority)
+    found += await _select_heads(db, False, *Lane._fields)
     return dict(sorted(found, key=lambda head: -head[1]))
-
-
-def all_lanes(sql: Dialect, pending: bool, by_priority: bool = False) -> Select[Any]:
-    """The pending lanes or those of the history, each with the due time of its first job."""
-    names = (*_PENDING_LANE, "priority") if by_priority else _PENDING_LANE if pending else Lane._fields
-    shown = select(jobs.c.status, jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at)
-    return shown.where(sql.among(jobs.c.id, _heads(sql, pending, names)), as_filter(in_namespace(jobs)))
-
-
-@statement(lambda status, task_name, queue, due: (Lane(status, task_name, queue), int(due)))
-def _select_heads(sql: Dialect, pending: bool, by_priority: bool) -> Any:
-    return all_lanes(sql, pending, by_priority)
 
 
 def given_lanes(sql: Dialect) -> FromClause:
@@ -134,6 +129,12 @@ def _heads(sql: Dialect, pending: bool, names: Sequence[str], *, backwards: bool
         return job[name] < head.c[name] if backwards or name == "priority" else job[name] > head.c[name]
 
     hops = [first(*_same(sql, other, head, names[:place]), is_past(name)) for place, name in enumerate(names)]
-    heads = select(first().label("id")).cte("heads" if pending else "history_heads", recursive=True)
+    heads = select(first().label("id")).cte("heads", recursive=True)
     heads = heads.union_all(select(func.coalesce(*reversed(hops))).where(sql.looked_up(head.c.id, heads.c.id)))
     return select(heads.c.id)
+
+
+@statement(lambda status, task_name, queue, due: (Lane(status, task_name, queue), int(due)))
+def _select_heads(sql: Dialect, pending: bool, *names: str) -> Any:
+    shown = select(jobs.c.status, jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at)
+    return shown.where(sql.among(jobs.c.id, _heads(sql, pending, names)), as_filter(in_namespace(jobs)))

@@ -1,24 +1,24 @@
-"""Counting jobs. Every count by status, task or queue is a sum over what ``by_lane`` returns.
+"""Counting jobs by status and by queue, as sums over the counts of lanes.
 
-With no cap, a count is exact and true of one moment. With one, it costs the same however many jobs there are, and a
-number that reached the cap is an ``AtLeast``.
+With no cap, the counts of active jobs are exact and true of one moment. With one, counting costs the same however many
+jobs there are, and a number that reached the cap is an ``AtLeast``.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, FromClause, Text, case, func, null, select, union_all
+from sqlalchemy import Select, case, func, select, union_all
 
 from litestar_queues.jobs.reports import AtLeast, QueueStatistics, Statistics
-from litestar_queues.jobs.states import ACTIVE, BLOCKED, JobStatus, shown_status
+from litestar_queues.jobs.states import ACTIVE, BLOCKED, WAITING, JobStatus
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, param, statement
+from litestar_queues.store.db.statements import Dialect, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import commands, lanes
-from litestar_queues.store.jobs.job_rows import has_status
 from litestar_queues.store.jobs.lanes import Lane
 from litestar_queues.store.processes import registry
-from litestar_queues.times import to_datetime
+from litestar_queues.times import to_datetime_or_none
 
 _COUNTED_IN_ALL = 30_000
 """Under a cap, the lanes also share this total."""
@@ -30,25 +30,35 @@ class LaneCount(NamedTuple):
     oldest_due: int | None
 
 
-async def by_lane(
-    db: Connection, match: Mapping[str, Any], statuses: tuple[str, ...], cap: int | None, *, dated: bool = False
-) -> list[LaneCount]:
-    """Count the jobs that users see with these statuses, in the lanes of ``match``'s task and queue.
-
-    ``dated`` asks for the oldest due time of pending jobs. Under a cap, every lane is also listed with 0.
-    """
+async def by_queue(db: Connection, cap: int | None = None) -> list[QueueStatistics]:
+    """Return the queues that have active jobs or are paused, in order of name. A cap adds those with finished jobs."""
     if cap is None:
-        names = {name: match[name] for name in ("task_name", "queue") if name in match}
-        exact = await _count_exactly(db, statuses, dated, *names, **names)
-        return [each for each in exact if each.number and each.lane.fits(match)]
-    heads = await lanes.find_all(db, by_priority=dated)
-    wanted = [lane for lane in heads if lane.shown_status in statuses and lane.fits(match)]
-    counted = [LaneCount(lane, 0, due) for lane, due in heads.items()] + await count_lanes(db, wanted, cap)
-    outside = await _count_outside_lanes(db, cap=cap)
-    if sum(each.number for each in outside if each.lane.is_pending) == cap:  # Any scheduled lane may hold more.
-        scheduled = (lane for lane in heads if lane.status == JobStatus.SCHEDULED)
-        outside += [LaneCount(lane._replace(status="pending"), AtLeast(0), None) for lane in scheduled]
-    return [each for each in counted + outside if each.lane.fits(match)]
+        counted = await _count_by_scan(db, False, cap=0)
+    else:
+        heads = await lanes.find_all(db, by_priority=True)
+        counted = [LaneCount(lane, 0, due) for lane, due in heads.items()]
+        counted += await _count_up_to(db, [lane for lane in heads if lane.shown_status in ACTIVE], cap)
+    paused = await commands.get_paused(db)
+    by_name: dict[str, list[LaneCount]] = {name: [] for name in paused}
+    for each in counted:
+        by_name.setdefault(each.lane.queue, []).append(each)
+    return [
+        QueueStatistics(name=name, **_totals(own, ACTIVE), oldest_due=_oldest_due(own), paused=name in paused)
+        for name, own in sorted(by_name.items())
+    ]
+
+
+async def by_status(db: Connection, match: Mapping[str, Any], cap: int) -> dict[str, int]:
+    """Of a filter, this heeds ``task_name`` and ``queue``."""
+    counted = await _count_up_to(db, [lane for lane in await lanes.find_all(db) if lane.fits(match)], cap)
+    return _totals([each for each in counted if each.lane.fits(match)], JobStatus)
+
+
+async def statistics(db: Connection) -> Statistics:
+    totals = dict.fromkeys(map(str, JobStatus), 0) | dict(await _count_endings(db))
+    queues = await by_queue(db)
+    totals |= {str(status): sum(getattr(each, status) for each in queues) for status in ACTIVE}
+    return Statistics(**totals, queues=queues, workers=[worker for worker, _ in await registry.live_workers(db)])
 
 
 async def count_lanes(db: Connection, some: list[Lane], cap: int = _COUNTED_IN_ALL) -> list[LaneCount]:
@@ -64,94 +74,59 @@ async def count_lanes(db: Connection, some: list[Lane], cap: int = _COUNTED_IN_A
     return list(counted.values())
 
 
-async def by_status(db: Connection, match: Mapping[str, Any], cap: int | None) -> dict[str, int]:
-    """Count the jobs of each status. Of a filter, this heeds ``status``, ``task_name`` and ``queue``."""
-    statuses = (match["status"],) if "status" in match else tuple(JobStatus)
-    return _totals(await by_lane(db, match, statuses, cap), statuses)
-
-
-async def by_queue(db: Connection, cap: int | None) -> list[QueueStatistics]:
-    return await _queues(db, await by_lane(db, {}, ACTIVE, cap, dated=True))
-
-
-async def statistics(db: Connection) -> Statistics:
-    counted = await by_lane(db, {}, tuple(JobStatus), None, dated=True)
-    queues = await _queues(db, [each for each in counted if each.lane.shown_status in ACTIVE])
-    workers = [worker for worker, _ in await registry.live_workers(db)]
-    return Statistics(**_totals(counted, JobStatus), queues=queues, workers=workers)
+async def _count_up_to(db: Connection, some: list[Lane], cap: int) -> list[LaneCount]:
+    """Count these lanes, and the running and the newly due jobs."""
+    outside = await _count_by_scan(db, True, cap=cap)
+    if sum(each.number for each in outside if each.lane.is_pending) == cap:  # Any scheduled lane may hold more.
+        scheduled = (lane for lane in some if lane.status == JobStatus.SCHEDULED)
+        outside += [LaneCount(lane._replace(status="pending"), AtLeast(0), None) for lane in scheduled]
+    return outside + await count_lanes(db, some, cap)
 
 
 def _totals(counted: list[LaneCount], statuses: Iterable[str]) -> dict[str, int]:
-    return {
-        str(status): sum(each.number for each in counted if each.lane.shown_status == status) for status in statuses
-    }
-
-
-async def _queues(db: Connection, counted: list[LaneCount]) -> list[QueueStatistics]:
-    """Return the queues that were counted or are paused, in order of name."""
-    by_name: dict[str, list[LaneCount]] = {name: [] for name in await commands.get_paused(db)}
-    paused, queues = set(by_name), []
+    totals = dict.fromkeys(map(str, statuses), 0)
     for each in counted:
-        by_name.setdefault(each.lane.queue, []).append(each)
-    for name, own in sorted(by_name.items()):
-        due = [time for lane, _, time in own if time is not None and lane.shown_status == JobStatus.PENDING]
-        oldest = to_datetime(min(due)) if due else None
-        queues.append(QueueStatistics(name=name, **_totals(own, ACTIVE), oldest_due=oldest, paused=name in paused))
-    return queues
+        if each.lane.shown_status in totals:
+            totals[each.lane.shown_status] += each.number
+    return totals
+
+
+def _oldest_due(counted: list[LaneCount]) -> datetime | None:
+    times = (due for lane, _, due in counted if due is not None and lane.shown_status == JobStatus.PENDING)
+    return to_datetime_or_none(min(times, default=None))
 
 
 def _lane_count(status: str, task_name: str, queue: str, number: int, oldest_due: int | None) -> LaneCount:
     return LaneCount(Lane(status, task_name, queue), number, oldest_due)
 
 
-def _in_lanes(sql: Dialect, some: FromClause, pending: bool, cap: int | None, dated: bool) -> Any:
-    """A row of ``LaneCount`` for each lane of a table."""
-    in_lane = lanes.last_in_lane(sql, some, pending)
-    if not pending:
-        in_lane = in_lane.where(~lanes.is_newly_due(sql))
-    in_lane = in_lane.with_only_columns(jobs.c.scheduled_at)
-    counted = (in_lane.order_by(None) if cap is None else in_lane.limit(cap)).subquery()
-    number = select(func.count()).select_from(counted).scalar_subquery()
-    is_due = some.c.status.in_(_stored_as([JobStatus.PENDING]))
-    oldest = case((is_due, select(func.min(counted.c.scheduled_at)).scalar_subquery())) if dated else null()
-    return select(some.c.status, some.c.task_name, some.c.queue, number, oldest)
-
-
-def _outside_lanes(sql: Dialect, cap: int | None) -> dict[str, Any]:
-    """Rows of ``LaneCount`` for the running jobs and for the newly due, by the status that they are shown with."""
-    some = select(jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at)
-    due = some.where(lanes.is_newly_due(sql))
-
-    def grouped(status: str, chosen: Any) -> Any:
-        task_name, queue, due_at = chosen.subquery().c
-        return select(constant(status), task_name, queue, func.count(), func.min(due_at)).group_by(task_name, queue)
-
-    return {
-        "running": grouped("running", some.where(has_status("running"))),
-        "pending": grouped("pending", due if cap is None else due.order_by(jobs.c.scheduled_at).limit(cap)),
-    }
-
-
-def _stored_as(statuses: Sequence[str]) -> list[ColumnElement[Any]]:
-    return [constant(str(each)) for each in (*JobStatus, BLOCKED) if shown_status(each, is_due=False) in statuses]
-
-
-@statement(_lane_count)
-def _count_exactly(sql: Dialect, /, statuses: tuple[str, ...], dated: bool, *names: str, **match: str) -> Any:
-    parts = [part for status, part in _outside_lanes(sql, None).items() if status in statuses]
-    for pending in (True, False) if JobStatus.PENDING in statuses else (False,):
-        found = lanes.all_lanes(sql, pending).subquery()
-        wanted = [found.c.status.in_(_stored_as(statuses)), *(found.c[name] == param(name, Text) for name in names)]
-        parts.append(_in_lanes(sql, found, pending, None, dated).where(*map(as_filter, wanted)))
-    return union_all(*parts)
-
-
 @statement(_lane_count)
 def _count_given(sql: Dialect, pending: bool, *, rows: list[Lane], cap: int) -> Any:
-    # The heads of a pending lane show its oldest due time. A blocked lane is not in order of time.
-    return _in_lanes(sql, lanes.given_lanes(sql), pending, cap, dated=not pending)
+    given = lanes.given_lanes(sql)
+    ids = lanes.last_in_lane(sql, given, pending).limit(cap)
+    number = select(func.count()).select_from((ids if pending else ids.where(~lanes.is_newly_due(sql))).subquery())
+    # The heads of a pending lane show its oldest due time, but a blocked lane is not in order of time.
+    oldest = select(func.min(ids.with_only_columns(jobs.c.scheduled_at).subquery().c.scheduled_at)).scalar_subquery()
+    return select(given, number.scalar_subquery(), case((given.c.status == constant(BLOCKED), oldest)))
 
 
 @statement(_lane_count)
-def _count_outside_lanes(sql: Dialect, *, cap: int) -> Any:
-    return union_all(*_outside_lanes(sql, cap).values())
+def _count_by_scan(sql: Dialect, capped: bool, *, cap: int) -> Any:
+    """All active jobs or, under a cap, just those that the count of a lane leaves out."""
+
+    def grouped(status: str, chosen: Select[Any]) -> Any:
+        task_name, queue, due = chosen.subquery().c
+        lane = select(constant(str(status)), task_name, queue, func.count(), func.min(due))
+        return lane.group_by(task_name, queue)
+
+    some, is_newly_due = select(jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at), lanes.is_newly_due(sql)
+    due = some.where(is_newly_due).order_by(jobs.c.scheduled_at).limit(cap) if capped else some.where(is_newly_due)
+    statuses = [JobStatus.RUNNING] if capped else [JobStatus.RUNNING, *WAITING]
+    stored = (grouped(status, some.where(lanes.is_stored_as(status), ~is_newly_due)) for status in statuses)
+    return union_all(grouped(JobStatus.PENDING, due), *stored)
+
+
+@statement(tuple[str, int])
+def _count_endings(sql: Dialect) -> Any:
+    finished = select(jobs.c.status, func.count()).where(in_namespace(jobs), jobs.c.finished_at.is_not(None))
+    return finished.group_by(jobs.c.status)

@@ -30,11 +30,10 @@ async def list_jobs(db: Connection, match: dict[str, Any], before: int, limit: i
 
 
 async def count(db: Connection, match: dict[str, Any], cap: int | None = None) -> int:
-    """Lanes answer a filter by status, task and queue. For any other, the jobs must be looked at."""
-    if match.keys() <= set(Lane._fields):
-        return sum((await counts.by_status(db, match, cap)).values())
     if cap is None:
         return (await _count(db, search.Shape.of(match), **match))[0]
+    if "status" in match and match.keys() <= set(Lane._fields):
+        return (await counts.by_status(db, match, cap))[match["status"]]
     number = len(await search.newest_ids(db, match, MAX_BIG_INTEGER, cap + 1))
     return AtLeast(cap) if number > cap else number
 
