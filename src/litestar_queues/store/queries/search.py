@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from heapq import nlargest
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Text, and_, cast, func, or_, select, true, union
+from sqlalchemy import ColumnElement, Text, and_, cast, func, literal_column, or_, select, true, union
 
 from litestar_queues.jobs.reports import AtLeast
 from litestar_queues.jobs.states import ENDINGS, WAITING, JobStatus
@@ -99,6 +99,11 @@ def matches(sql: Dialect, shape: Shape) -> ColumnElement[bool]:
     return and_(lanes.is_shown_as(sql, shape.status) if shape.status else true(), *conditions)
 
 
+def _as_filter(condition: ColumnElement[bool]) -> ColumnElement[bool]:
+    """Like ``as_filter``, whose ``IS 1`` makes SQLite work out every term for every row."""
+    return condition.self_group().is_(literal_column("true"))
+
+
 def _with_key() -> list[ColumnElement[bool]]:
     """Active and finished jobs each have an index of keys."""
     has_key = and_(in_namespace(jobs), jobs.c.key == param("key", Text))
@@ -137,7 +142,7 @@ def _select_oldest(sql: Dialect) -> Any:
 
 @statement(int)
 def _scan(sql: Dialect, /, shape: Shape, *, before: int, edge: int, limit: int, **match: object) -> Any:
-    is_match = and_(as_filter(matches(sql, shape)), as_filter(in_namespace(jobs)))
+    is_match = and_(_as_filter(matches(sql, shape)), as_filter(in_namespace(jobs)))
     return _newest_first(sql, shape, before).where(jobs.c.id >= edge, is_match).limit(limit)
 
 
@@ -179,7 +184,7 @@ def _select_in_lanes(
     # A lane settles its task and queue, and its status too unless some of its jobs may be newly due.
     status = shape.status if shape.status in WAITING and not pending else None
     unsettled = Shape(status, tuple(name for name in shape.names if name not in Lane._fields))
-    ids = lanes.last_in_lane(sql, given, pending).where(as_filter(matches(sql, unsettled)), jobs.c.id < before)
+    ids = lanes.last_in_lane(sql, given, pending).where(_as_filter(matches(sql, unsettled)), jobs.c.id < before)
     if by_id:
         ids = ids.where(jobs.c.id > edge).order_by(None).order_by(_SORTED_NEWEST_FIRST)
     joined = sql.comma_separated(cast(ids.limit(limit).subquery().c.id, Text))
