@@ -1,4 +1,4 @@
-"""The quick searches, counts and tallies agree with a plain look at every job."""
+"""The quick searches, counts and rollups agree with a plain look at every job."""
 
 import asyncio
 import random

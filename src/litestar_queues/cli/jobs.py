@@ -8,8 +8,8 @@ import rich_click as click
 
 from litestar_queues.cli import parameters
 from litestar_queues.cli.context import Failure, WrongUse, with_service
-from litestar_queues.cli.output import Output, counted, details, moment, progress, state, table
-from litestar_queues.formatting import suggestion
+from litestar_queues.cli.output import Output, details, progress, state, table
+from litestar_queues.formatting import clock, plural, suggestion
 from litestar_queues.jobs.filters import JobFilter
 from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.states import JobStatus
@@ -58,7 +58,7 @@ async def enqueue(
     args, kwargs = parameters.call_of(found, arguments)
     job = await service.enqueue(found, *args, **kwargs)
     if not wait:
-        due = f"due at {moment(job.record.scheduled_at)}" if job.status == JobStatus.SCHEDULED else job.status
+        due = f"due at {clock(job.record.scheduled_at)}" if job.status == JobStatus.SCHEDULED else job.status
         output.report(job.record.to_dict(), f"Job {job.id} of {found.name!r} is {due}.")
         return
     with progress(f"Waiting for job {job.id}"):
@@ -82,7 +82,7 @@ async def list_jobs(service: QueueService, output: Output, limit: int, before: s
     """List jobs, newest first."""
     match = _match(given)
     page = await service.list_jobs(limit=limit, before=before, **match)
-    rows = ((job.id, job.task_name, state(job.status), job.queue, moment(job.scheduled_at), _gist(job)) for job in page)
+    rows = ((job.id, job.task_name, state(job.status), job.queue, clock(job.scheduled_at), _gist(job)) for job in page)
     output.report(
         {"jobs": [job.to_dict() for job in page], "next_before": page.next_before},
         table(("Id", "Task", "Status", "Queue", "Due", "Error"), rows) if page else _no_match(service, match),
@@ -144,7 +144,7 @@ async def _change(
         with progress("Working", total) as advance:
             count = await change_matching(on_progress=advance, **match)
         refused, note = [], None if total else _no_match(service, match)
-    output.report({done: count}, f"{done.capitalize()} {counted(count, 'job')}.", note)
+    output.report({done: count}, f"{done.capitalize()} {plural(count, 'job')}.", note)
     if refused:
         raise Failure("\n".join(f"Job {job.id} is {job.status}, and {rule}." for job in refused))
 
@@ -185,18 +185,18 @@ def _show(output: Output, job: QueuedTaskRecord) -> None:
         "Key": job.key,
         "Schedule": job.schedule_name,
         "Retries": f"{job.retry_count} of {job.max_retries}" if job.max_retries else None,
-        "Created": moment(job.created_at),
-        "Due": moment(job.scheduled_at),
-        "Expires": moment(job.expires_at),
-        "Started": moment(job.started_at),
-        "Finished": moment(job.finished_at),
+        "Created": clock(job.created_at),
+        "Due": clock(job.scheduled_at),
+        "Expires": clock(job.expires_at),
+        "Started": clock(job.started_at),
+        "Finished": clock(job.finished_at),
         "Progress": as_json.get("progress"),
         "Metadata": as_json.get("metadata"),
         "Result": as_json.get("result"),
         "Error": job.error,
     }
     failures = (
-        f"\nAttempt {each.attempt} failed at {moment(each.at)}:\n{(each.traceback or each.error).rstrip()}"
+        f"\nAttempt {each.attempt} failed at {clock(each.at)}:\n{(each.traceback or each.error).rstrip()}"
         for each in job.failures
     )
     output.report(shown, details(fields), *failures)

@@ -4,19 +4,16 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
-from datetime import UTC, datetime
 from functools import partial
 from typing import TextIO
-from zoneinfo import ZoneInfo
 
-import msgspec
 from rich import box
 from rich.console import Console, RenderableType
 from rich.progress import Progress
 from rich.table import Column, Table
 from rich.text import Text
 
-from litestar_queues.formatting import in_words, printable
+from litestar_queues.formatting import as_json, printable
 
 _WIDTH_OF_A_PIPE = 1000
 _STYLES = {
@@ -37,9 +34,7 @@ class Output:
     def report(self, data: object, *shown: RenderableType | None) -> None:
         """Print ``data`` under ``--json``, and otherwise each of ``shown``. Strings are never read as markup."""
         if self._as_json:
-            # The encoder leaves some control characters raw, and a terminal would act on them.
-            encoded = msgspec.json.format(msgspec.json.encode(data)).decode()
-            print(encoded.translate({code: f"\\u{code:04x}" for code in range(0x7F, 0xA0)}), file=self._stream)
+            print(as_json(data), file=self._stream)
         else:
             console = Console(file=self._stream, width=None if self._stream.isatty() else _WIDTH_OF_A_PIPE)
             with console.capture() as rendered:
@@ -95,18 +90,6 @@ def lines(text: str) -> Text:
 
 def state(word: str) -> Text:
     return Text(str(word), style=_STYLES.get(word, ""))
-
-
-def moment(time: datetime | None, zone: str = "UTC") -> str | None:
-    return f"{time.astimezone(ZoneInfo(zone)):%Y-%m-%d %H:%M:%S %Z}" if time else None
-
-
-def age(time: datetime | None) -> str | None:
-    return in_words(max(0, int((datetime.now(UTC) - time).total_seconds()))) if time else None
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _cell(value: object) -> Text:

@@ -12,8 +12,8 @@ from rich.text import Text
 from litestar_queues import validation
 from litestar_queues.cli import parameters
 from litestar_queues.cli.context import Failure, WrongUse, with_service
-from litestar_queues.cli.output import Output, counted, details, moment, progress, state, table
-from litestar_queues.formatting import in_words, suggestion
+from litestar_queues.cli.output import Output, details, progress, state, table
+from litestar_queues.formatting import clock, in_words, plural, suggestion
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.schedule_reports import ScheduleInfo
@@ -85,7 +85,7 @@ async def preview(
     output.report(
         {"description": config.describe(), "timezone": zone, "runs": runs},
         config.describe(),
-        *(f"  {run:%a} {moment(run, zone)}" for run in runs),
+        *(f"  {run:%a} {clock(run, zone)}" for run in runs),
     )
 
 
@@ -117,7 +117,7 @@ async def sync(service: QueueService, output: Output) -> None:
     """Impose this code's declared schedules now, even over newer ones."""
     await service.sync_schedules()
     found = [each for each in await service.list_schedules() if each.declared and each.name in service.tasks.by_name]
-    output.report(list(map(_plain, found)), f"Stored this code's definitions: {counted(len(found), 'schedule')}.")
+    output.report(list(map(_plain, found)), f"Stored this code's definitions: {plural(len(found), 'schedule')}.")
 
 
 @schedules.command()
@@ -174,7 +174,7 @@ async def backfill(service: QueueService, output: Output, name: str, start: str,
         first, last = stored[0].scheduled_for, stored[-1].scheduled_for
     output.report(
         [{"id": job.id, "scheduled_for": job.scheduled_for} for job in stored],
-        f"Enqueued {counted(len(stored), 'job')} for the slots from {moment(first, zone)} to {moment(last, zone)}.",
+        f"Enqueued {plural(len(stored), 'job')} for the slots from {clock(first, zone)} to {clock(last, zone)}.",
     )
 
 
@@ -225,11 +225,11 @@ def _state(schedule: ScheduleInfo) -> Text:
 
 
 def _next_run(schedule: ScheduleInfo) -> str | None:
-    return moment(schedule.next_run, _zone(schedule))
+    return clock(schedule.next_run, _zone(schedule))
 
 
 def _last_run(schedule: ScheduleInfo) -> str | None:
-    return f"{moment(schedule.last_run, _zone(schedule))}, {schedule.last_status}" if schedule.last_run else None
+    return f"{clock(schedule.last_run, _zone(schedule))}, {schedule.last_status}" if schedule.last_run else None
 
 
 def _plain(schedule: ScheduleInfo) -> dict[str, Any]:

@@ -57,14 +57,14 @@ class Insights:
         """Return what ended in each of the latest periods. ``step`` is whole minutes; the last period is under way."""
         width, now = micros(step.total_seconds()), await self._database.report(Connection.now)
         since = now - now % width - (periods - 1) * width
-        tallied, untallied = await self._database.report(rollups.read, since, width)
-        if untallied.is_full:
-            await rollups.tally_batch(self._database)
+        stored, latest = await self._database.report(rollups.read, since, width)
+        if latest.is_full:
+            await rollups.roll_up(self._database)
         found = [Period(to_datetime(since + place * width)) for place in range(periods)]
-        for minute, *figures in (*tallied, *untallied.rows):
+        for minute, *figures in (*stored, *latest.rows):
             if 0 <= (place := (minute - since) // width) < periods:
                 found[place].add(*figures)
-        return Activity(found, to_datetime(untallied.end) if untallied.is_full else None)
+        return Activity(found, to_datetime(latest.end) if latest.is_full else None)
 
     async def schedules(self, *, text: str, state: str, after: str, limit: int, runs: int) -> list[ScheduleView]:
         """Return schedules in order of name, past ``after``, whose name or task contains ``text``."""

@@ -138,7 +138,7 @@ class QueueMaintenanceService:
         kept = {ending: micros(each) for ending, each in self._service.config.retention.in_seconds().items()}
         database, ended_by = self._service.store.database, validation.MAX_BIG_INTEGER
         if self._service.config.dashboard:  # A job must be in the charts before it is removed.
-            tallied = await rollups.tally_batch(database)
+            tallied = await rollups.roll_up(database)
             if tallied.is_full and tallied.rows:
                 return True
             ended_by = tallied.end

@@ -1,19 +1,11 @@
-"""What ended in each minute. Jobs are tallied after the fact, in batches, so that running one costs nothing more."""
+"""What ended in each minute. Jobs are rolled up afterwards, in batches, so that running one costs nothing more."""
 
 from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, case, cast, delete, func, select, true, union_all
 
-from litestar_queues.store.db.database import Connection, Database, Rows
-from litestar_queues.store.db.statements import (
-    NAMESPACE,
-    Dialect,
-    constant,
-    in_namespace,
-    old_statement,
-    param,
-    types_of,
-)
+from litestar_queues.store.db.database import Connection, Database
+from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, param, statement, types_of
 from litestar_queues.store.db.tables import jobs, tallies
 from litestar_queues.store.jobs.job_rows import has_status
 from litestar_queues.times import SECOND
@@ -25,107 +17,108 @@ _BATCH = 10_000
 _SETTLED_AFTER = 30 * SECOND
 _ENDINGS = ("completed", "failed")
 _SUMS = ("completed", "failed", "total_wait")
-_FIELDS = ("minute", *_SUMS, "longest_wait")
+
+
+class Rollup(NamedTuple):
+    minute: int
+    completed: int
+    failed: int
+    total_wait: int
+    longest_wait: int
 
 
 class Batch(NamedTuple):
-    """Rows of ``_FIELDS`` for the jobs that ended after ``start`` and up to ``end``. ``is_full`` if more follow."""
+    """The jobs that ended after ``start`` and up to ``end``. ``is_full`` if more follow."""
 
     start: int
     end: int
     is_full: bool
-    rows: Rows
+    rows: list[Rollup]
 
 
-async def tally_batch(database: Database) -> Batch:
-    """Tally the next jobs whose endings have settled. It is safe to run from many processes at once."""
+async def roll_up(database: Database) -> Batch:
+    """Roll up the next jobs whose endings have settled. It is safe to run from many processes at once."""
     batch = await database.report(_read_batch, _SETTLED_AFTER)
     if batch.rows:
         await database.write(_save, batch)
     return batch
 
 
-async def read(db: Connection, since: int, step: int) -> tuple[Rows, Batch]:
-    """Return the tallies since a time, summed by ``step``, and a batch of the jobs that are not in them yet."""
+async def read(db: Connection, since: int, step: int) -> tuple[list[Rollup], Batch]:
+    """Return the rollups since a time, summed by ``step``, and a batch of the jobs that are not in them yet."""
     while True:
         batch = await _read_batch(db, 0)
-        rows = await db.fetch(_select_summed, since=since, step=step)
+        rows = await _select_summed(db, since=since, step=step)
         if await _is_next(db, batch):
             return rows, batch
 
 
 async def _read_batch(db: Connection, margin: int) -> Batch:
     now = await db.now()
-    start = max(await _tallied_until(db), now - KEPT)
-    ends = [end for (end,) in await db.fetch(_select_batch_ends, start=start) if end < now - margin]
+    start = max([*await _select_rolled_up_until(db), now - KEPT])
+    ends = [end for end in await _select_batch_ends(db, start=start) if end < now - margin]
     end = max(start, min(ends, default=now - margin))
-    return Batch(start, end, bool(ends), await db.fetch(_select_untallied, start=start, end=end))
-
-
-async def _tallied_until(db: Connection) -> int:
-    return max((until for (until,) in await db.fetch(_select_tallied_until)), default=0)
+    return Batch(start, end, bool(ends), await _select_ended(db, start=start, end=end))
 
 
 async def _is_next(db: Connection, batch: Batch) -> bool:
-    """Whether no other process has tallied any of a batch since it was read."""
-    return await _tallied_until(db) <= batch.start
+    """Whether no other process has rolled up any of a batch since it was read."""
+    return all(until <= batch.start for until in await _select_rolled_up_until(db))
 
 
 async def _save(db: Connection, batch: Batch) -> None:
     await db.lock("tallies")
     if await _is_next(db, batch):
-        await db.fetch(_add, rows=list(map(tuple, batch.rows)), end=batch.end)
-        await db.fetch(_forget)
-
-
-def _ended_after_start(ending: str) -> Any:
-    return has_status(ending) & (jobs.c.finished_at > param("start"))
+        await _add(db, rows=batch.rows, end=batch.end)
+        await _forget(db)
 
 
 def _sum(column: Any) -> Any:
     return cast(func.sum(column), BigInteger)
 
 
-@old_statement
-def _select_tallied_until(sql: Dialect) -> Any:
+@statement(int)
+def _select_rolled_up_until(sql: Dialect) -> Any:
     return select(tallies.c.tallied_until).where(in_namespace(tallies)).order_by(tallies.c.minute.desc()).limit(1)
 
 
-@old_statement
-def _select_batch_ends(sql: Dialect) -> Any:
-    times = (select(jobs.c.finished_at).where(_ended_after_start(ending)) for ending in _ENDINGS)
+@statement(int)
+def _select_batch_ends(sql: Dialect, *, start: int) -> Any:
+    times = (select(jobs.c.finished_at).where(has_status(ending), jobs.c.finished_at > start) for ending in _ENDINGS)
     return union_all(*(select(each.order_by(jobs.c.finished_at).offset(_BATCH).limit(1).subquery()) for each in times))
 
 
-@old_statement
-def _select_untallied(sql: Dialect) -> Any:
+@statement(Rollup)
+def _select_ended(sql: Dialect, *, start: int, end: int) -> Any:
     minute = jobs.c.finished_at - jobs.c.finished_at % constant(MINUTE)
     wait = case((jobs.c.started_at > jobs.c.scheduled_at, jobs.c.started_at - jobs.c.scheduled_at), else_=constant(0))
     wait_in_ms = wait.op("/")(constant(1000))
 
-    def tally(ending: str) -> Any:
+    def by_minute(ending: str) -> Any:
         counts = [func.count() if each == ending else constant(0) for each in _ENDINGS]
         ended = select(minute, *counts, _sum(wait_in_ms), func.max(wait_in_ms))
-        return ended.where(_ended_after_start(ending), jobs.c.finished_at <= param("end")).group_by(minute)
+        return ended.where(has_status(ending), jobs.c.finished_at > start, jobs.c.finished_at <= end).group_by(minute)
 
-    return union_all(*map(tally, _ENDINGS))
-
-
-@old_statement
-def _select_summed(sql: Dialect) -> Any:
-    tally = tallies.c
-    summed = select(func.min(tally.minute), *(_sum(tally[name]) for name in _SUMS), func.max(tally.longest_wait))
-    return summed.where(in_namespace(tallies), tally.minute >= param("since")).group_by(
-        tally.minute.op("/")(param("step"))
-    )
+    return union_all(*map(by_minute, _ENDINGS))
 
 
-@old_statement
-def _add(sql: Dialect) -> Any:
-    given = sql.rows(**types_of(tallies, _FIELDS)).c
+@statement(Rollup)
+def _select_summed(sql: Dialect, *, since: int, step: int) -> Any:
+    row = tallies.c
+    summed = select(func.min(row.minute), *(_sum(row[name]) for name in _SUMS), func.max(row.longest_wait))
+    return summed.where(in_namespace(tallies), row.minute >= since).group_by(row.minute.op("/")(step))
+
+
+@statement()
+def _add(sql: Dialect, *, rows: list[Rollup], end: int) -> Any:
+    given = sql.rows(**types_of(tallies, Rollup._fields)).c
     sums = [_sum(given[name]) for name in _SUMS]
-    rows = select(NAMESPACE, given.minute, *sums, func.max(given.longest_wait), param("end")).where(true())
-    insert = sql.insert(tallies).from_select(["namespace", *_FIELDS, "tallied_until"], rows.group_by(given.minute))
+    summed = (
+        select(NAMESPACE, given.minute, *sums, func.max(given.longest_wait), param("end"))
+        .where(true())
+        .group_by(given.minute)
+    )
+    insert = sql.insert(tallies).from_select(["namespace", *Rollup._fields, "tallied_until"], summed)
     old, new = tallies.c, insert.excluded
     longest = case((new.longest_wait > old.longest_wait, new.longest_wait), else_=old.longest_wait)
     changes = {name: old[name] + new[name] for name in _SUMS}
@@ -133,6 +126,6 @@ def _add(sql: Dialect) -> Any:
     return insert.on_conflict_do_update(index_elements=["namespace", "minute"], set_=changes)
 
 
-@old_statement
+@statement()
 def _forget(sql: Dialect) -> Any:
     return delete(tallies).where(in_namespace(tallies), tallies.c.minute < sql.now - constant(KEPT + MINUTE))

@@ -5,8 +5,8 @@ from datetime import timedelta
 from itertools import count
 from typing import NamedTuple
 
+from litestar_queues.formatting import duration
 from litestar_queues.jobs.reports import Period
-from litestar_queues.web.dashboard.wording import duration
 
 # In milliseconds. Each has a round half, for the middle line.
 _WAIT_SCALES = (10, 20, 50, 100, 200, 500, 1000, 2000, 4000, 10_000, 20_000, 60_000, 120_000, 240_000, 600_000)

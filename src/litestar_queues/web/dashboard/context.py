@@ -105,9 +105,9 @@ class RequestContext:
         """The token of the app's CSRF middleware, if it has that."""
         return csrf_token({"request": self.request})
 
-    def render(self, template: str, status_code: int = 200, /, **context: Any) -> Response[Any]:
+    def render(self, template: str, status_code: int = 200, /, **values: Any) -> Response[Any]:
         notice = wording.notice(*map(self.field, _NOTICE))
-        html = _templates.get_template(f"{template}.html").render(visit=self, url=self.url, notice=notice, **context)
+        html = _templates.get_template(f"{template}.html").render(context=self, url=self.url, notice=notice, **values)
         return Response(html, status_code=status_code, media_type="text/html", headers=_HEADERS)
 
     def refuse(self, status: int, detail: str) -> Response[Any]:
@@ -132,8 +132,8 @@ class RequestContext:
         return quote(prefix + self.request.app.route_reverse(HOME)).rstrip("/")
 
 
-async def serve_asset(visit: RequestContext) -> Response[Any]:
-    name = visit.request.path_params["name"]
+async def serve_asset(context: RequestContext) -> Response[Any]:
+    name = context.request.path_params["name"]
     if name not in _ASSETS:
         raise Refusal(404, f"There is no asset named {brief(name)}.")
     headers = _HEADERS | {"Cache-Control": "private, max-age=31536000, immutable"}

@@ -13,15 +13,15 @@ _FAILED_SCHEDULES_SHOWN = 5
 _QUEUES_SHOWN = 100
 
 
-async def show(visit: RequestContext) -> Response[Any]:
-    span_name = validation.choice(visit.field("span") or "hour", "span", charts.SPANS)
-    span, insights = charts.SPANS[span_name], visit.service.insights
-    health = await visit.service.health()
+async def show(context: RequestContext) -> Response[Any]:
+    span_name = validation.choice(context.field("span") or "hour", "span", charts.SPANS)
+    span, insights = charts.SPANS[span_name], context.service.insights
+    health = await context.service.health()
     failing = await insights.schedules(text="", state="failing", after="", limit=_FAILED_SCHEDULES_SHOWN + 1, runs=3)
     periods, counted_until = await insights.activity(span.step, span.periods)
     queues = await insights.queues()
     busiest = sorted(queues, key=lambda queue: (not queue.paused, -queue.pending))[:_QUEUES_SHOWN]
-    return visit.render(
+    return context.render(
         "overview",
         health=health,
         failing=list(filter(_is_unmended, failing[:_FAILED_SCHEDULES_SHOWN])),
@@ -39,11 +39,11 @@ async def show(visit: RequestContext) -> Response[Any]:
     )
 
 
-async def change_queue(visit: RequestContext) -> Response[Any]:
-    changes = {"pause": visit.service.pause_queue, "resume": visit.service.resume_queue}
-    action, back = visit.action(changes), visit.back()
-    await changes[action](visit.field("name"))
-    return visit.redirect(back, f"queue-{action}")
+async def change_queue(context: RequestContext) -> Response[Any]:
+    changes = {"pause": context.service.pause_queue, "resume": context.service.resume_queue}
+    action, back = context.action(changes), context.back()
+    await changes[action](context.field("name"))
+    return context.redirect(back, f"queue-{action}")
 
 
 def _is_unmended(schedule: ScheduleView) -> bool:

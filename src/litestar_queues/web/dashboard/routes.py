@@ -60,25 +60,25 @@ def dashboard_router(service: QueueService, config: DashboardConfig) -> Router:
     )
 
 
-async def _answer(visit: RequestContext, page: Page, changes: bool) -> Response[Any]:
+async def _answer(context: RequestContext, page: Page, changes: bool) -> Response[Any]:
     try:
-        if changes and visit.read_only:
+        if changes and context.read_only:
             raise Refusal(403, "This dashboard is read-only.")
-        if visit.request.method == "POST":
-            _require_same_origin(visit.request)
-            await visit.read_form()
-        return await page(visit)
+        if context.request.method == "POST":
+            _require_same_origin(context.request)
+            await context.read_form()
+        return await page(context)
     except Refusal as refusal:
-        return visit.refuse(refusal.status, refusal.detail)
+        return context.refuse(refusal.status, refusal.detail)
     except ClientException as error:
-        return visit.refuse(error.status_code, error.detail)
+        return context.refuse(error.status_code, error.detail)
     except UnknownScheduleError as error:
-        return visit.refuse(404, str(error))
+        return context.refuse(404, str(error))
     except StoreError as error:
         logger.error("The dashboard could not use the store: %s", error)
-        return visit.refuse(503, str(error))
+        return context.refuse(503, str(error))
     except QueueError as error:
-        return visit.refuse(400, str(error))
+        return context.refuse(400, str(error))
 
 
 def _require_same_origin(request: Request[Any, Any, Any]) -> None:

@@ -17,14 +17,14 @@ _RUNS_IN_STRIP = 16
 _RUNS_LISTED = 30
 
 
-async def show_list(visit: RequestContext) -> Response[Any]:
-    visit.fields("search", "state", "after")
-    text, state, after = visit.field("search"), visit.field("state").lower(), visit.field("after")
-    found = await visit.service.insights.schedules(
+async def show_list(context: RequestContext) -> Response[Any]:
+    context.fields("search", "state", "after")
+    text, state, after = context.field("search"), context.field("state").lower(), context.field("after")
+    found = await context.service.insights.schedules(
         text=text, state=state or "all", after=after, limit=_PAGE + 1, runs=_RUNS_IN_STRIP
     )
-    now = await visit.service.insights.now()
-    return visit.render(
+    now = await context.service.insights.now()
+    return context.render(
         "schedules",
         now=now,
         timeline=Timeline(now),
@@ -37,33 +37,35 @@ async def show_list(visit: RequestContext) -> Response[Any]:
     )
 
 
-async def show(visit: RequestContext) -> Response[Any]:
-    schedule = await visit.service.insights.schedule(visit.field("name"), runs=_RUNS_LISTED)
-    info, now = schedule.info, await visit.service.insights.now()
+async def show(context: RequestContext) -> Response[Any]:
+    schedule = await context.service.insights.schedule(context.field("name"), runs=_RUNS_LISTED)
+    info, now = schedule.info, await context.service.insights.now()
     marks = _marks(schedule, now)
-    return visit.render(
+    return context.render(
         "schedule",
         now=now,
         timeline=Timeline(now),
         marks=marks,
-        delays=await delays.explain(visit.service, info.queue, info.name) if marks and info.enabled else [],
+        delays=await delays.explain(context.service, info.queue, info.name) if marks and info.enabled else [],
         schedule=schedule,
         zone=_zone_of(schedule),
     )
 
 
-async def change(visit: RequestContext) -> Response[Any]:
-    action, back, service = visit.action(("pause", "resume", "run", "backfill")), visit.back(), visit.service
-    schedule = await service.insights.schedule(visit.field("name"), runs=0)
+async def change(context: RequestContext) -> Response[Any]:
+    action, back, service = context.action(("pause", "resume", "run", "backfill")), context.back(), context.service
+    schedule = await service.insights.schedule(context.field("name"), runs=0)
     name, count = schedule.info.name, None
     if action == "backfill":
         zone = ZoneInfo(_zone_of(schedule))
-        count = len(await service.backfill_schedule(name, visit.time("start", zone), visit.time("end", zone, fold=1)))
+        count = len(
+            await service.backfill_schedule(name, context.time("start", zone), context.time("end", zone, fold=1))
+        )
     elif action == "run":
         await service.trigger_schedule(name)
     else:
         await (service.pause_schedule if action == "pause" else service.resume_schedule)(name)
-    return visit.redirect(back, f"schedule-{action}", count)
+    return context.redirect(back, f"schedule-{action}", count)
 
 
 def _zone_of(schedule: ScheduleView) -> str:
