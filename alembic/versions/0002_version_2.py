@@ -14,11 +14,18 @@ def add(table, **kinds):
         op.add_column(f"litestar_queues_{table}", sa.Column(name, kind))
 
 
+def index(table, name, *columns, where):
+    table, only = f"litestar_queues_{table}", sa.text(where)
+    op.create_index(f"{table}_{name}", table, list(map(sa.text, columns)), postgresql_where=only, sqlite_where=only)
+
+
 def upgrade():
-    add("jobs", prefetched=sa.Boolean, unfit_count=sa.Integer, limit_key=Name, was_admitted=sa.Boolean)
+    upgrade_jobs()
     add("processes", problem=sa.Text, sync_tasks=sa.Text, back_at=sa.BigInteger)
     add("schedules", overrides=sa.Text, follows=sa.Text, displaced=sa.Text, flips=sa.Integer, flipped_at=sa.BigInteger)
     add("schedules", written_at=sa.BigInteger, spent_early=sa.Text)
+    add("rate_windows", frees_at=sa.BigInteger)
+    index("rate_windows", "frees_at", "namespace", "frees_at", where="frees_at IS NOT NULL")
     op.create_table(
         "litestar_queues_task_options",
         sa.Column("task_name", Name, primary_key=True),
@@ -26,12 +33,21 @@ def upgrade():
         sa.Column("options", sa.Text, nullable=False),
         sa.Column("outvoted", sa.Integer, nullable=False),
     )
-    lacks_options = sa.text("""substr(options, 1, 8) = '{"using"' AND finished_at IS NULL""")
-    op.create_index(
-        "litestar_queues_jobs_lacking_options",
-        "litestar_queues_jobs",
-        ["namespace"],
-        postgresql_where=lacks_options,
-        sqlite_where=lacks_options,
+    op.execute("UPDATE litestar_queues_meta SET version = 2, oldest_compatible = 2")
+
+
+def upgrade_jobs():
+    add("jobs", prefetched=sa.Boolean, unfit_count=sa.Integer, limit_key=Name)
+    # Any running job may hold a place in a limit.
+    op.execute("UPDATE litestar_queues_jobs SET prefetched = false, limit_key = task_name WHERE status = 'running'")
+    # SQLite can add a constraint only together with a column.
+    op.execute(
+        'ALTER TABLE litestar_queues_jobs ADD was_admitted BOOLEAN CONSTRAINT "this worker is too old: upgrade '
+        "litestar-queues\" CHECK (status <> 'running' OR prefetched IS NOT NULL)"
     )
-    op.execute("UPDATE litestar_queues_meta SET version = 2")
+    op.drop_index("litestar_queues_jobs_running")
+    index("jobs", "running", "namespace", "limit_key", where="status = 'running'")
+    in_line = ("namespace", "limit_key", "queue", "priority DESC", "scheduled_at", "id")
+    index("jobs", "in_line", *in_line, where="limit_key IS NOT NULL AND status IN ('pending', 'blocked')")
+    lacks_options = """substr(options, 1, 8) = '{"using"' AND finished_at IS NULL"""
+    index("jobs", "lacking_options", "namespace", where=lacks_options)

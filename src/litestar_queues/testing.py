@@ -20,7 +20,7 @@ from litestar_queues.jobs.states import JobStatus
 from litestar_queues.plugin import QueuePlugin
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming import claims
-from litestar_queues.store.claiming.requests import ClaimRequest, Route, WorkerSpec
+from litestar_queues.store.claiming.requests import ClaimRequest
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.location import URL_VARIABLE
 from litestar_queues.tasks.definition import Task
@@ -29,7 +29,7 @@ from litestar_queues.worker.single_jobs import SingleJobRunner
 
 __all__ = ["QueueTester"]
 
-_ONE_JOB = ClaimRequest(most=1, free_slots=1, route=Route.BY_LANE, promote=True)
+_ONE_JOB = ClaimRequest(most=1, free_slots=1, by_lane=True, promote=True)
 
 
 class QueueTester:
@@ -147,17 +147,16 @@ class QueueTester:
     async def _run_until(self, end: int) -> list[QueuedTaskRecord]:
         database, ran = self.service.store.database, []
         while True:
-            async with self._attempts.claimant() as claimant:
-                claim = await database.write(claims.claim, claimant, _ONE_JOB)
-                if claim.jobs or claim.refused:
-                    await self._attempts.run(claim, claimant)
-                    ran += [record for job in claim.jobs if (record := await self.service.get_job(job.id))]
+            async with self._attempts.claiming() as active:
+                claim = await database.write(claims.claim_next, active.worker, _ONE_JOB)
+                await self._attempts.run(active, claim)
+                ran += [record for job in claim.jobs if (record := await self.service.get_job(job.id))]
+                if claim.jobs or claim.refused or claim.more:
                     continue
-                now, due_in = await database.read(_next_due, claimant)
-            waits = [each for each in (due_in, claim.rate_frees_in) if each is not None]
-            if now >= end and min(waits, default=1) > 0:
+                now, due_in = await self._clock(), (await database.read(claims.peek, active.worker)).next_due_in
+            if now >= end and (due_in is None or due_in > 0):
                 return ran
-            database.scope.clock_offset += max(0, min([*waits, end - now]))
+            database.scope.clock_offset += max(0, end - now if due_in is None else min(due_in, end - now))
 
     async def _clock(self) -> int:
         return await self.service.store.database.read(Connection.now)
@@ -169,7 +168,3 @@ class QueueTester:
         if (moment := validation.to_timestamp(by, "The time to move to")) < now:
             raise ConfigurationError(f"The clock cannot go back from {to_datetime(now)} to {by}.")
         return moment
-
-
-async def _next_due(db: Connection, claimant: WorkerSpec) -> tuple[int, int | None]:
-    return await db.now(), (await claims.survey(db, claimant)).next_due_in

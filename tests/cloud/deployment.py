@@ -173,7 +173,8 @@ class Deployment:
         lease_until = int((self.google.now().timestamp() + 9) * 1_000_000)
         run_sql(
             self.database_url,
-            "UPDATE litestar_queues_jobs SET status = 'running', fence = fence + 1, worker_id = 'killed', "
+            "UPDATE litestar_queues_jobs SET status = 'running', prefetched = false, "
+            "fence = fence + 1, worker_id = 'killed', "
             f"lease_until = {lease_until}, lost_count = {lost_count} WHERE id = {job_id}",
         )
 

@@ -69,7 +69,10 @@ async def test_the_jobs_of_a_lost_worker_count_as_work(open_service, url):
 
     service = await open_service()
     await service.enqueue(send)
-    run_sql(url, "UPDATE litestar_queues_jobs SET status = 'running', worker_id = 'gone', lease_until = 1")
+    run_sql(
+        url,
+        "UPDATE litestar_queues_jobs SET status = 'running', prefetched = false, worker_id = 'gone', lease_until = 1",
+    )
     assert await until(lambda: found(service)) == [("no_worker", "default"), ("worker_lost", "gone")]
 
 

@@ -21,10 +21,11 @@ from hypothesis.stateful import (
 )
 
 from litestar_queues import QueueConfig, QueueService, task
+from litestar_queues.jobs.outcomes import Outcome, OutcomeBatch, OutcomeKind
 from litestar_queues.store.claiming import claims
-from litestar_queues.store.claiming.requests import ClaimRequest, Route, WorkerSpec
+from litestar_queues.store.claiming.requests import ClaimRequest, WorkerSpec
 from litestar_queues.store.jobs import commands
-from litestar_queues.store.jobs.transitions import Outcome, OutcomeBatch, OutcomeKind, store_outcomes
+from litestar_queues.store.jobs.transitions import store_outcomes
 from tests.support.seeded import seeded
 
 HOUR = 3600
@@ -45,9 +46,9 @@ ARGUMENTS = {
     "priority": [-1, 0, 0, 1],
     "delay": [0, 0, 2],
     "most": [1, 2, 4],
-    "route": list(Route),
+    "by_lane": [True, False],
     "pick": range(20),
-    "verdict": ["completed", "completed", "failed", "retry", "hand_back", "lost"],
+    "verdict": ["completed", "completed", "failed", "retry", "released", "lost"],
 }
 
 
@@ -200,15 +201,12 @@ class Machine(RuleBasedStateMachine):
             else:
                 self.model.jobs.append(Job(name, self.model.later(delay), key, queue, priority, id=stored.id))
 
-    def claim(self, most, route):
-        # A worker never goes directly while jobs of a limited task wait.
-        if route is Route.DIRECT and any(job.task == "capped" and job.state == "waiting" for job in self.model.jobs):
-            route = Route.GATED
+    def claim(self, most, by_lane):
         limits = {name: each.limits for name, each in self.service.tasks.by_name.items()}
         claimant, taken = WorkerSpec("worker", limits, None, 10**15), []
         while len(taken) < most:
-            demand = ClaimRequest(most - len(taken), most - len(taken), route, promote=True)
-            claim = self.run(self.service.store.database.write(claims.claim, claimant, demand))
+            demand = ClaimRequest(most - len(taken), most - len(taken), by_lane, promote=True)
+            claim = self.run(self.service.store.database.write(claims.claim_next, claimant, demand))
             taken += claim.jobs
             if not claim.more:
                 break
@@ -223,7 +221,7 @@ class Machine(RuleBasedStateMachine):
         if verdict in ("completed", "failed") or job.is_cancelled:
             self.model.end(job, verdict if verdict in ("completed", "failed") else "cancelled")
             return
-        job.state, job.has_been_tried = "waiting", job.has_been_tried or verdict != "hand_back"
+        job.state, job.has_been_tried = "waiting", job.has_been_tried or verdict != "released"
         if verdict == "retry":
             job.due, job.retries = self.model.later(1), job.retries + 1
 

@@ -80,7 +80,10 @@ async def test_the_schedules_phase_declares_and_repairs_whatever_the_setting(ope
 async def test_the_stale_phase_frees_a_job_whose_lease_has_ended_at_no_cost(open_service, url, echo):
     service = await open_service()
     job = await service.enqueue(echo)
-    run_sql(url, "UPDATE litestar_queues_jobs SET status = 'running', worker_id = 'gone', lease_until = 1")
+    run_sql(
+        url,
+        "UPDATE litestar_queues_jobs SET status = 'running', prefetched = false, worker_id = 'gone', lease_until = 1",
+    )
     assert await until(lambda: free_lost_jobs(service)) == 1
     assert ((await job.refresh()).status, job.record.retry_count) == ("pending", 0)
 

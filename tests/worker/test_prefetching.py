@@ -99,7 +99,7 @@ async def test_memory_follows_concurrency_when_large_jobs_come_behind_quick_ones
     try:
         await drain(service, concurrency=2)
         assert await service.count_jobs(status="completed") == 2060
-        lost = "status = 'running', finished_at = NULL, worker_id = 'gone', lease_until = 0"
+        lost = "status = 'running', prefetched = false, finished_at = NULL, worker_id = 'gone', lease_until = 0"
         run_sql(url, f"UPDATE {JOBS} SET {lost} WHERE task_name = 'large'")
         assert await until(lambda: free_lost_jobs(service)) == 60
         assert await service.cancel_jobs() == 60

@@ -73,7 +73,7 @@ async def test_a_lost_job_is_reported_and_recovered_on_a_server_that_sleeps_betw
     probe, url = Probe(interval=HOUR, initial_delay=0.001), own_postgres.url()
     async with service_on(url, probe) as service:
         await service.initialize_schedules()
-    run_sql(url, f"UPDATE {JOBS} SET status = 'running', worker_id = 'gone', lease_until = 0")
+    run_sql(url, f"UPDATE {JOBS} SET status = 'running', prefetched = false, worker_id = 'gone', lease_until = 0")
     await asyncio.to_thread(own_postgres.stop)
     await asyncio.to_thread(own_postgres.start)
     async with service_on(url, probe, lease=4) as service:

@@ -5,7 +5,6 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
@@ -18,7 +17,6 @@ from litestar_queues.cloud.messages import MAINTENANCE_PATH, RUN_PATH, Maintenan
 from litestar_queues.cloud.platform import Platform
 from litestar_queues.errors import StoreError
 from litestar_queues.formatting import printable
-from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.jobs.outbox import Outbox
 from litestar_queues.store.store import Store
@@ -71,11 +69,6 @@ class Dispatcher:
             )
             return False
 
-    async def send_next_in_line(self, job: JobRow) -> None:
-        """Call for the job that waits behind this one. It is only a shortcut, so failing at it does no harm."""
-        with suppress(StoreError):
-            await self.send(await self.database.read(dispatches.find_next_in_line, job), afresh=True)
-
     async def send(self, ids: list[int], *, afresh: bool = False, delay: int = 0, start: bool = False) -> Sent:
         """Dispatch jobs, for their due times.
 
@@ -87,7 +80,7 @@ class Dispatcher:
         """
         sent = Sent()
         for first in range(0, len(ids), BATCH):
-            reserved = await self.database.write_each(dispatches.reserve, ids[first : first + BATCH], afresh=afresh)
+            reserved = await self.database.write_each(dispatches.reserve, afresh, ids=ids[first : first + BATCH])
             count, errors = await self._send_batch(reserved, delay, start) if reserved else (0, [])
             sent.count, sent.errors = sent.count + count, list(dict.fromkeys(sent.errors + errors))
             if errors and not count:
@@ -146,7 +139,7 @@ class Dispatcher:
         for job in reserved:
             by_destination[self.cloud_tasks and self.cloud_tasks.queue_path(job.queue)].append(job)
         errors = await asyncio.gather(*(for_each(group, send_one) for group in by_destination.values()))
-        await self.database.write_each(dispatches.record, list(made.values()))
+        await self.database.write_each(dispatches.record, rows=list(made.values()))
         return sum(each.name is not None for each in made.values()), [error for each in errors for error in each]
 
     async def _make(self, job: Reserved, delay: int, start: bool) -> Made:

@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
-    BigInteger,
     ColumnElement,
     FromClause,
-    Text,
     and_,
     case,
     func,
@@ -22,11 +20,10 @@ from sqlalchemy import (
 )
 
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
+from litestar_queues.jobs.states import BLOCKED
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.store.jobs.job_rows import COLUMNS, has_id, has_status, is_paused
-from litestar_queues.store.jobs.lanes import in_lane
+from litestar_queues.store.jobs.job_rows import WITHOUT_CONTENT, has_id, has_status, is_paused
 from litestar_queues.store.processes.registry import is_lost
 from litestar_queues.times import SECOND
 
@@ -67,53 +64,18 @@ class Dispatch(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    """Why a delivery could not simply take its job."""
+    """Why a callback could not simply take its job."""
 
     job: JobRow
     now: int
     is_paused: bool
     is_lost: bool
-    has_execution: bool
+    dispatch_name: str | None
 
 
 def is_execution(name: str | None) -> bool:
     """Whether a dispatch's name is that of a Cloud Run execution, as opposed to a Cloud Task."""
     return (name or "").split("/")[-2:-1] == ["executions"]
-
-
-async def reserve(db: Connection, ids: list[int], *, afresh: bool) -> list[Reserved]:
-    """Take the next dispatch number of those jobs that are owed a dispatch, or with ``afresh`` of all active ones."""
-    return [Reserved(*row) for row in await db.fetch(_reserve.variant(afresh), ids=ids)]
-
-
-async def record(db: Connection, made: Sequence[Made]) -> None:
-    await db.fetch(_record, rows=made)
-
-
-async def find_doubtful(db: Connection, limit: int) -> list[Dispatch]:
-    """Return waiting jobs with no dispatch or an overdue one. Those looked at longest ago come first."""
-    return [Dispatch(*row) for row in await db.fetch(_select_doubtful, limit=limit)]
-
-
-async def find_upcoming(db: Connection, skip: int, limit: int) -> list[Dispatch]:
-    """Return the jobs that fall due next."""
-    return [Dispatch(*row) for row in await db.fetch(_select_upcoming, skip=skip, limit=limit)]
-
-
-async def find_owed_holder(db: Connection, key: str) -> list[int]:
-    """Return the active job with this key, unless its dispatch is known to have been made."""
-    return [job_id for (job_id,) in await db.fetch(_select_owed_holder, key=key)]
-
-
-async def find_next_in_line(db: Connection, job: JobRow) -> list[int]:
-    """Return the due job of the same task and queue that should start first, if there is one."""
-    return [job_id for (job_id,) in await db.fetch(_select_next_in_line, task_name=job.task_name, queue=job.queue)]
-
-
-async def look_at(db: Connection, job_id: int, lease: int) -> Sighting | None:
-    for *row, now, paused, lost, name in await db.fetch(_select_sighting, ids=[job_id], lease=lease):
-        return Sighting(JobRow(*row), now, bool(paused), bool(lost), is_execution(name))
-    return None
 
 
 def _is_parked(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
@@ -136,14 +98,15 @@ _CURRENT_NAME = case((jobs.c.dispatch_fence == jobs.c.fence, jobs.c.dispatch_nam
 _DISPATCH = (jobs.c.id, jobs.c.dispatch_number, _CURRENT_NAME, jobs.c.scheduled_at)
 
 
-@old_statement
-def _reserve(sql: Dialect, afresh: bool) -> Any:
+@statement(Reserved)
+def reserve(sql: Dialect, afresh: bool, *, ids: list[int]) -> Any:
+    """Take the next dispatch number of those jobs that are owed a dispatch, or with ``afresh`` of all active ones."""
     job = jobs.alias("job")
     conditions = [in_namespace(job), job.c.finished_at.is_(None)]
     conditions += [or_(job.c.status == constant("running"), ~_is_parked(sql, job))]
     if not afresh:
-        conditions += [job.c.status != constant("running"), _is_doubtful(sql, job)]
-    chosen = select(job.c.id).where(sql.among(job.c.id, sql.values("ids", BigInteger)), as_filter(and_(*conditions)))
+        conditions += [job.c.status.not_in([constant("running"), constant(BLOCKED)]), _is_doubtful(sql, job)]
+    chosen = select(job.c.id).where(sql.among(job.c.id, sql.values(ids)), as_filter(and_(*conditions)))
     return (
         update(jobs)
         .where(sql.among(jobs.c.id, chosen.order_by(job.c.id).with_for_update()))
@@ -157,37 +120,34 @@ def _reserve(sql: Dialect, afresh: bool) -> Any:
     )
 
 
-@old_statement
-def _record(sql: Dialect) -> Any:
+@statement()
+def record(sql: Dialect, *, rows: Sequence[Made]) -> Any:
     return sql.update_rows(jobs, ("id", "dispatch_number"), ("dispatch_name", "dispatch_check_at"))
 
 
-@old_statement
-def _select_doubtful(sql: Dialect) -> Any:
+@statement(Dispatch)
+def find_doubtful(sql: Dialect, *, limit: int) -> Any:
+    """Waiting jobs with no dispatch or an overdue one. Those looked at longest ago come first."""
     found = _waiting(_is_doubtful(sql, jobs), ~_is_parked(sql, jobs), columns=(*_DISPATCH, jobs.c.dispatch_check_at))
     *dispatch, check_at = found.c
-    return select(*dispatch, sql.now).order_by(check_at.nulls_first(), found.c.scheduled_at).limit(param("limit"))
+    return select(*dispatch, sql.now).order_by(check_at.nulls_first(), found.c.scheduled_at).limit(limit)
 
 
-@old_statement
-def _select_upcoming(sql: Dialect) -> Any:
+@statement(Dispatch)
+def find_upcoming(sql: Dialect, *, skip: int, limit: int) -> Any:
     upcoming = select(*_DISPATCH, sql.now).where(has_status("scheduled"), jobs.c.scheduled_at > sql.now)
-    return upcoming.order_by(jobs.c.scheduled_at).offset(param("skip")).limit(param("limit"))
+    return upcoming.order_by(jobs.c.scheduled_at).offset(skip).limit(limit)
 
 
-@old_statement
-def _select_owed_holder(sql: Dialect) -> Any:
-    holds = and_(in_namespace(jobs), jobs.c.key == param("key", Text), jobs.c.finished_at.is_(None))
+@statement(int)
+def find_owed_holder(sql: Dialect, *, key: str) -> Any:
+    """The active job with this key, unless its dispatch is known to have been made."""
+    holds = and_(in_namespace(jobs), jobs.c.key == key, jobs.c.finished_at.is_(None))
     return select(jobs.c.id).where(
         holds, as_filter(and_(_CURRENT_NAME.is_(None), jobs.c.status != constant("running")))
     )
 
 
-@old_statement
-def _select_next_in_line(sql: Dialect) -> Any:
-    return in_lane(sql, param("task_name", Text), param("queue", Text)).limit(1)
-
-
-@old_statement
-def _select_sighting(sql: Dialect) -> Any:
-    return select(*COLUMNS, sql.now, is_paused(jobs), is_lost(sql), _CURRENT_NAME).where(has_id(sql))
+@statement(lambda *row: Sighting(JobRow(*row[:-4]), *row[-4:]))
+def look_at(sql: Dialect, *, ids: list[int]) -> Any:
+    return select(*WITHOUT_CONTENT, sql.now, is_paused(jobs), is_lost(sql), _CURRENT_NAME).where(has_id(sql))

@@ -38,7 +38,7 @@ class Repair:
         return await self._upcoming()
 
     async def _overdue(self) -> bool:
-        doubtful = await self._database.read(dispatches.find_doubtful, BATCH)
+        doubtful = await self._database.read(dispatches.find_doubtful, limit=BATCH)
         alive = await self._ask_after(doubtful)
         check_time = self._dispatcher.check_time
         backlog = [
@@ -47,7 +47,7 @@ class Repair:
             if each.name and alive.get(each.id)
         ]
         if backlog:
-            await self._database.write_each(dispatches.record, backlog)
+            await self._database.write_each(dispatches.record, rows=backlog)
         # Where Google would not say, a second dispatch is harmless and a missing one is not.
         sent = await self._send([each.id for each in doubtful if not alive.get(each.id)], afresh=False)
         return len(doubtful) == BATCH and bool(sent.count or not sent.errors)
@@ -57,7 +57,7 @@ class Repair:
         if not self._dispatcher.cloud_tasks:
             return False
         limit = BATCH if self._upcoming_seen else self._look_ahead
-        upcoming = await self._database.read(dispatches.find_upcoming, self._upcoming_seen, limit)
+        upcoming = await self._database.read(dispatches.find_upcoming, skip=self._upcoming_seen, limit=limit)
         self._upcoming_seen += limit
         missing = [job_id for job_id, is_alive in (await self._ask_after(upcoming)).items() if not is_alive]
         return bool((await self._send(missing, afresh=True)).count) and len(upcoming) == limit

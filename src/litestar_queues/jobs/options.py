@@ -81,6 +81,14 @@ class Limits(NamedTuple):
     def restrict_starts(self) -> bool:
         return self.max_concurrent is not None or self.rate_limit is not None
 
+    @property
+    def drops_excess(self) -> bool:
+        return self.rate_limit is not None and self.on_excess == "drop"
+
+    @property
+    def defer_starts(self) -> bool:
+        return self.restrict_starts and not self.drops_excess
+
 
 class JobTemplate(NamedTuple):
     """All that is stored of a new job but its arguments. Times are in microseconds."""

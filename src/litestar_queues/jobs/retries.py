@@ -30,3 +30,8 @@ class RunOptions(msgspec.Struct, frozen=True):
         """Return the wait before the next try: doubled each time, plus up to a quarter at random."""
         delay = self.retry_backoff * 2.0 ** min(retry_count, 64) * random.uniform(1, 1.25)
         return min(delay, self.retry_max_delay)
+
+
+def unfit_wait(times_unfit: int) -> float | None:
+    """Return how long a job that does not fit its task waits for other code, or ``None`` once that makes a day."""
+    return min(0.25 * 1.5**times_unfit, 300) if times_unfit < 305 else None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX, JobTemplate
+from litestar_queues.jobs.states import JobStatus
 
 
 class NewJob(NamedTuple):
@@ -54,3 +55,15 @@ class JobRow(msgspec.Struct, gc=False, array_like=True):
     @property
     def is_occurrence(self) -> bool:
         return self.key is not None and self.key.startswith(OCCURRENCE_PREFIX)
+
+    @property
+    def has_followers(self) -> bool:
+        """Whether something must commit with its ending."""
+        return self.limit_key is not None or self.is_occurrence
+
+    def end(self, status: JobStatus, now: int, error: str | None = None) -> None:
+        self.status, self.finished_at, self.error = status.value, now, error
+
+    def wait(self, now: int) -> None:
+        """Have it wait for ``scheduled_at``."""
+        self.status = (JobStatus.SCHEDULED if self.scheduled_at > now else JobStatus.PENDING).value

@@ -12,8 +12,8 @@ from litestar_queues.formatting import in_words, printable
 from litestar_queues.jobs.options import Limits
 from litestar_queues.jobs.reports import WorkerInfo
 from litestar_queues.schedules.config import Timetable
+from litestar_queues.store.claiming import pauses
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.jobs import commands
 from litestar_queues.store.processes import recovery, registry
 from litestar_queues.store.queries import health
 from litestar_queues.store.queries.health import DueLane
@@ -96,7 +96,7 @@ class _Checkup:
     async def of_queues(self, db: Connection) -> _Findings:
         self._now = await db.now()
         self._long_ago = self._now - self._patience
-        self._paused = set(await commands.get_paused(db))
+        self._paused = set(await pauses.get_paused(db))
         workers = [(worker, set(tasks)) for worker, tasks in await registry.live_workers(db)]
         self._known = set(db.scope.tasks_on_call).union(*(tasks for _, tasks in workers))
         self._free = self._known.difference(await health.find_held_tasks(db, self._limits, self._now))

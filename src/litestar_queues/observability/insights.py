@@ -8,8 +8,9 @@ from litestar_queues import validation
 from litestar_queues.jobs.filters import check_filter
 from litestar_queues.jobs.reports import Activity, FailureGroup, Period, QueueStatistics, WorkerInfo
 from litestar_queues.jobs.schedule_reports import ScheduleView
+from litestar_queues.store.claiming import pauses
 from litestar_queues.store.db.database import Connection, Database
-from litestar_queues.store.jobs import commands, lanes
+from litestar_queues.store.jobs import lanes
 from litestar_queues.store.processes import registry
 from litestar_queues.store.queries import counts, lists, rollups, schedule_views
 from litestar_queues.store.schedules import catalog
@@ -30,7 +31,7 @@ class Insights:
         return await self._database.report(counts.by_queue, _CAP)
 
     async def is_paused(self, queue: str) -> bool:
-        return queue in await self._database.report(commands.get_paused)
+        return queue in await self._database.report(pauses.get_paused)
 
     async def names(self) -> dict[str, list[str]]:
         """Return the values of ``task_name`` and of ``queue`` among waiting and finished jobs."""

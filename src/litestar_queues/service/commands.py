@@ -9,13 +9,14 @@ from litestar_queues import validation
 from litestar_queues.jobs.filters import JobFilter, check_filter
 from litestar_queues.jobs.results import TaskResult
 from litestar_queues.jobs.rows import JobRow
+from litestar_queues.jobs.states import JobStatus
 from litestar_queues.service.core import ServiceCore
+from litestar_queues.store.claiming import pauses
 from litestar_queues.store.claiming.prefetching import outlast_claims
 from litestar_queues.store.db.database import Connection, Operation
-from litestar_queues.store.jobs import commands
+from litestar_queues.store.jobs import commands, job_rows
 from litestar_queues.store.processes import registry
 from litestar_queues.store.queries import search
-from litestar_queues.store.schedules import missed_slots
 
 if TYPE_CHECKING:
     pass
@@ -42,7 +43,7 @@ class CommandCalls(ServiceCore):
         """Run a failed, cancelled or expired job again, with all its retries. Return ``None`` for any other."""
         ids = [validation.job_id(job_id)]
         retried = await self.store.change(lambda db: commands.retry(db, ids))
-        job = await self.get_job(retried[0][0].id) if retried else None
+        job = await self.get_job(retried[0].id) if retried else None
         return TaskResult(self, job.id, job) if job else None
 
     async def cancel_jobs(
@@ -57,7 +58,11 @@ class CommandCalls(ServiceCore):
             return cancelled
 
         count = await self._change_matching(cancel, match, on_progress)
-        return count - await commands.count_uncancelled(self.store.database, running)
+        if not running:
+            return count
+        await outlast_claims()
+        now_stand = await self.store.database.read(job_rows.get_states, running)
+        return count - sum(job.status in (JobStatus.COMPLETED, JobStatus.FAILED) for job in now_stand)
 
     async def retry_jobs(
         self, *, on_progress: Callable[[int], object] | None = None, **match: Unpack[JobFilter]
@@ -68,7 +73,7 @@ class CommandCalls(ServiceCore):
     async def pause_queue(self, queue: str) -> bool:
         """Keep workers from starting this queue's jobs. Return ``False`` if it was already paused."""
         name = validation.name(queue, "queue")
-        has_changed = await self.store.change(lambda db: commands.set_paused(db, name, True))
+        has_changed = await self.store.change(lambda db: pauses.pause(db, name))
         if await self.store.database.read(registry.live_workers):
             await outlast_claims()
         return has_changed
@@ -76,13 +81,7 @@ class CommandCalls(ServiceCore):
     async def resume_queue(self, queue: str) -> bool:
         """Let workers start this queue's jobs again. Return ``False`` if it was not paused."""
         name = validation.name(queue, "queue")
-
-        async def resume(db: Connection) -> bool:
-            if was_paused := await commands.set_paused(db, name, False):
-                await missed_slots.after_pause(db, name)
-            return was_paused
-
-        return await self.store.change(resume)
+        return await self.store.change(lambda db: pauses.resume(db, name))
 
     async def _change_matching(
         self,

@@ -4,19 +4,25 @@ from typing import Self, TypeVar
 
 from litestar_queues.config.queue import QueueConfig
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.store.claiming.limits import FreedPlaces
+from litestar_queues.store.claiming.rates import RetryBudgets
 from litestar_queues.store.db.database import Access, Database, Scope, Work
 from litestar_queues.store.db.location import open_database
 from litestar_queues.store.db.migrations import StoredSchema, ensure_schema
 from litestar_queues.store.db.sessions import Sessions
 from litestar_queues.store.db.sqlite.database import SqliteDatabase
 from litestar_queues.store.jobs.batcher import EnqueueBatcher
-from litestar_queues.store.jobs.outbox import Outbox
+from litestar_queues.store.jobs.outbox import NoteWaiting, Outbox
 from litestar_queues.store.jobs.waiting import Waiters
 from litestar_queues.store.processes.heartbeat import Heartbeat
+from litestar_queues.store.schedules.occurrences import Successors
 from litestar_queues.store.schedules.sync import ScheduleSync
 from litestar_queues.tasks.registry import TaskRegistry
 
 T = TypeVar("T")
+
+FOLLOWERS = (Successors, RetryBudgets, FreedPlaces, NoteWaiting)
+"""What commits together with a change of a job's state, in the order of their locks."""
 
 
 class Store:
@@ -32,7 +38,7 @@ class Store:
 
     @classmethod
     async def open(cls, config: QueueConfig, tasks: TaskRegistry) -> Self:
-        database = open_database(config.queue_backend, Scope(config.namespace))
+        database = open_database(config.queue_backend, Scope(config.namespace, followers=FOLLOWERS))
         try:
             if config.cloud:
                 if isinstance(database, SqliteDatabase):

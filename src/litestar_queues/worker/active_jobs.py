@@ -1,33 +1,34 @@
-"""The jobs that a worker holds, from their claim until their outcomes are stored.
-
-A job is prefetched (claimed, and waiting for a slot), late (its permit ran out, so it waits for a look at the store),
-running, or ended with an outcome that the completer has yet to store. Everything here runs on the worker's loop.
-
-While jobs are very quick, the round trip to the store is what limits a worker. So it then prefetches as many as it
-gets through in a moment, and releases any that it has not started when their permit runs out.
-"""
+"""The one owner of held jobs, for workers, cloud callbacks and ``QueueTester``."""
 
 import asyncio
+import logging
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
+from litestar_queues.jobs.outcomes import Outcome, OutcomeBatch, OutcomeKind
+from litestar_queues.jobs.retries import DEFAULT_TIMEOUT
 from litestar_queues.jobs.rows import JobRow
+from litestar_queues.observability.logs import fields_of
 from litestar_queues.service import QueueService
-from litestar_queues.store.claiming.prefetching import MOST_PREFETCHED, START_WINDOW, StartPermit, could_be_prefetched
-from litestar_queues.store.jobs import running_jobs
-from litestar_queues.store.jobs.transitions import Outcome, OutcomeBatch, OutcomeKind
+from litestar_queues.store.claiming.prefetching import START_WINDOW, StartPermit
+from litestar_queues.store.claiming.requests import Claim, WorkerSpec
+from litestar_queues.store.jobs import job_rows, running_jobs
 from litestar_queues.store.processes.recovery import is_quarantined
 from litestar_queues.times import micros
-from litestar_queues.worker import watch
-from litestar_queues.worker.completer import Completer
+from litestar_queues.worker.completer import Completer, json_in_ascii
 from litestar_queues.worker.execution.runner import Runner
+from litestar_queues.worker.pace import Pace
 
 if TYPE_CHECKING:
     from litestar import Litestar
 
-_PREFETCHED_SECONDS = 0.025
+logger = logging.getLogger(__name__)
+
+_PROGRESS_INTERVAL = 0.25
 
 
 class _Batch(NamedTuple):
@@ -36,112 +37,164 @@ class _Batch(NamedTuple):
 
 
 class ActiveJobs:
-    """``on_change`` is called when there is something to store or to check, or room for more."""
+    """Holds jobs from their claim until their outcomes are stored. A job is in one of four states:
+
+    - *prefetched*: it waits for a slot, and is released if its permit runs out first;
+    - *late*: it has a slot but no permit, and waits for ``tend`` to ask the store whether it may still start;
+    - *running*: the runner has its attempt;
+    - *ended*: the completer has its outcome.
+
+    All of it runs on the service's loop. Whoever claims calls ``add``, and then ``tend`` each time ``on_change`` says
+    that there is something to store or to check, or room for more.
+    """
 
     def __init__(
         self,
         service: QueueService,
         app: "Litestar | None",
+        worker_id: str,
+        queues: Sequence[str] | None,
         concurrency: int,
         on_change: Callable[[], None],
-        on_stored: Callable[[OutcomeBatch], None],
+        on_stored: Callable[[OutcomeBatch], None] | None = None,
+        default_timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        self.runner = Runner(service, app, self._on_outcome, on_change, on_late=self._on_late)
-        self.completer = Completer(service.store, on_stored)
-        self.late: list[JobRow] = []
-        self._store = service.store
-        self._batches: deque[_Batch] = deque()
+        self.worker = WorkerSpec(worker_id, {}, queues, micros(service.store.lease))
+        self.sync_tasks: list[str] = []
+        self.runner = Runner(service, app, self._on_outcome, on_change, default_timeout, self._on_late)
+        self.completer = Completer(service.store, on_stored or (lambda _: on_change()))
+        self.pace = Pace()
+        self._service = service
+        self._tasks: object = None
         self._concurrency = concurrency
         self._on_change = on_change
         self._loop = asyncio.get_running_loop()
-        self._is_refilling = self._may_prefetch = False
-        self._claimed_at = self._worked_for = 0.0
-        self._finished_since_claim = self._next_batch = 0
+        self._batches: deque[_Batch] = deque()
+        self._late: list[JobRow] = []
         self._quarantined: JobRow | None = None
+        self._checking = asyncio.Lock()
+        self._is_refilling = False
+        self._progress_at = 0.0
 
-    @property
-    def prefetched(self) -> int:
-        return sum(len(batch.jobs) for batch in self._batches)
+    def follow_tasks(self) -> bool:
+        """Bring ``worker`` up to date with the service's tasks, which grow as more are imported. Say if they had."""
+        tasks = self._service.tasks.by_name
+        if tasks is self._tasks:
+            return False
+        self.worker = replace(self.worker, tasks={name: task.limits for name, task in tasks.items()})
+        self._tasks, self.sync_tasks = tasks, [name for name, task in tasks.items() if not task.is_async]
+        return True
 
     @property
     def free(self) -> int:
-        return 0 if self._batches or self.late else self._concurrency - len(self.runner.attempts)
+        return 0 if self._batches or self._late else self._concurrency - len(self.runner.attempts)
 
     @property
     def wanted(self) -> int:
         """How many jobs to claim now."""
-        if self.late or self.completer.is_behind:
+        if self._late or self.completer.is_behind:
             return 0
-        if self._batches:  # At full pace, the next batch is claimed while this one runs.
-            return self._next_batch if self.prefetched <= self._next_batch else 0
-        free = self.free
-        return max(free, self._fit_in_a_moment()) if 0 < free <= self._finished_since_claim else free
-
-    def _fit_in_a_moment(self) -> int:
-        finished = self._finished_since_claim if self._may_prefetch else 0
-        return finished and min(MOST_PREFETCHED, 8 * finished, int(finished * _PREFETCHED_SECONDS / self._worked_for))
+        return self.pace.wanted(self.free, sum(len(batch.jobs) for batch in self._batches))
 
     @property
     def is_idle(self) -> bool:
-        return not (self.completer.size or self.runner.attempts or self._batches or self.late)
+        return not (self.completer.size or self.runner.attempts or self._batches or self._late)
 
-    def fill(self, claimed: list[JobRow], asked_at: float, *, is_prefetch: bool, is_all_wanted: bool) -> None:
-        at_full_pace = is_all_wanted and min(len(claimed), self._fit_in_a_moment()) >= MOST_PREFETCHED // 2
-        self._next_batch = len(claimed) if at_full_pace else 0
-        self._may_prefetch = is_all_wanted and (is_prefetch or all(map(could_be_prefetched, claimed)))
-        if not is_prefetch and any(map(is_quarantined, claimed)):
-            claimed = self._quarantine(claimed)
-        if not claimed:
-            return
-        if monotonic() > asked_at + START_WINDOW / 2:  # The store is far away or slow.
-            self.late += claimed
-        else:
-            self._add(claimed, StartPermit(asked_at, claimed[0].started_at or 0), is_prefetch=is_prefetch)
+    @property
+    def tend_at(self) -> float:
+        """When ``tend`` next has something to do."""
+        if self._has_outcomes_to_send or self._late:
+            return 0.0
+        return self._progress_at if any(each.is_unsaved for each in self.runner.attempts) else math.inf
 
-    def forget_pace(self) -> None:
-        """Claim only for free slots, until jobs prove quick again."""
-        self._finished_since_claim = self._next_batch = 0
+    @property
+    def _has_outcomes_to_send(self) -> bool:
+        """While prefetched jobs run, the completer gathers their outcomes and sends them by itself."""
+        return bool(self.completer.unsent.size) and not (self._batches or self.completer.is_behind)
 
-    async def check(self, worker_id: str, *, in_doubt: bool) -> None:
-        """Stop attempts whose jobs were cancelled or taken away, and start or release the late jobs.
+    def held(self) -> set[tuple[int, int]]:
+        """Return the id and fence of each job."""
+        jobs = [*self._late, *(job for batch in self._batches for job in batch.jobs)]
+        jobs += [each.job for each in self.runner.attempts]
+        return {(job.id, job.fence) for job in jobs} | self.completer.held()
 
-        ``in_doubt`` means that a claim's answer may have been lost, so that there may be unknown jobs to release.
+    def add(
+        self, claim: Claim, asked_at: float | None = None, *, is_prefetch: bool = False, may_start: bool = True
+    ) -> None:
+        """Take on a claim. With ``asked_at``, when it was sent, its jobs start only within the start window."""
+        for outcome in claim.refused:
+            self._end(outcome)
+            self._on_change()
+        jobs = claim.jobs
+        if not may_start:
+            return self._release(*jobs)
+        if not is_prefetch and any(map(is_quarantined, jobs)):
+            jobs = self._quarantine(jobs)
+        if asked_at and monotonic() > asked_at + START_WINDOW / 2:  # The store is far away or slow.
+            self._late += jobs
+        elif jobs:
+            permit = StartPermit(asked_at or monotonic(), jobs[0].started_at or 0, from_first_use=asked_at is None)
+            self._start(jobs, permit, is_prefetch=is_prefetch)
+        return None
+
+    async def tend(self, *, send: bool = True, check: bool = False, in_doubt: bool = False) -> None:
+        """Store outcomes and progress, and see to the late jobs.
+
+        Args:
+            send: ``False`` leaves the outcomes to go with the next claim.
+            check: Also look for jobs that were cancelled or taken away.
+            in_doubt: A claim's answer may have been lost, so also release the jobs that are ours but unknown.
         """
-        database, asked_at = self._store.database, monotonic()
-        late, known = self.late.copy(), self._held() if in_doubt else set()
-        stored = await database.read(running_jobs.held_by, worker_id)
-        watch.stop_unwanted(self.runner, self.runner.attempts, stored)
-        del self.late[: len(late)]
+        if (send or self._late) and self._has_outcomes_to_send:
+            await self.completer.send(self.completer.write)
+        if self._late or (check and (self.runner.attempts or in_doubt)):
+            async with self._checking:
+                await self._check(in_doubt)
+        if monotonic() >= self._progress_at and (unsaved := [each for each in self.runner.attempts if each.is_unsaved]):
+            self._progress_at = monotonic() + _PROGRESS_INTERVAL
+            reports = {each: each.progress for each in unsaved}
+            rows = [(each.job.id, each.job.fence, json_in_ascii(text)) for each, text in reports.items()]
+            await self._service.store.database.write_each(running_jobs.save_progress, rows=rows)
+            for attempt, text in reports.items():
+                attempt.saved_progress, attempt.is_start_saved = text, True
+
+    def release_unstarted(self) -> None:
+        late, self._late = self._late, []
+        self._release(*late)
+        self._release_prefetched()
+
+    async def _check(self, in_doubt: bool) -> None:
+        database, asked_at = self._service.store.database, monotonic()
+        attempts, late, known = list(self.runner.attempts), self._late.copy(), self.held() if in_doubt else set()
+        stored = await database.read(running_jobs.held_by, self.worker.id)
+        for attempt in self.runner.attempts.intersection(attempts):
+            job = attempt.job
+            if (held := stored.get((job.id, job.fence))) and held.is_cancelled:
+                self.runner.stop(attempt, OutcomeKind.CANCELLED)
+            elif held is None and not attempt.stop_reason:
+                message = "Job %d of %r was taken from this worker, which stops it."
+                logger.warning(message, job.id, job.task_name, extra=fields_of(job))
+                self.runner.stop(attempt, OutcomeKind.LOST)
+        if late and self._late and self._late[0] is late[0]:  # Unless they were released meanwhile.
+            del self._late[: len(late)]
+            self._start_late(late, stored, asked_at)
+        if in_doubt and (unknown := stored.keys() - known):
+            found = await database.read(job_rows.get_states, [job_id for job_id, _ in unknown])
+            self._release(*(job for job in found if (job.id, job.fence) in unknown))
+
+    def _start_late(
+        self, late: list[JobRow], stored: dict[tuple[int, int], running_jobs.Held], asked_at: float
+    ) -> None:
         allowed, now = [], 0
         for job in late:
             held = stored.get((job.id, job.fence))
             if held is None or held.is_cancelled or held.is_paused or (job.expires_at and job.expires_at <= held.now):
-                self.release(job)
+                self._release(job)
             else:
                 allowed.append(job)
                 now = held.now
         if allowed:
-            self._add(allowed, StartPermit(asked_at, now, from_first_use=True), is_prefetch=True)
-        if in_doubt and (unknown := stored.keys() - known):
-            for job in await database.write_each(running_jobs.get_held, unknown):
-                self.release(job)
-
-    def release(self, job: JobRow, delay: int = 0) -> None:
-        """Give back a job that has not started."""
-        self._end(Outcome(job, OutcomeKind.RELEASED, delay=delay))
-        self._on_change()
-
-    def release_unstarted(self) -> None:
-        while self.late:
-            self.release(self.late.pop())
-        while self._batches:
-            for job in self._batches.pop().jobs:
-                self.release(job)
-
-    def _held(self) -> set[tuple[int, int]]:
-        jobs = [*self.late, *(job for batch in self._batches for job in batch.jobs)]
-        jobs += [each.job for each in self.runner.attempts]
-        return {(job.id, job.fence) for job in jobs} | self.completer.held()
+            self._start(allowed, StartPermit(asked_at, now, from_first_use=True), is_prefetch=True)
 
     def _quarantine(self, claimed: list[JobRow]) -> list[JobRow]:
         """Take on one quarantined job, put off those that would blur the blame for a kill, and return the rest."""
@@ -150,54 +203,19 @@ class ActiveJobs:
         for job in claimed:
             if job is newcomer:
                 self._quarantined = job
-                self.late.append(job)  # It may kill the worker at once, so the releases must be stored first.
+                self._late.append(job)  # It may kill the worker at once, so the releases must be stored first.
+                self._on_change()
             elif is_quarantined(job) or (newcomer and job.lost_count):
-                self.release(job, micros(self._store.lease))
+                self._release(job, delay=self.worker.lease)
             else:
                 rest.append(job)
         return rest
 
-    def _add(self, jobs: list[JobRow], permit: StartPermit, *, is_prefetch: bool) -> None:
-        self._claimed_at, self._finished_since_claim = monotonic(), 0
-        self._batches.append(batch := _Batch(deque(jobs), permit))
+    def _start(self, jobs: list[JobRow], permit: StartPermit, *, is_prefetch: bool) -> None:
+        self._batches.append(_Batch(deque(jobs), permit))
         self._refill()
         if is_prefetch:
-            self._loop.call_later(START_WINDOW, self._close_batch, batch)
-
-    def _close_batch(self, batch: _Batch) -> None:
-        """Release what has not started, and have the store told of the starts of jobs that still run."""
-        if batch.jobs and any(each is batch for each in self._batches):
-            self._batches = deque(each for each in self._batches if each is not batch)
-            self.forget_pace()
-            for job in batch.jobs:
-                self.release(job)
-        for attempt in self.runner.attempts:
-            if attempt.permit is batch.permit:
-                attempt.is_start_saved = False
-                self._on_change()
-
-    def _on_late(self, job: JobRow) -> None:
-        self.forget_pace()
-        self.late.append(job)
-        while self._batches:
-            for prefetched in self._batches.pop().jobs:
-                self.release(prefetched)
-        self._on_change()
-
-    def _end(self, outcome: Outcome) -> None:
-        self.completer.add(outcome)
-        if outcome.job is self._quarantined:
-            self._quarantined = None
-
-    def _on_outcome(self, outcome: Outcome) -> None:
-        self._end(outcome)
-        self._finished_since_claim += 1
-        self._worked_for = monotonic() - self._claimed_at
-        if not self._batches:
-            self._on_change()
-        elif not self._is_refilling:
-            self._is_refilling = True
-            self._loop.call_soon(self._refill)
+            self._loop.call_later(START_WINDOW, self._close_window, permit)
 
     def _refill(self) -> None:
         self._is_refilling = False
@@ -206,3 +224,41 @@ class ActiveJobs:
             self.runner.start([jobs.popleft() for _ in range(min(room, len(jobs)))], permit)
             if not jobs:
                 self._batches.popleft()
+
+    def _close_window(self, permit: StartPermit) -> None:
+        """Release what has not started, and have the store told of the starts of jobs that still run."""
+        if any(batch.permit is permit for batch in self._batches):
+            self._release_prefetched()
+        for attempt in self.runner.attempts:
+            if attempt.permit is permit:
+                attempt.is_start_saved = False
+                self._on_change()
+
+    def _release_prefetched(self) -> None:
+        self.pace.forget()
+        while self._batches:
+            self._release(*self._batches.pop().jobs)
+
+    def _release(self, *unstarted: JobRow, delay: int = 0) -> None:
+        for job in unstarted:
+            self._end(Outcome(job, OutcomeKind.RELEASED, delay=delay))
+            self._on_change()
+
+    def _on_late(self, job: JobRow) -> None:
+        self._late.append(job)
+        self._release_prefetched()
+        self._on_change()
+
+    def _on_outcome(self, outcome: Outcome) -> None:
+        self._end(outcome)
+        self.pace.note_ending()
+        if not self._batches:
+            self._on_change()
+        elif not self._is_refilling:
+            self._is_refilling = True
+            self._loop.call_soon(self._refill)
+
+    def _end(self, outcome: Outcome) -> None:
+        self.completer.add(outcome)
+        if outcome.job is self._quarantined:
+            self._quarantined = None

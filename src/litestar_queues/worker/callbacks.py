@@ -12,13 +12,17 @@ from litestar_queues.cloud import dispatches
 from litestar_queues.cloud.dispatches import Sighting
 from litestar_queues.cloud.platform import EXECUTION_OVERHEAD
 from litestar_queues.formatting import in_words
+from litestar_queues.jobs.outcomes import OutcomeKind
 from litestar_queues.jobs.retries import DEFAULT_TIMEOUT
 from litestar_queues.jobs.rows import JobRow
+from litestar_queues.jobs.states import BLOCKED, JobStatus
 from litestar_queues.service import QueueService
-from litestar_queues.store.claiming import named_claims
+from litestar_queues.store.claiming import limits
+from litestar_queues.store.claiming.claims import claim_by_id
 from litestar_queues.store.claiming.requests import Claim, WorkerSpec
-from litestar_queues.store.jobs.transitions import OutcomeKind
+from litestar_queues.store.jobs.outbox import Outbox
 from litestar_queues.times import SECOND
+from litestar_queues.worker.active_jobs import ActiveJobs
 from litestar_queues.worker.maintenance import QueueMaintenanceService
 from litestar_queues.worker.single_jobs import SingleJobRunner
 
@@ -30,7 +34,7 @@ _IMPORTED_AT = time.monotonic()
 
 
 class CallbackHandler:
-    """Answers deliveries, in a web process or, with ``as_execution``, in an execution of a Cloud Run Job."""
+    """Answers callbacks, in a web process or, with ``as_execution``, in an execution of a Cloud Run Job."""
 
     def __init__(self, service: QueueService, app: "Litestar | None", *, as_execution: bool = False) -> None:
         self._service = service
@@ -52,7 +56,7 @@ class CallbackHandler:
         return await asyncio.shield(delivery)
 
     async def close(self, grace: float = 0) -> None:
-        """Take no more jobs, give running ones the grace, and hand the rest back at no cost."""
+        """Take no more jobs, give running ones the grace, and release the rest at no cost."""
         await self._runner.drain(self._open, grace, self._overrun() or OutcomeKind.RELEASED)
 
     def _overrun(self) -> TimeoutError | None:
@@ -65,69 +69,60 @@ class CallbackHandler:
         return None
 
     async def _deliver(self, job_id: int) -> bool:
-        async with self._runner.claimant() as claimant:
+        failed_before = self._failed_sends
+        async with self._runner.claiming() as active:
             elsewhere = self._queues_run_elsewhere()
-            if self._runner.has_room and elsewhere is not None:
-                claim = await self._database.write_each(named_claims.claim_job, claimant, job_id, elsewhere)
+            if not self._runner.is_draining and elsewhere is not None:
+                claim = await self._database.write_each(claim_by_id, active.worker.without_limits, job_id, elsewhere)
                 if claim.jobs or claim.refused:
-                    return await self._runner.run(claim, claimant)
-            seen = await self._database.read(dispatches.look_at, job_id, claimant.lease)
-            if seen and seen.is_lost:
+                    await self._runner.run(active, claim)
+                    return self._failed_sends == failed_before
+            seen = await self._database.read(dispatches.look_at, ids=[job_id])
+            if seen and seen[0].is_lost:
                 await QueueMaintenanceService(self._service).run(["stale"])
-                seen = await self._database.read(dispatches.look_at, job_id, claimant.lease)
-            return seen is None or await self._see_to(seen, claimant)
+                seen = await self._database.read(dispatches.look_at, ids=[job_id])
+            return not seen or (await self._see_to(seen[0], active) and self._failed_sends == failed_before)
 
-    async def _see_to(self, seen: Sighting, claimant: WorkerSpec) -> bool:
-        job = seen.job
+    @property
+    def _failed_sends(self) -> int:
+        return self._database.failed_sends if isinstance(self._database, Outbox) else 0
+
+    async def _see_to(self, seen: Sighting, active: ActiveJobs) -> bool:
+        job, worker = seen.job, active.worker
+        if job.limit_key:  # This callback may be the timer of its rate, on a clock that differs a little.
+            await self._database.write(limits.promote_rated, within=2 * SECOND)
         if job.finished_at:
-            # The delivery that ended it may have died before it could dispatch the next occurrence.
+            # The callback that ended it may have died before it could dispatch the next occurrence.
             key = job.key if job.is_occurrence and self._dispatcher else None
-            return not key or await self._send(await self._database.read(dispatches.find_owed_holder, key))
-        if job.status == "running":
-            # Its holder may have died, and this may be its last delivery. Executions are left to maintenance.
-            return self._runs_as_execution(job) or await self._send([job.id], claimant.lease)
+            return not key or await self._send(await self._database.read(dispatches.find_owed_holder, key=key))
+        if job.status == JobStatus.RUNNING:
+            # Its holder may have died, and this may be its last callback. Executions are left to maintenance.
+            return self._runs_as_execution(job) or await self._send([job.id], worker.lease)
         if job.scheduled_at > seen.now:
             return await self._send([job.id], _SHORTEST_WAIT)
-        if seen.is_paused:
-            return True  # Resuming the queue dispatches it.
+        if seen.is_paused or job.status == BLOCKED:
+            return True  # Resuming the queue, or promoting the job, dispatches it.
         if self._runs_as_execution(job) and not self._as_execution:
-            return await self._start_execution(seen, claimant)
-        if job.task_name not in claimant.tasks or not self._runner.has_room:
-            return await self._send([job.id], _patience(seen))
-        claim = await self._database.write(named_claims.claim_job_within_limits, claimant, job)
-        if claim.jobs or claim.refused:
-            return await self._run_in_turn(claim, job, claimant)
-        return await self._hold(seen, claim.rate_frees_in)
+            return dispatches.is_execution(seen.dispatch_name) or await self._start_execution(job, worker)
+        if job.task_name not in worker.tasks or self._runner.is_draining:
+            return await self._send([job.id], _backoff(seen))
+        claim = await self._database.write(claim_by_id, worker, job.id)
+        is_timed = await self._set_rate_timer(job, claim)
+        await self._runner.run(active, claim)
+        return is_timed
 
-    async def _run_in_turn(self, claim: Claim, job: JobRow, claimant: WorkerSpec) -> bool:
-        """Held jobs come back ever more rarely, so one that starts or frees a slot calls the next in line."""
-        limits = claimant.limited.get(job.task_name)
-        if limits:
-            await self._call_next_in_line(job)
-        is_arranged = await self._runner.run(claim, claimant)
-        if limits and limits.max_concurrent:
-            await self._call_next_in_line(job)
-        return is_arranged
-
-    async def _call_next_in_line(self, job: JobRow) -> None:
-        if self._dispatcher:
-            await self._dispatcher.send_next_in_line(job)
-
-    async def _start_execution(self, seen: Sighting, claimant: WorkerSpec) -> bool:
-        job = seen.job
-        if seen.has_execution:
-            return True
-        if job.task_name in claimant.limited:
-            is_open, rate_frees_in = await self._database.write(named_claims.ask_limits, claimant, job.task_name)
-            if not is_open:
-                return await self._hold(seen, rate_frees_in)
+    async def _start_execution(self, job: JobRow, worker: WorkerSpec) -> bool:
+        """An execution is dear, so none is started for a job that its limits would hold."""
+        of_task = worker.tasks.get(job.task_name)
+        held = None
+        if of_task and of_task.restrict_starts:
+            held = await self._database.write(limits.block_unless_room, of_task, job)
+        if held:
+            return await self._set_rate_timer(job, held)
         return await self._send([job.id], start=True)
 
-    async def _hold(self, seen: Sighting, rate_frees_in: int | None) -> bool:
-        wait = _patience(seen)
-        if rate_frees_in and await self._database.read(dispatches.find_next_in_line, seen.job) == [seen.job.id]:
-            wait = rate_frees_in
-        return await self._send([seen.job.id], wait)
+    async def _set_rate_timer(self, job: JobRow, claim: Claim) -> bool:
+        return claim.rate_frees_in is None or await self._send([job.id], claim.rate_frees_in)
 
     async def _send(self, ids: list[int], delay: int = 0, *, start: bool = False) -> bool:
         if not self._dispatcher:
@@ -144,7 +139,7 @@ class CallbackHandler:
         return self._platform.jobs.queues if self._platform.tasks else None
 
 
-def _patience(seen: Sighting) -> int:
+def _backoff(seen: Sighting) -> int:
     """Half as long as the job has waited so far, spread out so that a crowd does not return at once."""
     waited = seen.now - seen.job.scheduled_at
     wait = min(max(waited / 2, _SHORTEST_WAIT), _LONGEST_WAIT) * random.uniform(1, 1.25)

@@ -11,9 +11,10 @@ from typing import TypeVar
 import msgspec
 
 from litestar_queues.errors import StoreError, StoreRefusedError
+from litestar_queues.jobs.outcomes import Outcome, OutcomeBatch
 from litestar_queues.store.claiming.prefetching import MOST_PREFETCHED
 from litestar_queues.store.db.database import Access
-from litestar_queues.store.jobs.transitions import Outcome, OutcomeBatch, store_outcomes
+from litestar_queues.store.jobs.transitions import store_outcomes
 from litestar_queues.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -89,7 +90,7 @@ class Completer:
                     await self.write(half)
                 return
             try:
-                await self._write_whole(in_ascii(batch))
+                await self._write_whole(_in_ascii(batch))
             except StoreRefusedError as error:
                 self._refused.extend(batch)
                 self._report(f"The outcome of job {min(batch.held())[0]} is refused.", error)
@@ -132,7 +133,7 @@ class Completer:
         self._store.heartbeat.problems[self] = f"{problem} {error}"
 
 
-def in_ascii(batch: OutcomeBatch) -> OutcomeBatch:
+def _in_ascii(batch: OutcomeBatch) -> OutcomeBatch:
     """Return outcomes for a database whose encoding lacks some of their characters. JSON keeps its meaning."""
 
     def escaped(outcome: Outcome) -> Outcome:

@@ -10,11 +10,12 @@ import msgspec
 from litestar_queues import validation
 from litestar_queues.cloud.repair import Repair
 from litestar_queues.errors import StoreError
+from litestar_queues.jobs.outcomes import Outcome
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.observability.logs import fields_of
 from litestar_queues.service import QueueService
+from litestar_queues.store.claiming import limits
 from litestar_queues.store.jobs import retention, transitions
-from litestar_queues.store.jobs.transitions import Outcome
 from litestar_queues.store.processes import recovery, registry
 from litestar_queues.store.queries import rollups
 from litestar_queues.times import SECOND, Duration, micros
@@ -58,6 +59,7 @@ class QueueMaintenanceService:
         self._service = service
         self._time_budget = validation.seconds(time_budget, "time_budget")
         self._declare = declare
+        self._promoted_up_to = ""
 
     async def run(self, phases: Iterable[str] | None = None) -> dict[str, PhaseSummary]:
         """Run the given phases, or all, and return a summary of each. One that fails does not stop the rest."""
@@ -109,17 +111,19 @@ class QueueMaintenanceService:
             lapses = await store.database.read(recovery.find_lapses)
         if lapses and store.heartbeat.may_recover:
             stall_limit = micros(self._service.config.worker.longest_stall)
-            for job in await self._settle(await recovery.find_lost(store.database, lapses, stall_limit), summary):
+            for job in await self._apply(await recovery.find_lost(store.database, lapses, stall_limit), summary):
                 if job.started_at:
                     fate = job.error if job.finished_at else "It will run again."
                     message = "Job %d of %r lost its worker. %s"
                     logger.warning(message, job.id, job.task_name, fate, extra=fields_of(job))
         await store.database.write_each(registry.forget_departed)
-        return False
+        keys = await store.change(lambda db: limits.promote_all(db, self._promoted_up_to, _BATCH))
+        self._promoted_up_to = keys[-1] if len(keys) == _BATCH else ""
+        return bool(self._promoted_up_to)
 
     async def _expired(self, summary: PhaseSummary) -> bool:
         expired = await self._service.store.database.read(retention.find_expired, _BATCH)
-        await self._settle(expired, summary)
+        await self._apply(expired, summary)
         return len(expired) == _BATCH
 
     def _begin_dispatch(self) -> _Batch:
@@ -146,7 +150,9 @@ class QueueMaintenanceService:
         summary.changed += removed
         return removed >= _BATCH
 
-    async def _settle(self, outcomes: list[Outcome], summary: PhaseSummary) -> list[JobRow]:
-        settled = await self._service.store.change(lambda db: transitions.settle(db, outcomes)) if outcomes else []
+    async def _apply(self, outcomes: list[Outcome], summary: PhaseSummary) -> list[JobRow]:
+        settled = (
+            await self._service.store.change(lambda db: transitions.apply_outcomes(db, outcomes)) if outcomes else []
+        )
         summary.changed += len(settled)
         return settled

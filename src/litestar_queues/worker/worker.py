@@ -83,7 +83,7 @@ class Worker:
         await self._running
 
     def stop(self) -> None:
-        """Stop claiming. ``run`` returns when the running jobs have ended, or been handed back after the grace."""
+        """Stop claiming. ``run`` returns when the running jobs have ended, or been released after the grace."""
         self._stopping.set()
 
     async def run(self) -> None:
@@ -92,7 +92,7 @@ class Worker:
         queues = None if self.config.queues is None else list(self.config.queues)
         profile = WorkerProfile(socket.gethostname(), os.getpid(), queues, self.config.concurrency, [])
         poller = Poller(self._service, self._app, self.id, profile)
-        await poller.announce()
+        await poller.register()
         async with AsyncExitStack() as cleanup:
             cleanup.push_async_callback(store.heartbeat.deregister, self.id)
             cleanup.callback(poller.close)

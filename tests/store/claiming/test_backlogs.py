@@ -6,8 +6,8 @@ import pytest
 
 from litestar_queues import Worker, task
 from litestar_queues.jobs.options import Limits
-from litestar_queues.store.claiming.claims import claim
-from litestar_queues.store.claiming.requests import ClaimRequest, Route, WorkerSpec
+from litestar_queues.store.claiming.claims import claim_next
+from litestar_queues.store.claiming.requests import ClaimRequest, WorkerSpec
 from tests.support.queue import run_sql, until
 
 
@@ -19,19 +19,19 @@ async def test_many_short_lanes_neither_ration_nor_reorder_the_long_ones(open_se
         jobs += await service.enqueue_many("also long", [()] * 3)
         jobs += await service.enqueue_many(name, [()])
     claimant = WorkerSpec("worker", dict.fromkeys([*short, "long", "also long"], Limits()), None, 10**9)
-    taken = await service.store.database.write(claim, claimant, ClaimRequest(1000, 10, Route.BY_LANE))
+    taken = await service.store.database.write(claim_next, claimant, ClaimRequest(1000, 10, by_lane=True))
     assert [job.id for job in taken.jobs] == [job.id for job in jobs[:1000]]
 
 
 @pytest.mark.parametrize("blocked", [0, 50, 150, 199, 200, 450])
-async def test_a_gated_claim_keeps_the_order_however_many_jobs_at_the_head_must_wait(open_service, blocked):
+async def test_a_claim_keeps_the_order_however_many_jobs_at_the_head_must_wait(open_service, blocked):
     service = await open_service()
     capped = await service.enqueue_many("capped", [()] * (1 + blocked))
     free = await service.enqueue_many("free", [()] * 300)
     claimant = WorkerSpec("worker", {"capped": Limits(max_concurrent=1), "free": Limits()}, None, 10**9)
     taken, more = [], True
     while more:
-        batch = await service.store.database.write(claim, claimant, ClaimRequest(1000, 10, Route.GATED))
+        batch = await service.store.database.write(claim_next, claimant, ClaimRequest(1000, 10))
         taken, more = taken + batch.jobs, batch.more
     assert [job.id for job in taken] == [job.id for job in [capped[0], *free]]
 
@@ -65,7 +65,10 @@ async def test_a_claim_by_lane_never_sifts_the_backlog_whenever_it_was_planned(o
         service = await open_service()
         await service.enqueue_many("a long name makes the lanes index look dear" * 4, [()] * backlog)
         await service.enqueue("rare")
-        assert len((await service.store.database.write(claim, claimant, ClaimRequest(10, 10, Route.BY_LANE))).jobs) == 1
+        assert (
+            len((await service.store.database.write(claim_next, claimant, ClaimRequest(10, 10, by_lane=True))).jobs)
+            == 1
+        )
         await service.__aexit__()
 
     def scans(index):

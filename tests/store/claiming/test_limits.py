@@ -3,13 +3,15 @@
 import asyncio
 from collections import Counter
 from datetime import timedelta
+from itertools import pairwise
 
 import asyncpg
 import pytest
 
-from litestar_queues import QueueConfig, QueueService, Worker, task
+from litestar_queues import QueueConfig, QueueService, Worker, WorkerConfig, current_job, task
 from litestar_queues.testing import QueueTester
-from tests.support.queue import drain, until
+from tests.support.probes import JOBS, Probe
+from tests.support.queue import drain, run_sql, until
 
 
 def times(count):
@@ -174,3 +176,95 @@ async def test_spellings_of_a_rate_agree(rate):
     async with QueueTester() as queue:
         await queue.service.enqueue_many(call, times(5))
         assert [len(await queue.advance(seconds)) for seconds in (50, 20)] == [2, 2]
+
+
+async def test_jobs_that_expire_spend_none_of_the_rate(queue):
+    @task(rate_limit="2/m")
+    async def call(): ...
+
+    await queue.service.enqueue_many(call.using(expires=10), times(20))
+    await queue.service.enqueue_many(call, times(4))
+    assert [len(await queue.advance(seconds)) for seconds in (50, 20, 60)] == [2, 2, 2]
+
+
+async def test_a_job_that_was_let_in_is_never_dropped(queue):
+    @task(rate_limit="1/h", on_excess="drop", retries=1)
+    async def page():
+        if current_job().attempt == 1:
+            raise OSError
+
+    job = await page.enqueue()
+    await queue.advance(timedelta(minutes=30))
+    late = await page.enqueue()
+    await queue.advance(timedelta(minutes=31))
+    assert [(await each.refresh()).status for each in (job, late)] == ["completed", "cancelled"]
+
+
+async def test_a_job_that_a_shutdown_released_is_never_dropped(open_service):
+    probe = Probe(held=True, rate_limit="1/h", on_excess="drop")
+    service = await open_service(worker=WorkerConfig(shutdown_grace=0))
+    async with Worker(service):
+        job = await service.enqueue(probe.task)
+        await probe.started()
+    probe.gate.set()
+    async with QueueTester(service) as queue:
+        await queue.advance(timedelta(minutes=61))
+    assert (await job.refresh()).status == "completed"
+
+
+@pytest.mark.parametrize("ending", ["cancel", "expire", "delete"])
+async def test_jobs_go_on_whatever_becomes_of_the_first_in_line(url, open_service, ending):
+    probe = Probe(max_concurrent=1)
+    service = await open_service()
+    first, *others = await service.enqueue_many(probe.task, times(4))
+    if ending == "cancel":
+        await service.cancel_job(first.id)
+    else:
+        change = "DELETE FROM {}" if ending == "delete" else "UPDATE {} SET expires_at = 1"
+        run_sql(url, f"{change.format(JOBS)} WHERE id = {first.id}")
+    await drain(service)
+    assert {(await job.refresh()).status for job in others} == {"completed"}
+
+
+@pytest.mark.parametrize("new_limits", [{}, {"max_concurrent": 3}])
+async def test_a_changed_limit_applies_to_jobs_that_already_wait(open_service, new_limits):
+    old = Probe(held=True, max_concurrent=1)
+    async with Worker(service := await open_service(tasks=[old.task])):
+        await service.enqueue_many(old.task, times(3))
+        await old.started()
+        new = Probe(held=True, **new_limits)
+        async with Worker(await open_service(tasks=[new.task])):
+            await until(lambda: len(old.starts) + len(new.starts) == 3)
+            old.gate.set()
+            new.gate.set()
+
+
+@pytest.mark.parametrize("obstacle", ["paused", "unserved"])
+async def test_a_queue_that_stands_still_holds_up_no_other_queue_of_a_capped_task(open_service, obstacle):
+    probe = Probe(max_concurrent=1)
+    service = await open_service(worker=WorkerConfig(maintenance_interval=3600))
+    if obstacle == "paused":
+        await service.pause_queue("a")
+    await service.enqueue_many(probe.task.using(queue="a", priority=1), times(5))
+    jobs = await service.enqueue_many(probe.task.using(queue="b"), times(5))
+    async with Worker(service, queues=["b"] if obstacle == "unserved" else None):
+        await jobs[-1].wait(20)
+    assert len(probe.starts) == 5
+
+
+async def test_no_job_stays_blocked_when_enqueues_race_the_last_holders_ending(open_service):
+    probe = Probe(max_concurrent=1)
+    one, other = [await open_service(worker=WorkerConfig(maintenance_interval=3600)) for _ in range(2)]
+    async with Worker(one), Worker(other):
+        for _ in range(30):
+            jobs = await asyncio.gather(*(each.enqueue(probe.task) for each in (one, other, one)))
+            await asyncio.gather(*(job.wait(20) for job in jobs))
+
+
+async def test_a_cap_of_one_passes_its_place_on_in_one_commit(open_service):
+    probe = Probe(max_concurrent=1)
+    service = await open_service(worker=WorkerConfig())
+    await service.enqueue_many(probe.task, times(100))
+    await drain(service)
+    jobs = (await service.list_jobs()).items[::-1]
+    assert sum(earlier.finished_at == later.started_at for earlier, later in pairwise(jobs)) > 80

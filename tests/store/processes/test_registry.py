@@ -23,7 +23,10 @@ async def test_a_lease_that_was_written_while_the_clock_was_far_ahead_has_lapsed
     move_clock(service, error)
     await database.write(registry.register, [GONE], 60 * SECOND)
     lease_until = await database.read(lambda db: db.now()) + 60 * SECOND
-    run_sql(url, f"UPDATE {JOBS} SET status = 'running', worker_id = 'gone', lease_until = {lease_until}")
+    run_sql(
+        url,
+        f"UPDATE {JOBS} SET status = 'running', prefetched = false, worker_id = 'gone', lease_until = {lease_until}",
+    )
 
     async def seen():
         renewal = await database.write(registry.renew, ["observer"], 60 * SECOND, None)

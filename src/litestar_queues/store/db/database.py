@@ -46,6 +46,8 @@ class Scope:
     clock_offset: int = 0
     tasks_on_call: Collection[str] = ()
     """Under a cloud back end, this code's tasks: they run with no worker alive."""
+    followers: Sequence[Callable[["Connection"], Any]] = ()
+    """Make what commits together with each change of a job's state. See ``store.jobs.transitions``."""
 
 
 class Access(IntEnum):

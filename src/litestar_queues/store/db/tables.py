@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, MetaData, Table, Text, text
+from sqlalchemy import BigInteger, Boolean, CheckConstraint, Column, Index, Integer, MetaData, Table, Text, text
 
 PREFIX = "litestar_queues_"
 
@@ -10,6 +10,9 @@ PREFIX = "litestar_queues_"
 metadata = MetaData()
 
 Name = Text().with_variant(Text(collation="C"), "postgresql")
+
+# Workers of schema version 1 know nothing of blocked jobs. This stops their claims, and is what they then log.
+_TOO_OLD = "this worker is too old: upgrade litestar-queues"
 
 meta = Table(
     f"{PREFIX}meta",
@@ -26,7 +29,7 @@ jobs = Table(
     Column("namespace", Name, nullable=False),
     Column("task_name", Name, nullable=False),
     Column("queue", Name, nullable=False),
-    # A waiting job is 'scheduled' until a worker finds it due and makes it 'pending'.
+    # A waiting job is 'scheduled' until a worker finds it due and makes it 'pending'. On a limit it is 'blocked'.
     Column("status", Name, nullable=False),
     Column("priority", Integer, nullable=False),
     # Rises with each claim and each outcome. A write that names an older value changes nothing.
@@ -59,7 +62,7 @@ jobs = Table(
     Column("failures", Text),
     Column("payload", Text, nullable=False),
     # Of a running job: it was claimed ahead of a free slot, and its worker has not yet said that it has started.
-    Column("prefetched", Boolean),
+    Column("prefetched", Boolean, CheckConstraint("status <> 'running' OR prefetched IS NOT NULL", name=_TOO_OLD)),
     # How often it was put off because it did not fit its task.
     Column("unfit_count", Integer),
     # The limit that it waits on, or in which it holds a place while it runs.
@@ -86,7 +89,10 @@ _index(
     "lanes", _job.task_name, _job.queue, _job.priority.desc(), _job.scheduled_at, _job.id, where="status = 'pending'"
 )
 _index("later", _job.scheduled_at, where="status = 'scheduled'")
-_index("running", where="status = 'running'")
+IN_LINE = "('pending', 'blocked')"
+_in_line = (_job.limit_key, _job.queue, _job.priority.desc(), _job.scheduled_at, _job.id)
+_index("in_line", *_in_line, where=f"limit_key IS NOT NULL AND status IN {IN_LINE}")
+_index("running", _job.limit_key, where="status = 'running'")
 _index("finished", _job.status, _job.finished_at, where="finished_at IS NOT NULL")
 # For searches alone. The empty string keeps PostgreSQL from seeing that it could serve the worker's statements.
 _filed = (_job.status, _job.task_name, _job.queue, _job.id, _job.created_at, _job.scheduled_at)
@@ -189,7 +195,7 @@ paused_queues = Table(
     Column("queue", Name, primary_key=True),
 )
 
-# Recent starts or retries of a task, as JSON pairs of time and count.
+# The lock of each limit, and its recent starts or retries as JSON pairs of time and count.
 rate_windows = Table(
     f"{PREFIX}rate_windows",
     metadata,
@@ -197,6 +203,15 @@ rate_windows = Table(
     Column("namespace", Name, primary_key=True),
     Column("kind", Name, primary_key=True),
     Column("spent", Text, nullable=False),
+    # While jobs wait on the rate: when it has room again.
+    Column("frees_at", BigInteger),
+)
+_is_spent = text("frees_at IS NOT NULL")
+Index(
+    f"{rate_windows.name}_frees_at",
+    *rate_windows.c["namespace", "frees_at"],
+    postgresql_where=_is_spent,
+    sqlite_where=_is_spent,
 )
 
 # The jobs that ended in each minute, for the dashboard. Waits are in milliseconds.

@@ -1,7 +1,7 @@
 """A database that, after each commit, has the jobs which that commit left waiting dispatched."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
 from typing import Any, Self, TypeVar
 
 from sqlalchemy import Connection as CoreConnection
@@ -11,10 +11,17 @@ from sqlalchemy.util import await_only
 from sqlalchemy.util.concurrency import in_greenlet
 
 from litestar_queues.blocking import on_loop
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Access, Connection, Database, Work
+from litestar_queues.store.jobs.transitions import Follower, note_waiting
 
 T = TypeVar("T")
 Send = Callable[[list[int]], Coroutine[Any, Any, bool]]
+
+
+class NoteWaiting(Follower):
+    async def follow(self, jobs: Sequence[JobRow], now: int) -> None:
+        note_waiting(self.db, [job.id for job in jobs if job.finished_at is None])
 
 
 class Outbox(Database):
@@ -24,6 +31,7 @@ class Outbox(Database):
     """
 
     send: Send
+    failed_sends = 0
 
     def __init__(self, inner: Database) -> None:
         super().__init__(inner.label, inner.scope)
@@ -31,11 +39,10 @@ class Outbox(Database):
         self._sending: set[asyncio.Task[Any]] = set()
 
     async def run(self, work: Work[T], access: Access) -> T:
-        return (await self.run_and_send(work, access))[0]
-
-    async def run_and_send(self, work: Work[T], access: Access) -> tuple[T, bool]:
         result, waiting = await self._inner.run(lambda db: _noting(work, db), access)
-        return result, not waiting or await on_loop(self.loop, self.send(waiting))
+        if waiting and not await on_loop(self.loop, self.send(waiting)):
+            self.failed_sends += 1
+        return result
 
     @property
     def inner(self) -> Database:

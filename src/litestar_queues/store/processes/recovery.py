@@ -10,15 +10,15 @@ quarantined: a worker runs one such job at a time, beside its ordinary work.
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Text, case, func, select
+from sqlalchemy import case, func, select
 
+from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Connection, Database
-from litestar_queues.store.db.statements import Dialect, as_filter, old_statement, param
+from litestar_queues.store.db.statements import Dialect, as_filter, statement
 from litestar_queues.store.db.tables import jobs, processes
-from litestar_queues.store.jobs.job_rows import WITHOUT_CONTENT, has_status, to_jobs
-from litestar_queues.store.jobs.transitions import Outcome, OutcomeKind
-from litestar_queues.store.processes.registry import is_lost
+from litestar_queues.store.jobs.job_rows import WITHOUT_CONTENT, has_status
+from litestar_queues.store.processes.registry import is_current, is_lost
 
 _QUARANTINED_AFTER = 5
 _FAILED_IN_ANY_COMPANY_AFTER = 12
@@ -38,7 +38,7 @@ def is_quarantined(job: JobRow) -> bool:
 
 
 async def find_lapses(db: Connection) -> list[Lapse]:
-    return [Lapse(*row) for row in await db.fetch(_select_lapses)]
+    return await _select_lapses(db)
 
 
 async def find_lost(database: Database, lapses: list[Lapse], stall_limit: int) -> list[Outcome]:
@@ -49,16 +49,12 @@ async def find_lost(database: Database, lapses: list[Lapse], stall_limit: int) -
         may_be_stalled = lapse.lapsed_for < stall_limit
         if may_be_stalled and lapse.worker_id in alive:
             continue
-        held = await database.read(_get_lapsed_jobs, lapse.worker_id)
+        held = await database.read(_select_lapsed_jobs, worker=lapse.worker_id)
         # Where a worker can hold no life lock, a late recovery does less harm than a second run.
         sync_tasks = set(msgspec.json.decode(lapse.sync_tasks or "[]"))
         if not (may_be_stalled and any(job.task_name in sync_tasks for job in held)):
             lost += _blame(held)
     return lost
-
-
-async def _get_lapsed_jobs(db: Connection, worker_id: str) -> list[JobRow]:
-    return to_jobs(await db.fetch(_select_lapsed_jobs, worker=worker_id))
 
 
 def _blame(held: list[JobRow]) -> list[Outcome]:
@@ -76,7 +72,7 @@ def _blame(held: list[JobRow]) -> list[Outcome]:
     return list(map(outcome, held))
 
 
-@old_statement
+@statement(Lapse)
 def _select_lapses(sql: Dialect) -> Any:
     """A worker's jobs are lost together, when the last lease ends. One found by itself would take all the blame."""
     held = select(jobs.c.worker_id, func.max(jobs.c.lease_until).label("lease_until")).where(has_status("running"))
@@ -84,9 +80,11 @@ def _select_lapses(sql: Dialect) -> Any:
     renewed = func.coalesce(processes.c.lease_until, claims.c.lease_until)
     lease_until = case((renewed > claims.c.lease_until, renewed), else_=claims.c.lease_until)
     lapses = select(claims.c.worker_id, sql.now - lease_until, sql.now - sql.up_since, processes.c.sync_tasks)
-    return lapses.outerjoin_from(claims, processes, processes.c.id == claims.c.worker_id).where(lease_until < sql.now)
+    return lapses.outerjoin_from(claims, processes, processes.c.id == claims.c.worker_id).where(
+        ~is_current(sql, lease_until)
+    )
 
 
-@old_statement
-def _select_lapsed_jobs(sql: Dialect) -> Any:
-    return select(*WITHOUT_CONTENT).where(is_lost(sql), as_filter(jobs.c.worker_id == param("worker", Text)))
+@statement(JobRow)
+def _select_lapsed_jobs(sql: Dialect, *, worker: str) -> Any:
+    return select(*WITHOUT_CONTENT).where(is_lost(sql), as_filter(jobs.c.worker_id == worker))

@@ -12,10 +12,11 @@ from sqlalchemy import Select, case, func, select, union_all
 
 from litestar_queues.jobs.reports import AtLeast, QueueStatistics, Statistics
 from litestar_queues.jobs.states import ACTIVE, BLOCKED, WAITING, JobStatus
+from litestar_queues.store.claiming import pauses
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.store.jobs import commands, lanes
+from litestar_queues.store.jobs import lanes
 from litestar_queues.store.jobs.lanes import Lane
 from litestar_queues.store.processes import registry
 from litestar_queues.times import to_datetime_or_none
@@ -38,7 +39,7 @@ async def by_queue(db: Connection, cap: int | None = None) -> list[QueueStatisti
         heads = await lanes.find_all(db, by_priority=True)
         counted = [LaneCount(lane, 0, due) for lane, due in heads.items()]
         counted += await _count_up_to(db, [lane for lane in heads if lane.shown_status in ACTIVE], cap)
-    paused = await commands.get_paused(db)
+    paused = await pauses.get_paused(db)
     by_name: dict[str, list[LaneCount]] = {name: [] for name in paused}
     for each in counted:
         by_name.setdefault(each.lane.queue, []).append(each)

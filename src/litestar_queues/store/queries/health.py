@@ -7,7 +7,7 @@ import msgspec
 from sqlalchemy import ColumnElement, Text, and_, func, or_, select, union_all
 
 from litestar_queues.jobs.options import Limits
-from litestar_queues.store.claiming.limits import Window
+from litestar_queues.store.claiming.rates import Window
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
 from litestar_queues.store.db.tables import jobs, processes, rate_windows, schedules
@@ -47,7 +47,10 @@ async def find_held_tasks(db: Connection, limits: Mapping[str, Limits], now: int
     running = [name for (name,) in await db.fetch(_select_running_tasks)]
     held = [name for name in running if name not in limits or limits[name].max_concurrent]
     for name, spent in await db.fetch(_select_windows):
-        if name not in limits or ((rate := limits[name].rate_limit) and Window(rate, spent, now).entries):
+        if name not in limits or (
+            (rate := limits[name].rate_limit)
+            and Window(name, msgspec.json.decode(spent), None, now).room(rate) < rate.amount
+        ):
             held.append(name)
     return held
 

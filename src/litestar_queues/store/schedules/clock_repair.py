@@ -15,12 +15,13 @@ from sqlalchemy import Text, and_, or_, select
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.rows import JobRow
+from litestar_queues.jobs.states import JobStatus
 from litestar_queues.schedules.config import Timetable
 from litestar_queues.schedules.spent import with_spent
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
 from litestar_queues.store.db.tables import jobs, schedules
-from litestar_queues.store.jobs import job_rows
+from litestar_queues.store.jobs import job_rows, transitions
 from litestar_queues.store.schedules import occurrences
 from litestar_queues.store.schedules.occurrences import WITHDRAWN, ScheduleRow
 from litestar_queues.times import SECOND
@@ -56,11 +57,11 @@ async def rewind(db: Connection, names: list[str]) -> int:
         else:
             with suppress(ConfigurationError, msgspec.DecodeError):  # Saving reports a schedule that cannot be read.
                 if _move_back(schedule, job, spent[schedule.name], now) and job:
-                    job.status, job.finished_at, job.error = "cancelled", now, f"{WITHDRAWN} ahead of the clock."
+                    job.end(JobStatus.CANCELLED, now, f"{WITHDRAWN} ahead of the clock.")
                     changed.append(job)
         schedule.written_at, schedule.last_run = now, schedule.last_run and min(schedule.last_run, now)
         rewound.append(schedule)
-    await job_rows.rewrite(db, changed)
+    await transitions.rewrite(db, changed, now)
     await occurrences.save(db, rewound, now)
     if rewound:
         logger.warning("The clock has gone back. Schedules that were ahead of it and now follow it: %d.", len(rewound))

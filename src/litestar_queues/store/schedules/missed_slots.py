@@ -16,8 +16,8 @@ from litestar_queues.schedules.spent import first_unspent
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
 from litestar_queues.store.db.tables import jobs, processes, schedules
-from litestar_queues.store.jobs import job_rows
-from litestar_queues.store.jobs.job_rows import COLUMNS, has_status, to_jobs
+from litestar_queues.store.jobs import transitions
+from litestar_queues.store.jobs.job_rows import COLUMNS, has_status
 from litestar_queues.store.schedules.occurrences import IS_OCCURRENCE
 from litestar_queues.times import SECOND
 
@@ -62,11 +62,11 @@ async def catch_up(db: Connection, occurrences: list[JobRow], now: int, *, was_p
 
 async def after_pause(db: Connection, queue: str) -> None:
     """Move on the occurrences that skip the slots which passed while their queue was paused."""
-    waiting, now = to_jobs(await db.fetch(_lock_due, queue=queue)), await db.now()
+    waiting, now = [JobRow(*row) for row in await db.fetch(_lock_due, queue=queue)], await db.now()
     moved = await catch_up(db, waiting, now, was_paused=True)
     for job in moved:
-        job.status = "scheduled"
-    await job_rows.rewrite(db, moved)
+        job.wait(now)
+    await transitions.rewrite(db, moved, now)
 
 
 def _grid_if_missed(job: JobRow, now: int) -> Timetable | None:

@@ -1,7 +1,7 @@
 """The invariant: an enabled schedule has exactly one active job, made from its stored definition."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,14 +10,15 @@ from sqlalchemy import ColumnElement, FromClause, Text, and_, func, select
 
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX, JobTemplate
+from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow, NewJob
-from litestar_queues.jobs.states import ENDINGS
+from litestar_queues.jobs.states import ENDINGS, JobStatus
 from litestar_queues.schedules.config import Timetable
 from litestar_queues.schedules.spent import first_unspent
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, constant, in_namespace, old_statement, param
 from litestar_queues.store.db.tables import jobs, schedules
-from litestar_queues.store.jobs import enqueue, job_rows
+from litestar_queues.store.jobs import enqueue, job_rows, transitions
 from litestar_queues.tasks.schedules import ScheduleDefinition
 
 logger = logging.getLogger(__name__)
@@ -97,6 +98,33 @@ IS_OCCURRENCE = and_(
 )
 
 
+class Successors(transitions.Follower):
+    """Writes a schedule's next occurrence in the commit that ends the one before."""
+
+    _locked: Mapping[str | None, ScheduleRow] = {}
+
+    async def prepare(self, jobs: Sequence[JobRow]) -> None:
+        names = {job.schedule_name for job in jobs if job.is_occurrence and job.schedule_name}
+        self._locked = {each.name: each for each in await lock_schedules(self.db, names)}
+
+    async def overrule(self, outcomes: list[Outcome]) -> list[Outcome]:
+        def has_no_schedule(job: JobRow) -> bool:
+            return job.is_occurrence and job.schedule_name not in self._locked
+
+        return [
+            each.turned_into(OutcomeKind.CANCELLED) if has_no_schedule(each.job) and not each.kind.is_ending else each
+            for each in outcomes
+        ]
+
+    async def follow(self, jobs: Sequence[JobRow], now: int) -> None:
+        occurrences = [job for job in jobs if job.is_occurrence and job.schedule_name in self._locked]
+        for job in occurrences:
+            if job.finished_at:
+                self._locked[job.schedule_name].note_ending(job)
+        still_active = [job for job in occurrences if not job.finished_at]
+        await align(self.db, [self._locked[job.schedule_name] for job in occurrences], still_active, now)
+
+
 def with_occurrences(sql: Dialect) -> FromClause:
     """Schedules, each beside its active job if it has one."""
     found = jobs.alias("found")
@@ -141,7 +169,7 @@ async def align(db: Connection, locked: Sequence[ScheduleRow], active: Iterable[
         except (ConfigurationError, msgspec.DecodeError) as error:
             problems.append(f"The schedule {schedule.name!r} cannot go on here: {error}")
             logger.error("%s", problems[-1])
-    await job_rows.rewrite(db, changed)
+    await transitions.rewrite(db, changed, now)
     if revised := [(job.id, job.payload) for job in changed if not job.finished_at]:
         await db.fetch(_write_payloads, rows=revised)
     if locked:
@@ -168,7 +196,7 @@ def _revise(job: JobRow, schedule: ScheduleRow, now: int) -> bool:
         return True
     if not schedule.enabled or job.metadata != schedule.job_template.metadata:
         reason = "changed" if schedule.enabled else "paused" if schedule.exists else "removed"
-        job.status, job.finished_at, job.error = "cancelled", now, f"{WITHDRAWN} {reason}."
+        job.end(JobStatus.CANCELLED, now, f"{WITHDRAWN} {reason}.")
         return True
     if job.retry_count or job.lost_count:
         return False

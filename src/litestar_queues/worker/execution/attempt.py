@@ -11,11 +11,11 @@ import msgspec
 
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import brief, storable
+from litestar_queues.jobs.outcomes import OutcomeKind
 from litestar_queues.jobs.records import Progress, QueuedTaskRecord
 from litestar_queues.jobs.retries import RunOptions
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.claiming.prefetching import StartPermit
-from litestar_queues.store.jobs.transitions import OutcomeKind
 from litestar_queues.tasks.context import AttemptOutcome
 from litestar_queues.tasks.definition import Task
 from litestar_queues.times import to_datetime
@@ -42,9 +42,7 @@ class Attempt:
     timer: asyncio.TimerHandle | None = None
     stop_reason: OutcomeKind | TimeoutError | None = None
 
-    def __init__(
-        self, job: JobRow, task: Task[..., Any], on_progress: Callable[[], None], permit: StartPermit | None
-    ) -> None:
+    def __init__(self, job: JobRow, task: Task[..., Any], on_progress: Callable[[], None], permit: StartPermit) -> None:
         self.permit = permit
         self.job = job
         self.task = task

@@ -9,9 +9,9 @@ from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import storable
 from litestar_queues.jobs.options import Rate
+from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.jobs.retries import RunOptions
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.store.jobs.transitions import Outcome, OutcomeKind
 from litestar_queues.tasks.exceptions import Fail, Retry
 from litestar_queues.times import micros
 

@@ -7,8 +7,8 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 
 from litestar_queues.config.monitoring import AttemptHook, name_of
+from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.observability.logs import fields_of, traceback_for_log
-from litestar_queues.store.jobs.transitions import Outcome, OutcomeKind
 from litestar_queues.tasks.context import AttemptOutcome
 from litestar_queues.worker.execution.attempt import Attempt
 

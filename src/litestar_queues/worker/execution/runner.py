@@ -12,13 +12,11 @@ import msgspec
 
 from litestar_queues.errors import PayloadError
 from litestar_queues.formatting import in_words, printable
-from litestar_queues.jobs.retries import DEFAULT_TIMEOUT
+from litestar_queues.jobs.outcomes import CANCEL_REASON, Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.observability.logs import fields_of, traceback_for_log
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming.prefetching import StartPermit
-from litestar_queues.store.jobs.commands import CANCEL_REASON
-from litestar_queues.store.jobs.transitions import Outcome, OutcomeKind
 from litestar_queues.tasks.context import active_job, active_service
 from litestar_queues.times import SECOND
 from litestar_queues.worker import signals
@@ -46,8 +44,8 @@ class Runner:
         app: "Litestar | None",
         on_outcome: Callable[[Outcome], None],
         on_progress: Callable[[], None],
-        default_timeout: float = DEFAULT_TIMEOUT,
-        on_late: Callable[[JobRow], None] = lambda job: None,
+        default_timeout: float,
+        on_late: Callable[[JobRow], None],
     ) -> None:
         signals.reset_in_forked_children()
         self._on_late = on_late
@@ -66,7 +64,7 @@ class Runner:
         self._context = copy_context()
         self._context.run(active_service.set, service)
 
-    def start(self, jobs: Iterable[JobRow], permit: StartPermit | None = None) -> None:
+    def start(self, jobs: Iterable[JobRow], permit: StartPermit) -> None:
         tasks = self._service.tasks.by_name
         started = [Attempt(job, tasks[job.task_name], self._on_progress, permit) for job in jobs]
         self.attempts.update(started)
@@ -116,7 +114,7 @@ class Runner:
         self._finish(attempt, outcome)
 
     async def _run(self, attempt: Attempt) -> None:
-        if attempt.permit and not attempt.permit.allows(attempt.job) and not attempt.stop_reason:
+        if not attempt.permit.allows(attempt.job) and not attempt.stop_reason:
             self.attempts.discard(attempt)
             self._on_late(attempt.job)
             return

@@ -1,0 +1,139 @@
+"""What becomes of a job when an attempt ends, or when it will have none."""
+
+from contextlib import suppress
+from enum import StrEnum
+from typing import NamedTuple, Self
+
+import msgspec
+
+from litestar_queues.jobs.options import Rate
+from litestar_queues.jobs.records import Failure
+from litestar_queues.jobs.retries import unfit_wait
+from litestar_queues.jobs.rows import JobRow
+from litestar_queues.jobs.states import JobStatus
+from litestar_queues.times import micros, to_datetime
+
+CANCEL_REASON = "Cancelled on request."
+EXPIRY_REASON = "The job did not start before it expired."
+_FAILURES_KEPT = 50
+
+
+class OutcomeKind(StrEnum):
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+    RETRY = "retry"
+    RELEASED = "released"
+    """The job waits again, at no cost."""
+    LOST = "lost"
+    """The job waits again because its worker vanished, at no cost in retries."""
+    UNFIT = "unfit"
+    """The job's arguments do not fit this worker's code, so it waits for other code, at no cost."""
+    SKIP = "skip"
+    """The occurrence waits for the later slot that the outcome's ``job`` names."""
+
+    @property
+    def is_ending(self) -> bool:
+        return self.name in JobStatus.__members__
+
+
+class Outcome(msgspec.Struct, gc=False):
+    """It holds only while the stored job still has the fence that ``job`` has."""
+
+    job: JobRow
+    kind: OutcomeKind
+    result: str | None = None
+    error: str | None = None
+    traceback: str | None = None
+    progress: str | None = None
+    delay: int = 0
+    retry_budget: Rate | None = None
+    was_started: bool = False
+    """Whether a job that is released or lost had begun, and so can no longer expire."""
+
+    @property
+    def is_plain_success(self) -> bool:
+        """Whether it can be stored without a look at the job's row."""
+        return self.kind is OutcomeKind.COMPLETED and self.progress is None
+
+    def turned_into(self, kind: OutcomeKind, why: str = "") -> Self:
+        return msgspec.structs.replace(self, kind=kind, error=f"{self.error} ({why})" if why else self.error)
+
+    def apply_to(self, job: JobRow, now: int) -> None:
+        """Change the stored job, which is locked."""
+        kind = self.kind
+        job.worker_id = job.prefetched = None
+        job.progress = self.progress or job.progress
+        if self.error and kind in (OutcomeKind.FAILED, OutcomeKind.RETRY, OutcomeKind.LOST):
+            _add_failure(job, Failure(job.retry_count + 1, to_datetime(now), self.error, self.traceback))
+        if kind.is_ending:
+            job.end(JobStatus(kind.value), now, self.error)
+            job.result, job.started_at = self.result, None if kind is OutcomeKind.EXPIRED else job.started_at
+            return
+        if kind is OutcomeKind.RETRY or self.was_started:
+            job.expires_at = None
+        if kind is OutcomeKind.RETRY:
+            job.retry_count, job.lost_count, job.unfit_count = job.retry_count + 1, 0, None
+            job.scheduled_at, job.error = now + self.delay, self.error
+        elif kind is OutcomeKind.LOST and self.was_started:
+            job.lost_count += 1
+        else:
+            self._put_back(job, now)
+        job.was_admitted = kind is not OutcomeKind.SKIP
+        job.wait(now)
+
+    def _put_back(self, job: JobRow, now: int) -> None:
+        """Leave no trace of an attempt."""
+        job.started_at = None
+        match self.kind:
+            case OutcomeKind.LOST:
+                job.lost_count = job.lost_count or 1
+            case OutcomeKind.UNFIT:
+                job.scheduled_at, job.error = now + micros(unfit_wait(job.unfit_count or 0) or 0), self.error
+                job.unfit_count = (job.unfit_count or 0) + 1
+            case OutcomeKind.SKIP:
+                job.scheduled_for, job.scheduled_at = self.job.scheduled_for, self.job.scheduled_at
+                job.expires_at = self.job.expires_at
+            case _ if self.delay:
+                job.scheduled_at = now + self.delay
+
+
+class OutcomeBatch(NamedTuple):
+    """Outcomes, sorted by the work that storing them takes."""
+
+    successes: list[tuple[int, int, str | None]]
+    """Id, fence and result of jobs that simply completed, with nothing to follow. They need no transaction."""
+    others: list[Outcome]
+
+    def add(self, outcome: Outcome) -> None:
+        job = outcome.job
+        if outcome.is_plain_success and not job.has_followers:
+            self.successes.append((job.id, job.fence, outcome.result))
+        else:
+            self.others.append(outcome)
+
+    def extend(self, other: "OutcomeBatch") -> None:
+        self.successes.extend(other.successes)
+        self.others.extend(other.others)
+
+    def halves(self) -> tuple["OutcomeBatch", "OutcomeBatch"]:
+        if self.successes and self.others:
+            return OutcomeBatch(self.successes, []), OutcomeBatch([], self.others)
+        at = self.size // 2
+        return OutcomeBatch(self.successes[:at], self.others[:at]), OutcomeBatch(self.successes[at:], self.others[at:])
+
+    def held(self) -> set[tuple[int, int]]:
+        """Return the id and fence of each job."""
+        return {success[:2] for success in self.successes} | {(each.job.id, each.job.fence) for each in self.others}
+
+    @property
+    def size(self) -> int:
+        return len(self.successes) + len(self.others)
+
+
+def _add_failure(job: JobRow, failure: Failure) -> None:
+    earlier = []
+    with suppress(msgspec.DecodeError):  # A row that was edited by hand must not hold up the others.
+        earlier = msgspec.json.decode(job.failures or "[]", type=list[msgspec.Raw])
+    job.failures = msgspec.json.encode([*earlier, failure][-_FAILURES_KEPT:]).decode()

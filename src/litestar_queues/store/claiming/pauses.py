@@ -1,0 +1,61 @@
+"""Paused queues. Claims pass over their jobs."""
+
+from typing import Any
+
+from sqlalchemy import (
+    and_,
+    delete,
+    select,
+    union_all,
+    update,
+)
+
+from litestar_queues.store.db.database import Connection
+from litestar_queues.store.db.statements import NAMESPACE, Dialect, as_filter, constant, in_namespace, statement
+from litestar_queues.store.db.tables import jobs, paused_queues
+from litestar_queues.store.jobs import transitions
+from litestar_queues.store.jobs.job_rows import has_status
+from litestar_queues.store.schedules import missed_slots
+
+
+async def pause(db: Connection, queue: str) -> bool:
+    """Say whether that changed anything."""
+    return bool(await _insert(db, queue=queue))
+
+
+async def resume(db: Connection, queue: str) -> bool:
+    """Say whether that changed anything."""
+    if was_paused := bool(await _delete(db, queue=queue)):
+        await missed_slots.after_pause(db, queue)
+        if db.left_waiting is not None:  # What the outbox sent for these jobs came to nothing.
+            transitions.note_waiting(db, await _touch_due(db, queue=queue))
+    return was_paused
+
+
+async def get_paused(db: Connection) -> set[str]:
+    return set(await _select(db))
+
+
+@statement(str)
+def _insert(sql: Dialect, *, queue: str) -> Any:
+    insert = sql.insert(paused_queues).values(namespace=NAMESPACE, queue=queue)
+    return insert.on_conflict_do_nothing().returning(paused_queues.c.queue)
+
+
+@statement(str)
+def _delete(sql: Dialect, *, queue: str) -> Any:
+    named = delete(paused_queues).where(in_namespace(paused_queues), paused_queues.c.queue == queue)
+    return named.returning(paused_queues.c.queue, sql.wake)
+
+
+@statement(str)
+def _select(sql: Dialect) -> Any:
+    return select(paused_queues.c.queue).where(in_namespace(paused_queues))
+
+
+@statement(int)
+def _touch_due(sql: Dialect, *, queue: str) -> Any:
+    is_due = as_filter(and_(jobs.c.queue == queue, jobs.c.scheduled_at <= sql.now))
+    due = union_all(*(select(jobs.c.id).where(has_status(each), is_due) for each in ("pending", "scheduled")))
+    touch = update(jobs).where(sql.among(jobs.c.id, select(due.subquery())))
+    return touch.values(fence=jobs.c.fence + constant(1)).returning(jobs.c.id)

@@ -1,0 +1,101 @@
+"""Rates across all workers, as sliding windows: no span of one period ever holds more than the rate allows.
+
+A window's row is also the lock of its limit.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+from sqlalchemy import (
+    Text,
+    select,
+    true,
+)
+
+from litestar_queues.jobs.options import Rate
+from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
+from litestar_queues.store.db.database import Connection
+from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, param, statement
+from litestar_queues.store.db.tables import rate_windows
+from litestar_queues.store.jobs.transitions import Follower
+from litestar_queues.times import micros
+
+Kind = Literal["starts", "retries"]
+
+# Close entries merge under the later time, which keeps a window small and errs on the safe side.
+_ENTRIES_PER_PERIOD = 200
+
+
+@dataclass
+class Window:
+    """What has been spent of one rate lately, as pairs of time and count."""
+
+    key: str
+    entries: list[tuple[int, int]]
+    frees_at: int | None
+    """While blocked jobs may wait on the rate: when it has room again."""
+    now: int
+
+    def room(self, rate: Rate) -> int:
+        self.entries = [entry for entry in self.entries if entry[0] > self.now - micros(rate.period)]
+        return rate.amount - sum(count for _, count in self.entries)
+
+    def spend(self, rate: Rate) -> None:
+        step = micros(rate.period) // _ENTRIES_PER_PERIOD
+        merges = self.entries and self.entries[-1][0] // step == self.now // step
+        self.entries.append((self.now, 1 + (self.entries.pop()[1] if merges else 0)))
+
+    def next_room(self, rate: Rate) -> int:
+        return self.entries[0][0] + micros(rate.period)
+
+
+class RetryBudgets(Follower):
+    """Fails a job whose retry would pass its task's budget."""
+
+    async def overrule(self, outcomes: list[Outcome]) -> list[Outcome]:
+        def budget_of(outcome: Outcome) -> Rate | None:
+            return outcome.retry_budget if outcome.kind is OutcomeKind.RETRY else None
+
+        windows = await lock_windows(self.db, "retries", {each.job.task_name for each in outcomes if budget_of(each)})
+        decided = []
+        for outcome in outcomes:
+            if budget := budget_of(outcome):
+                window = windows[outcome.job.task_name]
+                if window.room(budget) > 0:
+                    window.spend(budget)
+                else:
+                    why = f"not retried: the retry budget of {budget} is spent"
+                    outcome = outcome.turned_into(OutcomeKind.FAILED, why)
+            decided.append(outcome)
+        await save_windows(self.db, "retries", windows.values())
+        return decided
+
+
+async def lock_windows(db: Connection, kind: Kind, keys: Collection[str]) -> dict[str, Window]:
+    """Return windows by key, locked until the transaction ends."""
+    return {each.key: each for each in await _lock(db, kind=kind, keys=sorted(keys))} if keys else {}
+
+
+async def save_windows(db: Connection, kind: Kind, windows: Iterable[Window]) -> None:
+    if rows := [(each.key, str(kind), msgspec.json.encode(each.entries).decode(), each.frees_at) for each in windows]:
+        await _save(db, rows=rows)
+
+
+def _window(key: str, spent: str, frees_at: int | None, now: int) -> Window:
+    return Window(key, msgspec.json.decode(spent, type=list[tuple[int, int]]), frees_at, now)
+
+
+@statement(_window)
+def _lock(sql: Dialect, *, kind: str, keys: list[str]) -> Any:
+    window = rate_windows.c
+    empty = select(NAMESPACE, sql.values(keys).subquery().c.value, param("kind", Text), constant("[]")).where(true())
+    insert = sql.insert(rate_windows).from_select(["namespace", "task_name", "kind", "spent"], empty)
+    touch = insert.on_conflict_do_update(index_elements=rate_windows.primary_key, set_={"spent": window.spent})
+    return touch.returning(window.task_name, window.spent, window.frees_at, sql.now)
+
+
+@statement()
+def _save(sql: Dialect, *, rows: list[tuple[str, str, str, int | None]]) -> Any:
+    return sql.update_rows(rate_windows, ("task_name", "kind"), ["spent", "frees_at"])
