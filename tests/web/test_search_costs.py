@@ -1,0 +1,55 @@
+"""Each shortcut of the search keeps it from reading most of the jobs. PostgreSQL counts what was read."""
+
+import time
+from datetime import UTC, datetime
+
+import pytest
+
+from litestar_queues import QueueConfig, QueueService
+from tests.support.queue import run_sql, until
+from tests.web.test_reads import SECOND, job, store_alike
+
+NOW = int(time.time()) * SECOND
+LONG_AGO, FAR_AHEAD = datetime(2000, 1, 1, tzinfo=UTC), datetime(2200, 1, 1, tzinfo=UTC)
+PENDING, COMPLETED = job("pending", NOW), job("completed", NOW)
+RARE = job("completed", NOW, task_name="rare", key="rare", schedule_name="rare")
+LATER = job("scheduled", NOW, scheduled_at=NOW + 86_400 * SECOND)
+OTHER_CONNECTIONS = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+
+
+async def entries_read(url, jobs, filters, index=""):
+    """Search, and return how many rows were read: from one index, or in any way."""
+    config = QueueConfig(queue_backend=url)
+    async with QueueService(config):
+        for one, count in jobs:
+            store_alike(url, one, count)
+        run_sql(url, "VACUUM ANALYZE")
+    run_sql(url, "SELECT pg_stat_reset()")
+    async with QueueService(config) as service:
+        for match in filters:
+            await service.list_jobs(limit=10, **match)
+    # A connection reports what it has read as it ends.
+    of_jobs = "WHERE relname = 'litestar_queues_jobs'"
+    await until(lambda: not run_sql(url, OTHER_CONNECTIONS))
+    await until(lambda: run_sql(url, f"SELECT FROM pg_stat_user_tables {of_jobs} AND idx_scan > 0"))
+    by_index = f"SELECT sum(idx_tup_read) FROM pg_stat_user_indexes {of_jobs} AND indexrelname LIKE '%{index}'"
+    in_all = f"SELECT seq_tup_read + ({by_index}) FROM pg_stat_user_tables {of_jobs}"
+    return run_sql(url, by_index if index else in_all)[0][0]
+
+
+async def test_rare_jobs_are_found_by_lane_key_schedule_or_time(postgres_url):
+    filters = [{"task_name": "rare"}, {"key": "rare"}, {"schedule_name": "rare"}, {"status": "pending"}]
+    filters.append({"status": "completed", "since": FAR_AHEAD})
+    # Three of these first look among the newest 2,000, which they read twice.
+    assert await entries_read(postgres_url, [(RARE, 1), (LATER, 15_000), (COMPLETED, 15_000)], filters) < 15_000
+
+
+@pytest.mark.parametrize("match", [{"until": LONG_AGO}, {"status": "pending"}])
+async def test_long_pending_lanes_are_not_read_to_their_ends(postgres_url, match):
+    jobs = [(PENDING | {"queue": f"queue-{number}"}, 3500) for number in range(10)]
+    assert await entries_read(postgres_url, [*jobs, (COMPLETED, 15_000)], [match], "lanes") < 35_000
+
+
+async def test_a_pending_lane_is_read_rather_than_many_more_newer_jobs(postgres_url):
+    jobs = [(PENDING, 31_000), (COMPLETED, 55_000)]
+    assert await entries_read(postgres_url, jobs, [{"status": "pending"}], "pkey") < 10_000
