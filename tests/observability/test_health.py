@@ -46,6 +46,19 @@ async def test_due_jobs_need_a_worker_unless_their_queue_is_paused(open_service,
     assert await found(service) == []
 
 
+async def test_blocked_jobs_count_as_pending_and_need_a_worker(open_service, url):
+    @task
+    async def send(): ...
+
+    service = await open_service()
+    job = await service.enqueue(send)
+    run_sql(url, "UPDATE litestar_queues_jobs SET status = 'blocked', limit_key = 'send'")
+    [queue] = (await service.get_statistics()).queues
+    assert (queue.pending, queue.oldest_due) == (1, job.record.scheduled_at)
+    assert await found(service) == [("no_worker", "default")]
+    assert await found(await open_service(namespace="other")) == []
+
+
 async def test_a_worker_counts_only_for_its_own_queues_and_tasks(open_service):
     @task
     async def known(): ...
@@ -92,7 +105,7 @@ async def test_a_schedule_is_orphaned_until_a_worker_knows_its_task_or_it_is_pau
 @pytest.mark.parametrize(
     ("limit", "is_overdue"), [({}, True), ({"max_concurrent": 2}, False), ({"rate_limit": "2/d"}, False)]
 )
-async def test_a_schedule_behind_busy_workers_is_overdue_unless_a_limit_holds_it(open_service, limit, is_overdue):
+async def test_a_schedule_behind_busy_workers_is_overdue_unless_a_limit_holds_it(open_service, url, limit, is_overdue):
     started = []
 
     @task(interval=600, **limit)
@@ -101,16 +114,18 @@ async def test_a_schedule_behind_busy_workers_is_overdue_unless_a_limit_holds_it
         await asyncio.Event().wait()
 
     service, stranger = await open_service(worker=STEADY), await open_service(worker=STEADY, tasks=[])
-    async with Worker(service):
+    # Only a worker with a free place meets the limit.
+    async with Worker(service, concurrency=3 if limit else 2):
         await service.enqueue_many(report, [(), ()])
         await until(lambda: len(started) == 2)
         advance(service, 14)
+        await until(lambda: is_overdue or run_sql(url, "SELECT id FROM litestar_queues_jobs WHERE status = 'blocked'"))
         assert await found(service) == []
         assert bool(await found(service, overdue_after=60)) == is_overdue
         advance(service, 2)
         assert await found(service) == [("schedule_overdue", "report")] * is_overdue
         advance(stranger, 16)
-        assert await found(stranger) == []
+        assert await found(stranger) == [("schedule_overdue", "report")] * is_overdue
         await service.pause_queue("default")
         assert await found(service) == []
 
@@ -194,7 +209,7 @@ async def test_an_unreachable_store_is_reported_without_its_password(own_postgre
         assert (await service.health()).healthy
 
 
-async def test_a_wrong_patience_is_refused():
+async def test_a_wrong_overdue_after_is_refused():
     async with QueueService(QueueConfig(queue_backend="memory")) as service:
         with pytest.raises(ConfigurationError, match="overdue_after must be"):
             await service.health(overdue_after="5m")

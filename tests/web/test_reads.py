@@ -33,7 +33,12 @@ def job(status, at, **columns):
     ended_at = at if status in ENDINGS else None
     names = {"namespace": "default", "task_name": "common", "queue": "main", "key": None, "schedule_name": None}
     times = {"created_at": at, "scheduled_at": at, "started_at": ended_at, "finished_at": ended_at}
-    return {"status": status, "priority": 0, "payload": "[[],{}]", "error": None} | names | times | columns
+    return (
+        {"status": status, "priority": 0, "payload": "[[],{}]", "error": None, "prefetched": False}
+        | names
+        | times
+        | columns
+    )
 
 
 def shown_status(each, now):

@@ -44,12 +44,12 @@ async def test_rare_jobs_are_found_by_lane_key_schedule_or_time(postgres_url):
     assert await entries_read(postgres_url, [(RARE, 1), (LATER, 15_000), (COMPLETED, 15_000)], filters) < 15_000
 
 
-@pytest.mark.parametrize("match", [{"until": LONG_AGO}, {"status": "pending"}])
-async def test_long_pending_lanes_are_not_read_to_their_ends(postgres_url, match):
+async def test_long_pending_lanes_are_not_searched_for_a_time_that_their_index_lacks(postgres_url):
     jobs = [(PENDING | {"queue": f"queue-{number}"}, 3500) for number in range(10)]
-    assert await entries_read(postgres_url, [*jobs, (COMPLETED, 15_000)], [match], "lanes") < 35_000
+    assert await entries_read(postgres_url, jobs, [{"until": LONG_AGO}], "lanes") < 35_000
 
 
-async def test_a_pending_lane_is_read_rather_than_many_more_newer_jobs(postgres_url):
-    jobs = [(PENDING, 31_000), (COMPLETED, 55_000)]
-    assert await entries_read(postgres_url, jobs, [{"status": "pending"}], "pkey") < 10_000
+@pytest.mark.parametrize(("newer", "are_read"), [(10_000, True), (55_000, False)])
+async def test_the_fewer_are_read_of_a_pending_lane_and_the_jobs_after_it(postgres_url, newer, are_read):
+    read = await entries_read(postgres_url, [(PENDING, 31_000), (COMPLETED, newer)], [{"status": "pending"}], "pkey")
+    assert (read >= newer) == are_read

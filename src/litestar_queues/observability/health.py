@@ -1,26 +1,24 @@
 """What needs an operator's attention, judged from the store alone: no canary job has to run."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
 from enum import StrEnum
 from itertools import islice
 from shlex import quote
 
 import msgspec
 
+from litestar_queues.cloud.health import find_stuck
 from litestar_queues.errors import ConfigurationError, StoreError
-from litestar_queues.formatting import in_words, printable
-from litestar_queues.jobs.options import Limits
+from litestar_queues.formatting import in_words, printable, relative
 from litestar_queues.jobs.reports import WorkerInfo
 from litestar_queues.schedules.config import Timetable
 from litestar_queues.store.claiming import pauses
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.processes import recovery, registry
 from litestar_queues.store.queries import health
-from litestar_queues.store.queries.health import DueLane
 from litestar_queues.store.schedules.declarations import FLIPS_FORGOTTEN_AFTER
 from litestar_queues.store.store import Store
-from litestar_queues.tasks.registry import TaskRegistry
-from litestar_queues.times import SECOND, micros
+from litestar_queues.times import SECOND, micros, to_datetime
 
 OVERDUE_AFTER = 300.0
 _MOST_OF_A_KIND = 20
@@ -71,11 +69,10 @@ def unreachable(error: StoreError) -> HealthReport:
     return HealthReport(False, [Problem(ProblemKind.STORE_UNREACHABLE, None, str(error))])
 
 
-async def check_health(store: Store, tasks: TaskRegistry, *, overdue_after: float, in_cloud: bool) -> HealthReport:
-    limits = {name: task.limits for name, task in tasks.by_name.items()}
+async def check_health(store: Store, *, overdue_after: float, in_cloud: bool) -> HealthReport:
+    check = _HealthCheck(micros(store.lease), micros(overdue_after), in_cloud)
     try:
-        checkup = _Checkup(limits, micros(store.lease), micros(overdue_after), in_cloud)
-        found = await store.database.read(checkup.of_queues) | await store.database.report(checkup.of_schedules)
+        found = await store.database.read(check.of_queues) | await store.database.report(check.of_schedules)
     except StoreError as error:
         return unreachable(error)
     problems = [
@@ -84,27 +81,25 @@ async def check_health(store: Store, tasks: TaskRegistry, *, overdue_after: floa
     return HealthReport(not problems, problems, len(problems) < sum(map(len, found.values())))
 
 
-class _Checkup:
+class _HealthCheck:
     """One look at the store. Each check gives a message for each subject."""
 
-    def __init__(self, limits: Mapping[str, Limits], lease: int, patience: int, in_cloud: bool) -> None:
-        self._limits = limits
+    def __init__(self, lease: int, overdue_after: int, in_cloud: bool) -> None:
         self._lease = lease
-        self._patience = patience
+        self._overdue_after = overdue_after
         self._in_cloud = in_cloud
 
     async def of_queues(self, db: Connection) -> _Findings:
         self._now = await db.now()
-        self._long_ago = self._now - self._patience
-        self._paused = set(await pauses.get_paused(db))
+        self._long_ago = self._now - self._overdue_after
+        self._paused = await pauses.get_paused(db)
         workers = [(worker, set(tasks)) for worker, tasks in await registry.live_workers(db)]
         self._known = set(db.scope.tasks_on_call).union(*(tasks for _, tasks in workers))
-        self._free = self._known.difference(await health.find_held_tasks(db, self._limits, self._now))
-        lanes = [lane for lane in await health.find_lanes(db, self._lease) if lane.queue not in self._paused]
         found = await self._of_workers(db, {worker.id: f"{worker.host}:{worker.pid}" for worker, _ in workers})
         if self._in_cloud:
-            return found | {ProblemKind.DISPATCH_STUCK: await self._stuck(db, lanes)}
-        return found | {ProblemKind.NO_WORKER: dict(self._unserved(lanes, workers))}
+            return found | {ProblemKind.DISPATCH_STUCK: await self._stuck(db)}
+        work = [(task_name, queue) for task_name, queue in await health.find_work(db) if queue not in self._paused]
+        return found | {ProblemKind.NO_WORKER: self._unserved(work, workers)}
 
     async def _of_workers(self, db: Connection, names: dict[str, str]) -> _Findings:
         stuck = {
@@ -131,40 +126,32 @@ class _Checkup:
             ProblemKind.SCHEDULE_DISPUTED: await self._disputed(db),
         }
 
-    def _unserved(self, lanes: list[DueLane], workers: list[tuple[WorkerInfo, set[str]]]) -> Iterator[tuple[str, str]]:
-        for task_name, queue, *_ in lanes:
+    def _unserved(self, work: list[tuple[str, str]], workers: list[tuple[WorkerInfo, set[str]]]) -> dict[str, str]:
+        unserved = {}
+        for task_name, queue in work:
             serving = [tasks for worker, tasks in workers if worker.queues is None or queue in worker.queues]
             if not serving:
                 command = f"litestar queues worker --queue {quote(queue)}"
-                yield queue, f"The queue {queue!r} has due jobs and no live worker. Start one with `{command}`."
+                unserved[queue] = f"The queue {queue!r} has due jobs and no live worker. Start one with `{command}`."
             elif not any(task_name in tasks for tasks in serving):
-                remedy = "Start a worker that imports the task, or cancel the jobs."
-                yield (
-                    queue,
-                    f"The queue {queue!r} has due jobs of {task_name!r}, which none of its workers knows. {remedy}",
+                unserved[queue] = (
+                    f"The queue {queue!r} has due jobs of {task_name!r}, which none of its workers knows. "
+                    "Start a worker that imports the task, or cancel the jobs."
                 )
+        return unserved
 
-    async def _stuck(self, db: Connection, lanes: list[DueLane]) -> dict[str, str]:
-        late = [lane for lane in lanes if lane.due_at <= self._long_ago]
-        moving = await health.find_moving_queues(db, self._long_ago) if late else set()
-        stuck: dict[str, str] = {}
-        for lane in late:
-            is_limited = self._limits.get(lane.task_name, Limits()).restrict_starts
-            is_unsent = lane.undispatched_since is not None and lane.undispatched_since <= self._long_ago
-            if lane.check_at <= self._long_ago if is_limited else is_unsent:
-                cause = "were not dispatched. Run `litestar queues run-maintenance`, and check that something calls it."
-            elif not is_limited and lane.queue not in moving:
-                cause = "were dispatched but never started. Look in Google Cloud for a paused queue or failed calls."
-            else:
-                continue
-            stuck.setdefault(lane.queue, f"Jobs in the queue {lane.queue!r}, due {self._ago(lane.due_at)}, {cause}")
-        return stuck
+    async def _stuck(self, db: Connection) -> dict[str, str]:
+        return {
+            queue.name: f"Jobs in the queue {queue.name!r}, due {self._ago(queue.due_at)}, {queue.cause}"
+            for queue in await find_stuck(db, self._long_ago)
+            if queue.name not in self._paused
+        }
 
     async def _unreadable(self, db: Connection) -> dict[str, str]:
         broken = list(islice(filter(_fault_in, await health.find_timings(db)), _LIMIT))
         return {
             name: f"The schedule {name!r} cannot be followed here. {_fault_in(timing)} Mend that, or define it again."
-            for name, timing in (await health.find_with_timings(db, broken, _LIMIT) if broken else ())
+            for name, timing in (await health.find_with_timings(db, timings=broken, limit=_LIMIT) if broken else ())
         }
 
     async def _orphaned(self, db: Connection) -> dict[str, str]:
@@ -172,13 +159,13 @@ class _Checkup:
         remedy = "Deploy the task" if self._in_cloud else "Start a worker that imports the task"
         return {
             name: f"The schedule {name!r} runs {task_name!r}, which {missing}. {remedy}, or delete the schedule."
-            for name, task_name in await health.find_orphaned(db, list(self._known), _LIMIT)
+            for name, task_name in await health.find_orphaned(db, known_tasks=list(self._known), limit=_LIMIT)
         }
 
     async def _overdue(self, db: Connection) -> dict[str, str]:
         overdue = {}
         for name, due, queue in await health.find_overdue(
-            db, self._long_ago, list(self._free), list(self._paused), self._lease, _LIMIT
+            db, before=self._long_ago, tasks=list(self._known), except_queues=list(self._paused), limit=_LIMIT
         ):
             if queue is None:
                 rest = "its job is gone. Run `litestar queues run-maintenance --phase schedules`."
@@ -192,17 +179,22 @@ class _Checkup:
     async def _failing(self, db: Connection) -> dict[str, str]:
         return {
             name: f"The schedule {name!r} has failed {count} times in a row. Its latest job shows the cause."
-            for name, count in await health.find_failing(db, _FAILURES_IN_A_ROW, _LIMIT)
+            for name, count in await health.find_failing(db, streak=_FAILURES_IN_A_ROW, limit=_LIMIT)
         }
 
     async def _disputed(self, db: Connection) -> dict[str, str]:
         before = min(self._long_ago, self._now - _CLOUD_DEPLOY) if self._in_cloud else self._long_ago
+        declared = [msgspec.json.decode(each) for each in await health.find_declarations(db, started_before=before)]
+        versions = Counter(name for name, _ in {pair for each in declared for pair in each.items()})
+        names = sorted(name for name, count in versions.items() if count > 1)
         disputed = {
             name: f"Live processes define the schedule {name!r} differently, and only the newer definition runs. "
             "Stop the version that should not run or, if they are two apps, give each its own namespace."
-            for name in await health.find_disputed(db, before, _LIMIT)
+            for name in (await health.find_declared(db, names=names, limit=_LIMIT) if names else ())
         }
-        flipping = await health.find_flipping(db, _FLIPS_IN_A_ROW, self._now - FLIPS_FORGOTTEN_AFTER, _LIMIT)
+        flipping = await health.find_flipping(
+            db, flips=_FLIPS_IN_A_ROW, since=self._now - FLIPS_FORGOTTEN_AFTER, limit=_LIMIT
+        )
         return disputed | {
             name: f"The schedule {name!r} has gone back and forth between definitions {count} times. Stop what still "
             "runs the wrong version, such as a timer, and run `litestar queues schedules sync` from the right one."
@@ -210,8 +202,7 @@ class _Checkup:
         }
 
     def _ago(self, time: int) -> str:
-        seconds = (self._now - time) // SECOND
-        return f"{in_words(seconds - seconds % 60 or seconds)} ago"
+        return relative(to_datetime(time), to_datetime(self._now), in_words)
 
 
 def _fault_in(timing: str) -> str | None:

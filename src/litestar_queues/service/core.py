@@ -130,4 +130,4 @@ class ServiceCore:
     async def health(self, *, overdue_after: Duration = OVERDUE_AFTER) -> HealthReport:
         """Report what needs attention. A store that cannot be reached is a problem in the report, not an error."""
         patience = validation.seconds(overdue_after, "overdue_after")
-        return await check_health(self.store, self.tasks, overdue_after=patience, in_cloud=bool(self.config.cloud))
+        return await check_health(self.store, overdue_after=patience, in_cloud=bool(self.config.cloud))

@@ -113,7 +113,13 @@ def pending_tails(sql: Dialect) -> Select[Any]:
     return _heads(sql, True, _PENDING_LANE, backwards=True)
 
 
-def _heads(sql: Dialect, pending: bool, names: Sequence[str], *, backwards: bool = False) -> Select[Any]:
+def blocked_heads(sql: Dialect) -> Select[Any]:
+    return _heads(sql, False, _PENDING_LANE, only=BLOCKED)
+
+
+def _heads(
+    sql: Dialect, pending: bool, names: Sequence[str], *, backwards: bool = False, only: str = ""
+) -> Select[Any]:
     """The id of the first job in each run of equal ``names`` in the index, found by hopping over what lies between."""
     head, other = jobs.alias("head"), jobs.alias("other")
     job = other.c
@@ -123,13 +129,15 @@ def _heads(sql: Dialect, pending: bool, names: Sequence[str], *, backwards: bool
 
     def first(*conditions: ColumnElement[bool]) -> Any:
         found = select(job.id).where(_is_indexed(other, pending), *conditions).correlate(head)
+        if only:
+            found = found.where(job.status == constant(only))
         return found.order_by(*order).limit(1).scalar_subquery()
 
     def is_past(name: str) -> ColumnElement[bool]:
         return job[name] < head.c[name] if backwards or name == "priority" else job[name] > head.c[name]
 
     hops = [first(*_same(sql, other, head, names[:place]), is_past(name)) for place, name in enumerate(names)]
-    heads = select(first().label("id")).cte("heads", recursive=True)
+    heads = select(first().label("id")).cte(f"{only}heads", recursive=True)
     heads = heads.union_all(select(func.coalesce(*reversed(hops))).where(sql.looked_up(head.c.id, heads.c.id)))
     return select(heads.c.id)
 
