@@ -62,8 +62,10 @@ def holding_gil(job: int, seconds: float) -> None:
 @task(queue="slow")
 def forking(job: int) -> None:
     with recorded(job, "forking"):
+        parent = os.getpid()
         if not (child := os.fork()):
-            time.sleep(2)
+            while os.getppid() == parent:  # A GIL holder or a freeze may put the signal off for any time.
+                time.sleep(0.1)
             os._exit(0)
         os.kill(child, signal.SIGTERM)
         assert os.waitpid(child, 0)[1] == signal.SIGTERM
