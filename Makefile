@@ -15,7 +15,8 @@ test: .venv/.has-dev
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy src tests/typed/calls.py
+	$(BIN)/basedpyright --project tests/typed --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
 
 docs: .venv/.has-docs

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from litestar_queues import ConfigurationError, ScheduleConfig, make_secret, signed_headers, task
+from litestar_queues.cli.parameters import duration, moment
 from litestar_queues.store.db.urls import parse_url
 from litestar_queues.web.signatures import CallerRefused, verify_signature
 from tests.support.seeded import seeded
@@ -115,3 +116,55 @@ def test_a_signature_holds_only_while_no_header_is_changed(header, start, length
     if edited != original and not (header == "webhook-signature" and original in edited.split()):
         with pytest.raises(CallerRefused):
             verify_signature([SECRET], headers, body)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("90", 90),
+        ("1.5h", 5400),
+        ("1h30m", 5400),
+        ("1H30M", 5400),
+        (" 2  days ", 172_800),
+        ("1:02:03", 3723),
+        ("5 Min", 300),
+    ],
+)
+def test_a_duration_is_read_as_people_mean_it(text, seconds):
+    assert duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["1M", "1 M", "2d1M", "1.2.3s", "1..5m", "1,5h", "1:30", "1 month", "1y", "1h30", "."])
+def test_an_unclear_duration_is_refused(text):
+    with pytest.raises(ConfigurationError, match="Write"):
+        duration(text)
+
+
+@seeded(300)
+@given(pieced("1", "5", "h", "m", ".", "s", " ", "d", ",", "0", most=6))
+def test_a_duration_is_refused_or_is_the_sum_of_its_parts(text):
+    with suppress(ConfigurationError):
+        read, units = duration(text), {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+        parts = re.findall(r"([0-9.]+)\s*([a-z]*)", text)
+        assert read == pytest.approx(sum(float(amount) * units[unit] for amount, unit in parts))
+
+
+@pytest.mark.parametrize(("text", "hours"), [("2h", 2), ("12h", 12), ("1h30m", 1.5), ("2 days", 48), ("2H AGO", 2)])
+def test_a_bare_duration_looks_back_where_only_the_past_makes_sense(text, hours):
+    for option in ("--since", "--until"):
+        ago = datetime.now(UTC) - moment(text, option, end_of_day=option == "--until")
+        assert ago.total_seconds() == pytest.approx(3600 * hours, abs=30)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["2h", "12h30", "30-01-31", "31/01/30", "31 Jan 30", "300131", "01/02/2030", "monday 9am", "1M ago", "in 1.2.3s"],
+)
+def test_a_time_that_would_have_to_be_guessed_is_refused(text):
+    with pytest.raises(ConfigurationError, match="one clear meaning"):
+        moment(text, "--at")
+
+
+@pytest.mark.parametrize("text", ["2030-01-31 09:00", "31 Jan 2030 9am", "31/01/2030 9:00", "20300131T0900"])
+def test_a_clear_time_is_read(text):
+    assert moment(text, "--since") == datetime(2030, 1, 31, 9, tzinfo=UTC)

@@ -4,6 +4,7 @@ from litestar_queues.config.cloud import CloudRunJobsConfig, CloudTasksConfig, E
 from litestar_queues.config.dashboard import DashboardConfig
 from litestar_queues.config.monitoring import AttemptHook, MetricsConfig, TracingConfig
 from litestar_queues.config.queue import QueueConfig, RetentionConfig, WorkerConfig
+from litestar_queues.encoding.needs import INJECTED
 from litestar_queues.errors import (
     ConfigurationError,
     PayloadError,
@@ -34,6 +35,7 @@ from litestar_queues.worker.maintenance import PhaseSummary, QueueMaintenanceSer
 from litestar_queues.worker.worker import Worker
 
 __all__ = [
+    "INJECTED",
     "AttemptHook",
     "CloudRunJobsConfig",
     "CloudTasksConfig",

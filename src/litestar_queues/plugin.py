@@ -14,6 +14,7 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 
 from litestar_queues.config.cloud import CloudTasksConfig
 from litestar_queues.config.queue import QueueConfig
+from litestar_queues.encoding.signature import signature_namespace
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.results import TaskResult, TaskResults
@@ -51,8 +52,8 @@ class QueuePlugin(InitPlugin, CLIPlugin):
         app_config.dependencies = {**app_config.dependencies, "queue_service": Provide(self._provide_service)}
         app_config.signature_types = [*app_config.signature_types, QueueService, QueuedTaskRecord, TaskResult]
         app_config.type_encoders = {
-            QueuedTaskRecord: QueuedTaskRecord.to_dict,
-            TaskResult: lambda result: result.record.to_dict(),
+            QueuedTaskRecord: QueuedTaskRecord.summary,
+            TaskResult: lambda result: result.record.summary(),
             TaskResults: list,
             **(app_config.type_encoders or {}),
         }
@@ -87,6 +88,8 @@ class QueuePlugin(InitPlugin, CLIPlugin):
         await self._own_worker.aclose()
 
     def _add_last_hooks(self, app_config: AppConfig) -> None:
+        signature_namespace.update({each.__name__: each for each in app_config.signature_types})
+        signature_namespace.update(app_config.signature_namespace)
         if isinstance(self.config.cloud, CloudTasksConfig):
             self.config.cloud.check_endpoints(self.config.endpoints)
         if self.config.endpoints:

@@ -97,6 +97,10 @@ CARRIED = [
     (dict[int, tuple[int, ...]], {2: (1,), 1: ()}),
     (frozenset[int], frozenset({1})),
     (int, 2**200),
+    (float, float("nan")),
+    (float | None, float("inf")),
+    (Path, Path("/tmp")),
+    (Order, RushOrder(AN_ID, Decimal(1), [])),
     (float, -0.0),
     (float, 1e-320),
     (str, "nul \0, quote ' \", backslash \\u0000, emoji \U0001f600, %s $1 ?"),
@@ -168,26 +172,18 @@ async def test_a_time_in_the_repeated_hour_of_autumn_keeps_its_instant(annotatio
         (str, AN_ID),
         (str, "lone \ud800"),
         (Any, {"lone \ud800": 1}),
-        (float, float("nan")),
-        (float | None, float("inf")),
         (float, 2**53 + 1),
         (bytes, "text"),
         (list[bytes], ["text"]),
         (set[int], [1, 1]),
-        (Any, [float("nan")]),
-        (Any, (1, 2)),
-        (Any, {1: "one"}),
-        (Any, AN_ID),
         (Any, Point(1)),
         (Any, object()),
-        (Path, Path("/tmp")),
         (Literal["a"], "b"),
         (Annotated[int, msgspec.Meta(gt=0)], 0),
         (Point, Point("one")),
         (Point, {"x": 1, "z": 2}),
         (list[Address], [{"city": "Apia", "street": "Beach Road"}]),
         (Account, {"userName": "ada", "admin": True}),
-        (Order, RushOrder(AN_ID, Decimal(1), [])),
         (Login, Login(password="hunter2")),
     ],
     ids=lambda value: repr(value).partition(" at 0x")[0][:60],
@@ -197,11 +193,6 @@ async def test_what_would_not_arrive_unchanged_is_refused(annotation, value):
         with pytest.raises(PayloadError, match="of 'echo'"):
             await echo_of(annotation).enqueue(value)
         assert await queue.enqueued() == []
-
-
-def test_a_union_that_cannot_be_told_apart_is_refused_where_it_is_declared():
-    with pytest.raises(PayloadError, match="'value' of 'echo' has a type that cannot be stored"):
-        echo_of(UUID | str)
 
 
 async def test_every_kind_of_parameter_is_typed_and_checked():
@@ -252,13 +243,11 @@ async def test_awkward_results_and_messages_still_reach_an_ending(open_service):
 
     async with QueueTester(await open_service()) as queue:
         await queue.service.enqueue_many(give, [(place,) for place in range(4)])
-        nul, *unstorable = await queue.run_due()
+        nul, lone, nan, unknown = await queue.run_due()
         await queue.service.enqueue_many(throw, [(place,) for place in range(6)])
         thrown = await queue.run_due()
     assert nul.result == "nul \0"
-    assert [(job.status, job.retry_count, "result of 'give'" in job.error) for job in unstorable] == 3 * [
-        ("failed", 0, True)
-    ]
+    assert [(job.status, job.retry_count) for job in (lone, nan, unknown)] == 3 * [("completed", 0)]
     assert [job.status for job in thrown] == 6 * ["failed"]
     assert [job.error for job in thrown[:3]] == ["ValueError: nul \\x00", "ValueError: lone \\ud800", "ValueError: nan"]
     assert len(thrown[4].error) < 3000
@@ -296,13 +285,14 @@ async def test_a_payload_just_under_each_limit_runs(open_service):
 async def test_a_payload_over_a_limit_is_refused():
     endless = []
     endless.append(endless)
+    echo = echo_of(Any)
     async with QueueTester():
         for value in ("x" * 16 * MIB, ["x" * MIB] * 100):
             with pytest.raises(PayloadError, match=r"limit is 16,777,216.*pass its id"):
-                await echo_of(Any).enqueue(value)
+                await echo.enqueue(value)
         for value in (nested(101), nested(5000), endless):
             with pytest.raises(PayloadError, match="more than 100 levels"):
-                await echo_of(Any).enqueue(value)
+                await echo.enqueue(value)
 
 
 async def test_arguments_stay_out_of_reprs_logs_and_errors(caplog):
@@ -323,7 +313,7 @@ async def test_arguments_stay_out_of_reprs_logs_and_errors(caplog):
             (Account, {"joined": secret}),
         ]:
             with pytest.raises(PayloadError) as refusal:
-                await echo_of(annotation).enqueue(value)
+                await echo_of(annotation, f"echo {len(shown)}").enqueue(value)
             shown.append(str(refusal.value))
     assert [text for text in shown if secret in text] == []
     assert job.to_dict()["arguments"] == {"user": "ada", "password": "***", "options": {"in": [{"api_key": "***"}]}}

@@ -70,7 +70,7 @@ def test_a_bad_option_is_refused_where_it_is_declared(options, cause):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"delay": -1}, "delay must be"),
+        ({"delay": "-1"}, "delay must be"),
         ({"delay": timedelta(days=40_000)}, "100 years"),
         ({"delay": 1, "run_at": datetime.now(UTC)}, "not both"),
         ({"run_at": datetime.now(UTC).replace(tzinfo=None)}, "with a time zone"),

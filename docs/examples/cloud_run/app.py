@@ -5,11 +5,12 @@ import logging
 import os
 from dataclasses import dataclass
 from datetime import timedelta
+from uuid import uuid4
 
-from litestar import Litestar, get, post
+from litestar import Litestar, Response, get, post
 from litestar.di import NamedDependency
 from litestar.exceptions import NotFoundException
-from litestar.params import FromPath, JSONBody
+from litestar.params import FromCookie, FromPath, JSONBody
 
 from litestar_queues import (
     CloudRunJobsConfig,
@@ -48,19 +49,26 @@ async def build_report() -> None:
 
 
 @post("/orders")
-async def place_order(data: JSONBody[Order], queue_service: NamedDependency[QueueService]) -> dict[str, int]:
-    return {"job": (await queue_service.enqueue(confirm_order, data)).id}
+async def place_order(data: JSONBody[Order], visitor: FromCookie[str] = "") -> Response[dict[str, int]]:
+    visitor = visitor or uuid4().hex
+    job = await confirm_order.using(metadata={"owner": visitor}).enqueue(data)
+    return Response({"job": job.id}, cookies={"visitor": visitor})
 
 
 @post("/exports")
-async def start_export(queue_service: NamedDependency[QueueService]) -> dict[str, int]:
-    return {"job": (await queue_service.enqueue(export_orders)).id}
+async def start_export(visitor: FromCookie[str] = "") -> Response[dict[str, int]]:
+    visitor = visitor or uuid4().hex
+    job = await export_orders.using(metadata={"owner": visitor}).enqueue()
+    return Response({"job": job.id}, cookies={"visitor": visitor})
 
 
 @get("/jobs/{job_id:int}")
-async def show_job(job_id: FromPath[int], queue_service: NamedDependency[QueueService]) -> dict[str, object]:
+async def show_job(
+    job_id: FromPath[int], visitor: FromCookie[str], queue_service: NamedDependency[QueueService]
+) -> dict[str, object]:
+    """Ids are easy to guess, so a job is shown only to the visitor who asked for it."""
     job = await queue_service.get_job(job_id)
-    if job is None:
+    if job is None or job.metadata.get("owner") != visitor:
         raise NotFoundException
     return {"status": job.status, "result": job.result}
 

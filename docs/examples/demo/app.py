@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
+from uuid import uuid4
 
 import msgspec
-from litestar import Litestar, get, post
+from litestar import Litestar, Response, get, post
 from litestar.di import NamedDependency
 from litestar.exceptions import NotFoundException
-from litestar.params import FromPath, JSONBody
+from litestar.params import FromCookie, FromPath, JSONBody
 from litestar.response import Redirect
 from shop import open_shop
 
@@ -59,16 +60,25 @@ async def count_completed(queue_service: NamedDependency[QueueService]) -> int:
     return completed
 
 
+async def welcome(user: User, owner: str) -> list[TaskResult[str]]:
+    return [await each.using(metadata={"owner": owner}).enqueue(user) for each in (send_welcome, add_contact)]
+
+
 @post("/users")
-async def sign_up(data: JSONBody[User]) -> list[TaskResult[str]]:
-    return [await send_welcome.enqueue(data), await add_contact.enqueue(data)]
+async def sign_up(data: JSONBody[User], visitor: FromCookie[str] = "") -> Response[list[TaskResult[str]]]:
+    visitor = visitor or uuid4().hex
+    return Response(await welcome(data, visitor), cookies={"visitor": visitor})
 
 
 @get("/jobs/{job_id:int}")
-async def show_job(job_id: FromPath[int], queue_service: NamedDependency[QueueService]) -> QueuedTaskRecord:
-    if job := await queue_service.get_job(job_id):
-        return job
-    raise NotFoundException(f"There is no job {job_id}.")
+async def show_job(
+    job_id: FromPath[int], visitor: FromCookie[str], queue_service: NamedDependency[QueueService]
+) -> QueuedTaskRecord:
+    """Ids are easy to guess, so a job is shown only to the visitor who asked for it."""
+    job = await queue_service.get_job(job_id)
+    if job is None or job.metadata.get("owner") != visitor:
+        raise NotFoundException(f"You have no job {job_id}.")
+    return job
 
 
 @get("/")
@@ -77,7 +87,7 @@ async def home() -> Redirect:
 
 
 async def make_first_jobs() -> None:
-    await sign_up.fn(User("Ada", "ada@example.com"))
+    await welcome(User("Ada", "ada@example.com"), uuid4().hex)
     await plugin.service.initialize_schedules()
     await open_shop(plugin.service)
 

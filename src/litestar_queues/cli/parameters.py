@@ -18,7 +18,15 @@ from litestar_queues.formatting import brief
 from litestar_queues.tasks.definition import Task
 
 _DAYS_FROM_TODAY = {"yesterday": -1, "today": 0, "tomorrow": 1}
-_RELATIVE = re.compile(r"in (?P<ahead>.+)|(?P<ago>.+) ago")
+_RELATIVE = re.compile(r"in (?P<ahead>.+)|(?P<ago>.+) ago", re.IGNORECASE)
+_NUMBER = r"(?:\d+(?:\.\d+)?|\.\d+)"
+# Months and years have no one length, and "1:30" could be hours and minutes, or minutes and seconds.
+_UNIT = r"(?:w|wks?|weeks?|d|dys?|days?|h|hrs?|hours?|m|mins?|minutes?|s|secs?|seconds?|ms|millis|milliseconds?)"
+_WITH_UNITS = re.compile(rf"(?:{_NUMBER} ?{_UNIT}(?:,? )?)+", re.IGNORECASE | re.ASCII)
+_WITHOUT_UNITS = re.compile(rf"{_NUMBER}|\d+:[0-5]\d:[0-5]\d", re.ASCII)
+_MONTH_OR_MINUTE = re.compile(r"[^Hh]*\d ?M(?![A-Za-z])[^Ss]*")
+_LOOKING_BACK = ("--since", "--until", "START", "END")
+"""Where a bare duration can only mean so long ago."""
 _KEYWORD = re.compile(r"([^\W\d]\w*)=(.*)", re.DOTALL)
 _TEXT = Codec(str, "An argument")
 _LONGEST = 100
@@ -26,8 +34,14 @@ _LONGEST = 100
 
 def duration(text: str) -> float:
     """Read ``90``, ``90s``, ``1h30m`` or ``2 days`` as seconds. As an option's ``type``, it names that in errors."""
-    # "1:30" could be hours and minutes, or minutes and seconds.
-    parsed = pytimeparse2.parse(text.strip()) if len(text) < _LONGEST and text.count(":") != 1 else None
+    words = " ".join(text.split())
+    unsigned = words[1:] if words.startswith(("+", "-")) else words
+    is_clear = len(words) < _LONGEST and (_WITH_UNITS.fullmatch(unsigned) or _WITHOUT_UNITS.fullmatch(unsigned))
+    if is_clear and _MONTH_OR_MINUTE.fullmatch(words):
+        raise ConfigurationError(
+            f"{brief(text)} could mean minutes or months. Write minutes as 1m, and months in days."
+        )
+    parsed = pytimeparse2.parse(words) if is_clear else None
     if not isinstance(parsed, int | float):
         raise ConfigurationError(f"{brief(text)} is not a duration. Write it like 90s, 15m, 1h30m or '2 days'.")
     return validation.seconds(parsed, "A duration")
@@ -37,12 +51,15 @@ def moment(text: str | None, option: str, zone: str = "UTC", *, end_of_day: bool
     """Read a time, in ``zone`` unless it has an offset. A day without a time means its start, or else its end."""
     if text is None:
         return None
-    words, now = " ".join(text.split()).lower(), datetime.now(ZoneInfo(zone))
+    typed = " ".join(text.split())
+    words, now = typed.lower(), datetime.now(ZoneInfo(zone))
     midnight = datetime.combine(now, time.min, now.tzinfo)
     try:
         if words == "now":
             return now
-        if relative := _RELATIVE.fullmatch(words):
+        if option in _LOOKING_BACK and _WITH_UNITS.fullmatch(typed):
+            typed += " ago"
+        if relative := _RELATIVE.fullmatch(typed):
             ahead = duration(relative["ahead"]) if relative["ahead"] else -duration(relative["ago"])
             return now.astimezone(UTC) + timedelta(seconds=ahead)
         day, _, rest = words.partition(" ")
@@ -90,10 +107,13 @@ def _parse_date(text: str, midnight: datetime) -> tuple[datetime, bool]:
     with warnings.catch_warnings(action="error"):
         parsed = parser.parse(text, default=midnight)
         # Whatever was left out follows the default.
-        one, other = (parser.parse(text, default=datetime(2000, n, n, n, tzinfo=UTC)) for n in (1, 3))
+        one, other = (parser.parse(text, default=datetime(1996 + 4 * n, n, n, n, tzinfo=UTC)) for n in (1, 3))
         has_month, has_day, has_time = one.month == other.month, one.day == other.day, one.hour == other.hour
         is_ambiguous = not re.match(r"\d{4}", text) and parsed != parser.parse(text, default=midnight, dayfirst=True)
-    if is_ambiguous or has_month != has_day or not (has_day or has_time):
+    # The parser reads "2h" as two o'clock, a weekday as the next one, and any pair of digits as a year.
+    is_guessed = not has_day and ((one.day, other.day) != (1, 3) or re.search(r"\d ?[HMS]", text))
+    is_guessed = is_guessed or (one.year == other.year and f"{parsed.year:04}" not in text)
+    if is_ambiguous or is_guessed or has_month != has_day or not (has_day or has_time):
         raise ValueError(text)
     parsed.utcoffset()  # Raises for an offset that no place has.
     return parsed, has_time

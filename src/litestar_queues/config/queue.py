@@ -11,6 +11,7 @@ from litestar_queues import validation
 from litestar_queues.config.cloud import CloudRunJobsConfig, CloudTasksConfig, EndpointConfig
 from litestar_queues.config.dashboard import DashboardConfig
 from litestar_queues.config.monitoring import AttemptHook, MetricsConfig, TracingConfig, check_hooks
+from litestar_queues.encoding.masking import add_secret_names
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import brief
 from litestar_queues.tasks.definition import Task
@@ -108,6 +109,7 @@ class QueueConfig:
         hooks: Functions that take a job and return a context manager to hold around each attempt.
         metrics: Turns on Prometheus metrics.
         tracing: Turns on OpenTelemetry traces.
+        secret_names: More names whose values are masked wherever this process shows a job.
     """
 
     queue_backend: QueueBackend = field(default=None, repr=False)
@@ -123,6 +125,7 @@ class QueueConfig:
     hooks: Sequence[AttemptHook] = ()
     metrics: MetricsConfig | None = None
     tracing: TracingConfig | None = None
+    secret_names: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self.namespace = validation.name(self.namespace, "namespace")
@@ -136,6 +139,7 @@ class QueueConfig:
         validation.kinds(self, optional=True, endpoints=EndpointConfig, dashboard=DashboardConfig)
         validation.kinds(self, optional=True, metrics=MetricsConfig, tracing=TracingConfig)
         self.hooks = check_hooks(self.hooks)
+        self.secret_names = add_secret_names(self.secret_names)
         if self.endpoints and isinstance(self.cloud, CloudTasksConfig):
             self.cloud.check_endpoints(self.endpoints)
         if isinstance(self.tasks, str | ModuleType | Task):

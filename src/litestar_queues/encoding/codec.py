@@ -1,117 +1,144 @@
-"""Values as JSON and back, with the promise that what arrives equals what was given."""
+"""Values as JSON and back, with the promise that a task sees what a direct call would.
+
+msgspec carries a value by itself wherever a trial trip shows that it can. Anything else goes through the annotation's
+form, which is slower, and adds marks to the JSON only where they are needed.
+"""
 
 import re
-import sys
-from collections.abc import Iterable, Mapping
-from datetime import datetime
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
 import msgspec
 
+from litestar_queues.encoding.annotations import Forms
+from litestar_queues.encoding.classes import ClassForm
+from litestar_queues.encoding.forms import MISFITS, Entries, Nearest, Untyped, cause_of
+from litestar_queues.encoding.models import Adapted, AdaptedMoment, Model
+from litestar_queues.encoding.plain import TYPE_MARK, encode, encoder, mark_of, marked, nearest_json
+from litestar_queues.encoding.sameness import SCALARS
 from litestar_queues.errors import PayloadError
 
 MAX_PAYLOAD_BYTES = 16 * 1024 * 1024
 MAX_NESTING = 100
-_SECRET_NAME = re.compile(
-    r"passw|passphrase|pwd|secret|token|credential|authorization|cookie|(api|access|private|signing)[-_ ]?key|dsn",
-    re.IGNORECASE,
-)
+_MARK_IN_BYTES = TYPE_MARK.encode()
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b'[{]}"'))
 _QUOTED_VALUE = re.compile(r"""(?<=value) (['"].*['"]|-?[0-9]+)""")
-_ALWAYS_EXACT = frozenset({str, int, bool, type(None)})
-
-
-def _is_pydantic(kind: type) -> bool:
-    pydantic = sys.modules.get("pydantic")
-    is_model = pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
-    if is_model and not hasattr(kind, "model_dump"):
-        raise TypeError("a model of pydantic 1 cannot be stored; upgrade to pydantic 2, or use plain data")
-    return is_model
-
-
-@cache
-def _by_either_name() -> dict[str, bool]:
-    """Before 2.11, pydantic reads a field only under the names that its model allows."""
-    version = tuple(map(int, sys.modules["pydantic"].VERSION.split(".")[:2]))
-    return {"by_alias": True, "by_name": True} if version >= (2, 11) else {}
-
-
-def _encode_model(value: Any) -> Any:
-    if not _is_pydantic(type(value)):
-        raise TypeError(f"a {type(value).__name__} cannot be stored; pass plain data or an id")
-    return value.model_dump(mode="json", by_alias=True, round_trip=True, warnings=False)
-
-
-def _decode_model(kind: Any, value: Any) -> Any:
-    if not _is_pydantic(kind):
-        raise TypeError(f"a {getattr(kind, '__name__', kind)} cannot be stored; take plain data or an id")
-    if isinstance(value, kind):
-        return value
-    try:
-        return kind.model_validate_json(encode(value), **_by_either_name())
-    except sys.modules["pydantic"].ValidationError as error:
-        # pydantic's own message quotes the input, which may be a secret.
-        faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-        raise ValueError(f"not a valid {kind.__name__} ({'; '.join(faults)})") from None
-
-
-_encoder = msgspec.json.Encoder(enc_hook=_encode_model)
-encode = _encoder.encode
-_to_plain = partial(msgspec.to_builtins, builtin_types=(bytes, bytearray), str_keys=True, enc_hook=_encode_model)
+_ZONED_TIME = re.compile(r':[0-9.]+\[[\w/+-]+\]"')
+_UNKEPT = "unkept result"
+_UNKEPT_START = f'{{"{TYPE_MARK}":"{_UNKEPT}"'
 
 
 class Codec:
     """Carries the values of one annotation. ``label`` names them in errors, which never quote a value."""
 
+    _untyped = Untyped()
+
     def __init__(self, annotation: Any, label: str) -> None:
-        self._annotation = annotation = Any if annotation is object else annotation
+        annotation = Any if annotation is object else annotation
         self._label = label
+        forms = Forms(self._untyped)
         try:
-            self._decoder = msgspec.json.Decoder(annotation, dec_hook=_decode_model)
-        except (TypeError, NameError) as error:
+            self._form = form = forms.of(annotation)
+        except TypeError as error:
             raise PayloadError(f"{label} has a type that cannot be stored: {error}") from None
+        self.read: Callable[[Any], Any] = self._load
+        """The quick part of ``decode``, for JSON without ``TYPE_MARK``. It raises any of ``MISFITS``."""
+        self._can_try = False
+        # msgspec takes no union whose members look alike in JSON, and no type whose values are of another class.
+        with suppress(TypeError):
+            if not any(isinstance(each, Adapted | AdaptedMoment) for each in form.within):
+                form_of = cache(forms.of)
+                self.read = msgspec.json.Decoder(
+                    annotation, dec_hook=lambda kind, data: form_of(kind).load(data)
+                ).decode
+                self._can_try = not any(each.needs_pydantic for each in form.within)
+        self._has_zone = form.has_zone if form.holds_times else None
+        is_untyped = self._untyped in form.within
+        self._has_free_keys = is_untyped or any(isinstance(each, Entries) for each in form.within)
+        self._surely_within_limits = 2 * MAX_NESTING if is_untyped or form.is_recursive else MAX_PAYLOAD_BYTES
         plain = type(None) if annotation is None else annotation
-        self.exact_types = _ALWAYS_EXACT if plain is Any else frozenset(each for each in _ALWAYS_EXACT if each is plain)
+        self.exact_types = SCALARS if plain is Any else frozenset(each for each in SCALARS if each is plain)
         """Values of these types need no trial trip."""
 
     def check(self, value: Any) -> Any:
-        """Return the value as it will arrive, or raise if that would not be what was given."""
+        """Return what to write for a value, or raise if it would not arrive as it was given."""
         if type(value) in self.exact_types:
             return value
+        if self._can_try:
+            try:
+                encoded = encode(value)
+                if len(encoded) > self._surely_within_limits:
+                    _check_limits(encoded, self._label)
+                if (
+                    self.read(encoded) == value
+                    and not (self._has_zone and self._has_zone((value,)))
+                    and not (self._has_free_keys and encoded.find(_MARK_IN_BYTES) >= 0)
+                ):
+                    return msgspec.Raw(encoded)
+            except PayloadError:
+                raise
+            except (*MISFITS, AttributeError, RecursionError):
+                pass  # The form carries the value, or says where it does not fit.
         try:
-            encoded = encode(value)
-            _check_size(encoded, self._label)
-            _check_nesting(encoded, self._label)
-            arrived = self._decoder.decode(encoded)
-            if _same(arrived, value) or self._spells(value, arrived):
-                return arrived
-        except PayloadError:
-            raise
+            encoded = encode(self._form.dump(value))
         except RecursionError:
             raise _too_deep(self._label) from None
-        except (msgspec.MsgspecError, TypeError, ValueError, OverflowError) as error:
+        except MISFITS as error:
             raise _unfit(self._label, error) from None
-        raise PayloadError(
-            f"{self._label} would not arrive as the {type(value).__name__} that it is. Make the annotation and the "
-            "value match exactly, or use plain JSON values. NaN, infinity and pydantic's secrets cannot be stored."
-        )
-
-    def _spells(self, given: Any, arrived: Any) -> bool:
-        """Whether a value is a plain spelling of what arrives, as a dict is of a Struct, with nothing left over."""
-        converted = msgspec.convert(given, self._annotation, dec_hook=_decode_model)
-        return _same(arrived, converted) and not _loses(_to_plain(given), _to_plain(arrived))
+        _check_limits(encoded, self._label)
+        checked = msgspec.Raw(encoded)
+        if not isinstance(self._form, Model):  # That form has just read its own data back.
+            self.decode(checked)
+        return checked
 
     def encode(self, value: Any) -> str:
         return to_text(self.check(value), self._label)
 
     def decode(self, encoded: str | msgspec.Raw) -> Any:
+        text = encoded if isinstance(encoded, str) else bytes(encoded).decode()
+        # msgspec reads neither marks nor a time with its zone.
+        has_marks = TYPE_MARK in text or (self._has_zone and _ZONED_TIME.search(text))
         try:
-            return self._decoder.decode(encoded)
-        except msgspec.DecodeError as error:
+            return self._load(text) if has_marks else self.read(text)
+        except MISFITS as error:
             raise _unfit(self._label, error) from None
+
+    def _load(self, encoded: str | msgspec.Raw) -> Any:
+        return self._form.load(msgspec.json.decode(encoded))
+
+
+class ResultCodec(Codec):
+    """Carries what a task returns. The work is done by then, so no result is refused."""
+
+    _untyped = Nearest()
+
+    def keep(self, value: Any) -> tuple[str, str | None]:
+        """Return the text to store, and the reason if that is only a note that the result could not be kept."""
+        try:
+            return self.encode(value), None
+        except PayloadError as error:
+            reason = str(error)
+        except Exception as error:  # Encoding runs the value's own code, such as its `==` and its serializers.
+            reason = f"{self._label} raised {type(error).__name__} while it was stored."
+        # A wrong annotation does not lose a result. But one of the app's own objects is never kept in an altered form.
+        with suppress(Exception):
+            plain = nearest_json(value)
+            if plain == value or not any(isinstance(each, ClassForm | Adapted) for each in self._form.within):
+                return UNTYPED.encode(plain), None
+        return encode(marked(_UNKEPT, reason.encode(errors="replace").decode())).decode(), reason
+
+
+def why_unkept(stored: str) -> str | None:
+    """Return the reason, if what is stored in place of a result is the note that it could not be kept."""
+    if stored.startswith(_UNKEPT_START):
+        with suppress(msgspec.DecodeError):
+            if mark_of(note := msgspec.json.decode(stored)):
+                return str(note["value"])
+    return None
 
 
 def to_text(checked: Any, label: str) -> str:
@@ -126,7 +153,7 @@ def to_text(checked: Any, label: str) -> str:
 def to_texts(checked: Iterable[Any], label: str) -> list[str]:
     """Do as ``to_text`` does for each, in one call of the encoder."""
     try:
-        lines = _encoder.encode_lines(checked).splitlines()
+        lines = encoder.encode_lines(checked).splitlines()
     except ValueError as error:
         raise _unfit(label, error) from None
     _check_size(max(lines, key=len), label)
@@ -134,50 +161,15 @@ def to_texts(checked: Iterable[Any], label: str) -> list[str]:
 
 
 def encode_metadata(metadata: object) -> str:
-    return _METADATA.encode(dict(metadata) if isinstance(metadata, Mapping) else metadata)
+    return METADATA.encode(dict(metadata) if isinstance(metadata, Mapping) else metadata)
 
 
-def masked(value: Any) -> Any:
-    """Return plain data with the values under secret-looking names hidden."""
-    if isinstance(value, dict):
-        return {name: "***" if _SECRET_NAME.search(str(name)) else masked(each) for name, each in value.items()}
-    return [masked(each) for each in value] if isinstance(value, list | tuple) else value
-
-
-def _same(arrived: Any, given: Any) -> bool:
-    if arrived == given:
-        return True
-    if type(arrived) is not type(given):
-        return False
-    # `==` is not enough: some classes compare by identity, and a time in a repeated hour equals none in another zone.
-    if isinstance(given, datetime):
-        return bool(arrived.isoformat() == given.isoformat())
-    if isinstance(given, list | tuple):
-        return len(arrived) == len(given) and all(map(_same, arrived, given))
-    if isinstance(given, dict):
-        return arrived.keys() == given.keys() and all(_same(arrived[key], each) for key, each in given.items())
-    state = _state_of(given)
-    return state is not None and _same(_state_of(arrived), state)
-
-
-def _state_of(value: Any) -> Any:
-    return msgspec.structs.astuple(value) if isinstance(value, msgspec.Struct) else value.__getstate__()
-
-
-def _loses(given: Any, arrived: Any) -> bool:
-    """Whether conversion dropped a key or an item, rounded an integer, or read text as base64."""
-    if isinstance(given, dict) and isinstance(arrived, dict):
-        return any(key not in arrived or _loses(each, arrived[key]) for key, each in given.items())
-    if isinstance(given, list | tuple) and isinstance(arrived, list | tuple):
-        return len(arrived) < len(given) or any(map(_loses, given, arrived))
-    if isinstance(given, int) and isinstance(arrived, float):
-        return float(given) != given
-    return isinstance(given, str) and isinstance(arrived, bytes | bytearray)
+def merge_metadata(earlier: str, later: str) -> str:
+    return METADATA.encode(METADATA.decode(earlier) | METADATA.decode(later))
 
 
 def _unfit(label: str, error: Exception) -> PayloadError:
-    cause = "it holds a lone surrogate, which is not valid text" if isinstance(error, UnicodeError) else error
-    return PayloadError(f"{label} does not fit: {_QUOTED_VALUE.sub('', str(cause))}.")
+    return PayloadError(f"{label} does not fit: {_QUOTED_VALUE.sub('', cause_of(error))}.")
 
 
 def _too_deep(label: str) -> PayloadError:
@@ -192,8 +184,9 @@ def _check_size(encoded: bytes, label: str) -> None:
         )
 
 
-def _check_nesting(encoded: bytes, label: str) -> None:
-    if len(encoded) <= 2 * MAX_NESTING or encoded.count(b"[") + encoded.count(b"{") <= MAX_NESTING:
+def _check_limits(encoded: bytes, label: str) -> None:
+    _check_size(encoded, label)
+    if encoded.count(b"[") + encoded.count(b"{") <= MAX_NESTING:
         return
     marks = encoded.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _ALL_BUT_MARKS)
     outside_strings = b"".join(marks.split(b'"')[::2])
@@ -201,4 +194,5 @@ def _check_nesting(encoded: bytes, label: str) -> None:
         raise _too_deep(label)
 
 
-_METADATA = Codec(dict[str, Any], "metadata")
+UNTYPED = Codec(Any, "A value")
+METADATA = Codec(dict[str, Any], "metadata")

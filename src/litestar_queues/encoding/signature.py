@@ -1,20 +1,27 @@
 """A task's parameters: which ones the app injects, and how the rest travel."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import repeat
-from operator import itemgetter
+from operator import call, itemgetter
 from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
+from litestar.utils.signature import get_fn_type_hints
 
-from litestar_queues.encoding.codec import Codec, to_text, to_texts
+from litestar_queues.encoding.codec import Codec, ResultCodec, to_text, to_texts
+from litestar_queues.encoding.forms import MISFITS
 from litestar_queues.encoding.needs import is_dependency, need_of
+from litestar_queues.encoding.plain import TYPE_MARK
 from litestar_queues.errors import ConfigurationError, PayloadError
 
 _split_payload = msgspec.json.Decoder(tuple[list[msgspec.Raw], dict[str, msgspec.Raw]]).decode
+
+signature_namespace: dict[str, Any] = {}
+"""The names that this process's apps give their handlers' annotations. A task belongs to no one app."""
 
 
 class UnresolvedAnnotationError(ConfigurationError):
@@ -26,6 +33,8 @@ class _Shape(NamedTuple):
 
     positional: list[Codec]
     keyword: dict[str, Codec]
+    readers: list[Callable[[Any], Any]]
+    """Each positional codec's ``read``."""
 
 
 class Signature:
@@ -36,7 +45,17 @@ class Signature:
         self._task_name = task_name
         self._label = f"The arguments of {task_name!r}"
         self._whole = inspect.signature(function)
-        self._hints = _type_hints(function, task_name)
+        try:
+            self._read_annotations(_type_hints(function))
+        except NameError as error:
+            raise UnresolvedAnnotationError(
+                f"The annotations of task {task_name!r} cannot be resolved: {error}. Import that name outside "
+                "`if TYPE_CHECKING:`, or add it to the app's signature_namespace."
+            ) from None
+        self._shape = lru_cache(maxsize=256)(self._find_shape)
+
+    def _read_annotations(self, hints: dict[str, Any]) -> None:
+        task_name, self._hints = self._task_name, hints
         parameters = self._whole.parameters
         self.dependencies = {
             name: need_of(each, self._hints.get(name, Any))
@@ -50,11 +69,10 @@ class Signature:
             name: Codec(self._hints.get(name, Any), f"The argument {name!r} of {task_name!r}")
             for name in self._given.parameters
         }
-        self._shape = lru_cache(maxsize=256)(self._find_shape)
-        self.result = Codec(self._hints.get("return", Any), f"The result of {task_name!r}")
+        self.result = ResultCodec(self._hints.get("return", Any), f"The result of {task_name!r}")
 
     def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-        positional, keyword = self._shape(len(args), *kwargs)
+        positional, keyword, _ = self._shape(len(args), *kwargs)
         checked_args = list(map(Codec.check, positional, args))
         checked_kwargs = {name: keyword[name].check(value) for name, value in kwargs.items()} if kwargs else {}
         return to_text((checked_args, checked_kwargs), self._label)
@@ -76,14 +94,19 @@ class Signature:
 
     def decode(self, payload: str) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = _split_payload(payload)
-        positional, keyword = self._shape(len(args), *kwargs)
-        if kwargs:
-            kwargs = {name: keyword[name].decode(raw) for name, raw in kwargs.items()}
-        return list(map(Codec.decode, positional, args)), kwargs
+        shape = self._shape(len(args), *kwargs) if kwargs else self._shape(len(args))
+        if TYPE_MARK not in payload:
+            try:
+                by_name = {name: shape.keyword[name].read(raw) for name, raw in kwargs.items()} if kwargs else kwargs
+                return [*map(call, shape.readers, args)], by_name
+            except MISFITS:
+                pass  # `decode` reads zones too, and words the error.
+        by_name = {name: shape.keyword[name].decode(raw) for name, raw in kwargs.items()}
+        return list(map(Codec.decode, shape.positional, args)), by_name
 
     def codecs(self, count: int, *keywords: str) -> tuple[list[Codec], dict[str, Codec]]:
         """Return what carries each argument of a call with so many positional ones and these keywords."""
-        return self._shape(count, *keywords)
+        return self._shape(count, *keywords)[:2]
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return self._given.bind(*args, **kwargs).arguments
@@ -91,10 +114,10 @@ class Signature:
     def with_dependencies(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], dependencies: Mapping[str, Any]
     ) -> inspect.BoundArguments:
-        call = self._whole.bind_partial()
-        call.arguments.update(self.by_name(args, kwargs), **dependencies)
-        call.apply_defaults()
-        return call
+        bound = self._whole.bind_partial()
+        bound.arguments.update(self.by_name(args, kwargs), **dependencies)
+        bound.apply_defaults()
+        return bound
 
     def _are_exact(self, calls: list[Sequence[Any]]) -> bool:
         """Whether the calls are tuples of one length, whose values need no trial trip."""
@@ -117,14 +140,23 @@ class Signature:
             for name, places in bound.arguments.items()
             for place in (places if isinstance(places, tuple | dict) else [places])
         }
-        return _Shape([codecs[index] for index in range(count)], {name: codecs[name] for name in keywords})
+        positional = [codecs[index] for index in range(count)]
+        return _Shape(positional, {name: codecs[name] for name in keywords}, [each.read for each in positional])
 
 
-def _type_hints(function: Callable[..., Any], task_name: str) -> dict[str, Any]:
+def innermost(function: Callable[..., Any]) -> Any:
+    """Return the function inside any decorators and partials."""
+    function = inspect.unwrap(function)
+    return innermost(function.func) if isinstance(function, partial) else function
+
+
+def _type_hints(function: Callable[..., Any]) -> dict[str, Any]:
+    if isinstance(inspect.unwrap(function), partial):
+        function = innermost(function)
     try:
         return get_type_hints(function, include_extras=True)
-    except NameError as error:
-        raise UnresolvedAnnotationError(
-            f"The annotations of task {task_name!r} cannot be resolved: {error}. "
-            "Import or define that name at the top of the task's module, outside `if TYPE_CHECKING:`."
-        ) from None
+    except NameError:
+        if function.__module__ not in sys.modules:
+            raise
+        # The module's own names come first: another app in this process may give one of them another meaning.
+        return get_fn_type_hints(function, signature_namespace | innermost(function).__globals__)

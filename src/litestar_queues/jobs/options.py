@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
@@ -174,6 +174,12 @@ def _rate(value: object, option: str) -> Rate:
     return rate
 
 
+def _delay(value: object, option: str) -> float:
+    """A delay is often a time less now. If that time has passed, the job is due."""
+    amount = value.total_seconds() if isinstance(value, timedelta) else value
+    return 0.0 if isinstance(amount, int | float) and amount < 0 else validation.seconds(value, option)
+
+
 def _key(value: object, option: str) -> str:
     key = validation.name(value, option, validation.MAX_KEY_LENGTH)
     if key.startswith(OCCURRENCE_PREFIX):
@@ -194,7 +200,7 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "timeout": _positive_seconds,
     "expires": _positive_seconds,
     "result_ttl": validation.seconds,
-    "delay": validation.seconds,
+    "delay": _delay,
     "run_at": validation.to_timestamp,
     "key": _key,
     "metadata": lambda value, _: encode_metadata(value),

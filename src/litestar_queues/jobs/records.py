@@ -9,7 +9,9 @@ from typing import Any, Protocol, TypeVar, cast
 
 import msgspec
 
-from litestar_queues.encoding.codec import encode, masked
+from litestar_queues.encoding.codec import METADATA, Codec, why_unkept
+from litestar_queues.encoding.masking import masked
+from litestar_queues.encoding.plain import nearest_json, unmarked
 from litestar_queues.encoding.signature import Signature
 from litestar_queues.errors import ConfigurationError, PayloadError
 from litestar_queues.jobs.options import JobTemplate
@@ -19,6 +21,8 @@ from litestar_queues.jobs.states import JobStatus, shown_status
 from litestar_queues.times import to_datetime, to_datetime_or_none
 
 T = TypeVar("T")
+
+_CALL = Codec(tuple[list[Any], dict[str, Any]], "The arguments")
 
 
 class KnownTask(Protocol):
@@ -83,16 +87,19 @@ class QueuedTaskRecord:
 
     @cached_property
     def result(self) -> Any:
+        """What the task returned. Raises ``PayloadError`` if that could not be kept."""
         if self._row.result is None:
             return None
+        if reason := why_unkept(self._row.result):
+            raise PayloadError(f"Job {self.id} completed, but its result was not kept. {reason}")
         if self._task:
             with suppress(PayloadError, ConfigurationError):
                 return self._task.signature.result.decode(self._row.result)
-        return _read(self._row.result, Any, None)
+        return unmarked(_read(self._row.result, Any, None))
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
-        return _read(self._row.metadata, dict[str, Any], {})
+        return _decode(self._row.metadata, METADATA, {})
 
     @property
     def max_retries(self) -> int:
@@ -138,26 +145,48 @@ class QueuedTaskRecord:
         """Return plain JSON values for showing, with ``arguments`` by name and secret-looking values masked."""
         shown = {name: getattr(self, name) for name in _SHOWN}
         shown["arguments"] = self._arguments_by_name()
-        plain: dict[str, Any] = masked(msgspec.json.decode(encode(shown)))
+        shown["result"] = self._shown_result()
+        shown["metadata"] = unmarked(_read(self._row.metadata, dict[str, Any], {}))
+        plain: dict[str, Any] = masked(nearest_json(shown))
         return plain
+
+    def summary(self) -> dict[str, Any]:
+        """Return what a client gets when a handler returns this job: its id, status, times, progress and result."""
+        shown = {name: getattr(self, name) for name in _SHOWN_TO_CLIENTS} | {"result": None}
+        with suppress(PayloadError):
+            shown["result"] = self._result_as_json()
+        plain: dict[str, Any] = masked(nearest_json(shown))
+        return plain
+
+    def _shown_result(self) -> Any:
+        try:
+            return self._result_as_json()
+        except PayloadError as error:
+            return str(error)
+
+    def _result_as_json(self) -> Any:
+        result = self.result
+        try:
+            return nearest_json(result)
+        except ValueError:  # A model with binary bytes has no JSON of its own.
+            return unmarked(_read(self._row.result, Any, None))
 
     @cached_property
     def _call(self) -> tuple[list[Any], dict[str, Any]]:
         if self._task:
             with suppress(PayloadError, ConfigurationError, msgspec.DecodeError):
                 return self._task.signature.decode(self._row.payload)
-        return self._plain_call()
-
-    def _plain_call(self) -> tuple[list[Any], dict[str, Any]]:
-        return _read(self._row.payload, tuple[list[Any], dict[str, Any]], ([], {}))
+        return _decode(self._row.payload, _CALL, ([], {}))
 
     def _arguments_by_name(self) -> dict[str, Any]:
-        args, kwargs = self._plain_call()
+        args, kwargs = map(unmarked, _read(self._row.payload, tuple[list[Any], dict[str, Any]], ([], {})))
         if self._task:
             with suppress(TypeError, ConfigurationError):
                 return self._task.signature.by_name(args, kwargs)
         # Without a signature there are no names, so any text could be a secret.
-        return {f"#{place}": "***" if isinstance(each, str) else each for place, each in enumerate(args, 1)} | kwargs
+        return {f"#{place}": "***" if isinstance(each, str) else each for place, each in enumerate(args, 1)} | dict(
+            kwargs
+        )
 
 
 def _read(stored: str | None, kind: Any, otherwise: T) -> T:
@@ -168,10 +197,18 @@ def _read(stored: str | None, kind: Any, otherwise: T) -> T:
         return otherwise
 
 
+def _decode(stored: str | None, codec: Codec, otherwise: T) -> T:
+    try:
+        return cast("T", codec.decode(stored)) if stored else otherwise
+    except PayloadError:
+        return otherwise
+
+
+_SHOWN_TO_CLIENTS = ("id", "status", "created_at", "scheduled_at", "started_at", "finished_at", "progress")
 _SHOWN = (
     *("id", "task_name", "status", "queue", "priority", "key", "schedule_name", "retry_count", "max_retries"),
     *("created_at", "scheduled_at", "scheduled_for", "started_at", "finished_at", "expires_at"),
-    *("result", "error", "failures", "progress", "metadata"),
+    *("error", "failures", "progress"),
 )
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections import UserList
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, Protocol, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar, cast
 
 from litestar_queues import validation
 from litestar_queues.blocking import Blocking
@@ -14,7 +14,7 @@ from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.times import Duration
 
-R = TypeVar("R")
+R = TypeVar("R", covariant=True)
 
 
 class JobSource(Protocol):
@@ -78,9 +78,9 @@ class TaskResult(Generic[R]):
         return self.record.error
 
     @property
-    def sync(self) -> Blocking:
+    def sync(self) -> "BlockingResult[R]":
         """``refresh`` and ``wait`` for blocking code."""
-        return Blocking(self, lambda: self._source.loop)
+        return BlockingResult(self, lambda: self._source.loop)
 
     async def refresh(self) -> Self:
         """Read the job again."""
@@ -104,6 +104,15 @@ class TaskResult(Generic[R]):
             )
         self._known = record
         return self
+
+
+class BlockingResult(Blocking, Generic[R]):
+    """``job.sync``, as type checkers see it."""
+
+    if TYPE_CHECKING:
+
+        def refresh(self) -> TaskResult[R]: ...
+        def wait(self, timeout: Duration | None = None) -> TaskResult[R]: ...
 
 
 class TaskResults(UserList[TaskResult[Any]]):

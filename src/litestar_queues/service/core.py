@@ -4,7 +4,7 @@ import asyncio
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from litestar_queues import validation
-from litestar_queues.blocking import Blocking, on_loop
+from litestar_queues.blocking import on_loop
 from litestar_queues.cloud.dispatcher import Dispatcher
 from litestar_queues.cloud.platform import Platform
 from litestar_queues.config.monitoring import AttemptHook
@@ -15,6 +15,7 @@ from litestar_queues.jobs.results import TaskResult
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.observability.health import OVERDUE_AFTER, HealthReport, check_health
 from litestar_queues.observability.insights import Insights
+from litestar_queues.service.blocking import BlockingService
 from litestar_queues.store.jobs import job_rows
 from litestar_queues.store.store import Store
 from litestar_queues.tasks.context import Enqueuer, open_services
@@ -82,9 +83,9 @@ class ServiceCore:
                 await self.dispatcher.close()
 
     @property
-    def sync(self) -> Blocking:
+    def sync(self) -> BlockingService:
         """The same calls for blocking code. A script opens the service with ``with service.sync as queue:``."""
-        return Blocking(self, lambda: self.loop)
+        return BlockingService(self, lambda: self.loop)
 
     @property
     def is_open(self) -> bool:

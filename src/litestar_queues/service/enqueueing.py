@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Iterable, Sequence
 from functools import partial
 from itertools import repeat
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, overload
 
 import msgspec
 
@@ -22,16 +22,19 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 
+P = ParamSpec("P")
 R = TypeVar("R")
+_Calls: TypeAlias = Iterable[Sequence[Any]]
+_Session: TypeAlias = "AsyncSession | Session | None"
 
 _OPTIONS_REREAD_AFTER = 1.0
 
 
 class EnqueueCalls(ServiceCore):
     @overload
-    async def enqueue(self, task: Task[..., Awaitable[R]], /, *args: Any, **kwargs: Any) -> TaskResult[R]: ...
+    async def enqueue(self, task: Task[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> TaskResult[R]: ...
     @overload
-    async def enqueue(self, task: Task[..., R], /, *args: Any, **kwargs: Any) -> TaskResult[R]: ...
+    async def enqueue(self, task: Task[P, R], /, *args: P.args, **kwargs: P.kwargs) -> TaskResult[R]: ...
     @overload
     async def enqueue(self, task: str, /, *args: Any, **kwargs: Any) -> TaskResult[Any]: ...
     async def enqueue(self, task: Task[..., Any] | str, /, *args: Any, **kwargs: Any) -> TaskResult[Any]:
@@ -47,12 +50,20 @@ class EnqueueCalls(ServiceCore):
         job_id, now = await self.store.batcher.insert(job)
         return TaskResult(self, job_id, job.template, job.payload, now)
 
+    @overload
     async def enqueue_many(
-        self,
-        task: Task[..., Any] | str,
-        calls: Iterable[Sequence[Any]],
-        *,
-        session: "AsyncSession | Session | None" = None,
+        self, task: Task[..., Awaitable[R]], calls: _Calls, *, session: _Session = None
+    ) -> Sequence[TaskResult[R]]: ...
+    @overload
+    async def enqueue_many(
+        self, task: Task[..., R], calls: _Calls, *, session: _Session = None
+    ) -> Sequence[TaskResult[R]]: ...
+    @overload
+    async def enqueue_many(
+        self, task: str, calls: _Calls, *, session: _Session = None
+    ) -> Sequence[TaskResult[Any]]: ...
+    async def enqueue_many(
+        self, task: Task[..., Any] | str, calls: _Calls, *, session: _Session = None
     ) -> Sequence[TaskResult[Any]]:
         """Store a job for each tuple of arguments: all of them, or none."""
         task = self._resolve(task)

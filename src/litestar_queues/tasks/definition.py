@@ -7,7 +7,8 @@ from functools import cached_property, update_wrapper
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 from litestar_queues import validation
-from litestar_queues.encoding.signature import Signature, UnresolvedAnnotationError
+from litestar_queues.encoding.codec import merge_metadata
+from litestar_queues.encoding.signature import Signature, UnresolvedAnnotationError, innermost
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import brief
 from litestar_queues.jobs.options import (
@@ -22,13 +23,14 @@ from litestar_queues.jobs.options import (
 )
 from litestar_queues.schedules.config import ScheduleConfig
 from litestar_queues.tasks.context import running_service
+from litestar_queues.tasks.declarations import Declaration
 from litestar_queues.tasks.schedules import ScheduleDefinition, ScheduleOptions, define_schedule, timing_options
 
 if TYPE_CHECKING:
     from litestar_queues.jobs.results import TaskResult
 
 P = ParamSpec("P")
-R = TypeVar("R")
+R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 
 
@@ -36,8 +38,8 @@ class TaskOptions(JobOptions, LimitOptions, ScheduleOptions, total=False):
     """Everything that ``@task`` takes."""
 
 
-imported_tasks: dict[tuple[str, str, str], "Task[..., Any]"] = {}
-"""Every task of this process, by name and origin, so that importing a module again replaces its tasks."""
+imported_tasks: dict[Declaration, "Task[..., Any]"] = {}
+"""Every task of this process, oldest first. Importing a module again replaces its tasks."""
 
 
 class Task(Generic[P, R]):
@@ -45,6 +47,8 @@ class Task(Generic[P, R]):
 
     key: str | None = None
     session: Any = None
+    _declared: "Task[P, R] | None" = None
+    """The task of which ``using`` made this variant."""
     is_stand_in = False
     """Whether this is only the name of a task that another process defines."""
 
@@ -54,6 +58,7 @@ class Task(Generic[P, R]):
         self.name = validation.name(name, "A task's name")
         self.is_async = inspect.iscoroutinefunction(function)
         checked = check_options(options, TaskOptions.__optional_keys__)
+        self.origin = Declaration(function, checked)
         self._job_options = _pick(checked, JobOptions.__optional_keys__)
         self.options_text = options_text(self._job_options)
         self.overrides: dict[str, Any] = {}
@@ -66,6 +71,11 @@ class Task(Generic[P, R]):
         self.schedule = ScheduleConfig(task_name=self.name, **timing) if is_scheduled else None
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._declared:
+            raise ConfigurationError(
+                f"Calling {self.name!r} would run it at once and ignore the options of using(). "
+                "Write .using(...).enqueue(...)."
+            )
         return self.function(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -76,8 +86,10 @@ class Task(Generic[P, R]):
         checked = check_options(options, CallOptions.__optional_keys__)
         if "delay" in checked or "run_at" in checked:
             checked = {"delay": None, "run_at": None} | checked
+        if checked.get("metadata") and self.template.metadata:
+            checked["metadata"] = merge_metadata(self.template.metadata, checked["metadata"])
         variant = object.__new__(type(self))
-        vars(variant).update(vars(self), signature=self.signature)
+        vars(variant).update(vars(self), _declared=self._declared or self)
         variant.key = checked.pop("key", self.key)
         variant.session = checked.pop("session", self.session)
         if checked:
@@ -92,16 +104,17 @@ class Task(Generic[P, R]):
         return variant
 
     @overload
-    async def enqueue(self: "Task[P, Awaitable[T]]", /, *args: Any, **kwargs: Any) -> "TaskResult[T]": ...
+    async def enqueue(self: "Task[P, Awaitable[T]]", /, *args: P.args, **kwargs: P.kwargs) -> "TaskResult[T]": ...
     @overload
-    async def enqueue(self, /, *args: Any, **kwargs: Any) -> "TaskResult[R]": ...
+    async def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> "TaskResult[R]": ...
     async def enqueue(self, /, *args: Any, **kwargs: Any) -> "TaskResult[Any]":
         """Store a job through the service of the running app or job."""
         return await running_service().enqueue(self, *args, **kwargs)
 
     @cached_property
     def signature(self) -> Signature:
-        return Signature(self.function, self.name, where_it_belongs)
+        # Variants share it. They may be made before the annotations can be resolved.
+        return self._declared.signature if self._declared else Signature(self.function, self.name, where_it_belongs)
 
     @cached_property
     def declaration(self) -> ScheduleDefinition | None:
@@ -121,32 +134,50 @@ class _Decorator:
         self._name = name
         self._options = options
 
-    def __call__(self, function: Callable[P, R]) -> Task[P, R]:
-        original = inspect.unwrap(function)
-        is_plain = inspect.isfunction(original) or inspect.ismethod(original)
-        if not is_plain or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise ConfigurationError(f"@task needs a function that does not yield, not {brief(function)}.")
-        made = Task(function, function.__name__ if self._name is None else self._name, self._options)
+    def __call__(self, function: Callable[P, T]) -> Task[P, T]:
+        if isinstance(function, Task) and not function._declared:
+            function = function.function
+        if isinstance(function, staticmethod):
+            function = function.__func__
+        _check_function(function)
+        made = Task(function, _default_name(function) if self._name is None else self._name, self._options)
         # Annotations may name classes that the module defines further down. Opening a service checks again.
         with suppress(UnresolvedAnnotationError):
             made.check()
-        imported_tasks[made.name, *origin(made)] = made
+        for earlier in [each for each in list(imported_tasks.values()) if each.name == made.name]:
+            if made.origin.replaces(earlier.origin, made.name):
+                del imported_tasks[earlier.origin]
+        imported_tasks[made.origin] = made
         return made
 
 
 @overload
-def task(function: Callable[P, R], /, **options: Unpack[TaskOptions]) -> Task[P, R]: ...
+def task(function: Callable[P, T], /, **options: Unpack[TaskOptions]) -> Task[P, T]: ...
 @overload
 def task(name: str | None = None, **options: Unpack[TaskOptions]) -> _Decorator: ...
 def task(name: Any = None, **options: Any) -> Any:
     """Make a function a task, as ``@task`` or ``@task("name", ...)``. The name defaults to the function's."""
-    return _Decorator(None, options)(name) if callable(name) else _Decorator(name, options)
+    is_bare = callable(name) or isinstance(name, classmethod)
+    return _Decorator(None, options)(name) if is_bare else _Decorator(name, options)
 
 
-def origin(task: Task[..., Any]) -> tuple[str, str]:
-    """Return the file and the qualified name of a task's function."""
-    function = inspect.unwrap(task.function)
-    return function.__code__.co_filename, function.__qualname__
+def _check_function(function: Callable[..., Any]) -> None:
+    original = innermost(function)
+    is_plain = inspect.isfunction(original) or inspect.ismethod(original)
+    if not is_plain or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        kind = brief(function) if is_plain or isinstance(function, type) else f"a {type(function).__name__}"
+        raise ConfigurationError(f"@task needs a function that does not yield, not {kind}.")
+    owner = original.__qualname__.rpartition(".")[0]
+    first = next(iter(inspect.signature(function if callable(function) else original).parameters), None)
+    if owner and not owner.endswith("<locals>") and first in ("self", "cls"):
+        raise ConfigurationError(
+            f"@task cannot go on the method {original.__qualname__}, since a worker has no `{first}` to call it on. "
+            f"Use a function or a static method, or bind it first: task(my_object.{original.__name__})."
+        )
+
+
+def _default_name(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__name__", None) or innermost(function).__name__)
 
 
 def _pick(options: Mapping[str, Any], names: frozenset[str]) -> dict[str, Any]:

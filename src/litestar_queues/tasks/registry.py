@@ -9,9 +9,10 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 from litestar_queues import validation
+from litestar_queues.encoding.signature import innermost
 from litestar_queues.errors import ConfigurationError, UnknownTaskError
 from litestar_queues.formatting import brief, suggestion
-from litestar_queues.tasks.definition import Task, imported_tasks, origin
+from litestar_queues.tasks.definition import Task, imported_tasks
 
 TaskSource: TypeAlias = "Task[..., Any] | ModuleType | str"
 
@@ -21,12 +22,16 @@ class TaskRegistry:
 
     def __init__(self, sources: Sequence[TaskSource] | None) -> None:
         self._takes_all = sources is None
-        self._imports_seen = 0
+        self._newest_import: object = None
         self._imported: dict[str, Task[..., Any]] = {}
         self._tasks: dict[str, Task[..., Any]] = {}
         for found in list(imported_tasks.values()) if sources is None else _load(sources):
-            _refuse_namesakes(self._tasks.setdefault(found.name, found), found)
+            known = self._tasks.setdefault(found.name, found)
+            if found.origin is not known.origin and not found.origin.repeats(known.origin):
+                raise _clash(known, found)
             found.check()
+        for each in self._tasks.values():
+            each.origin.was_served = True
 
     @property
     def by_name(self) -> dict[str, Task[..., Any]]:
@@ -35,9 +40,10 @@ class TaskRegistry:
         return self._tasks
 
     def _follow_imports(self) -> None:
-        if self._imports_seen != len(imported_tasks):
-            self._imports_seen = len(imported_tasks)
-            self._imported = {each.name: each for each in list(imported_tasks.values())}
+        if self._newest_import is not (newest := next(reversed(imported_tasks), None)):
+            self._newest_import = newest
+            # Of two that clash the first stays, and the second cannot be enqueued.
+            self._imported = {each.name: each for each in list(imported_tasks.values())[::-1]}
             if self._takes_all and self._imported.keys() != self._tasks.keys():
                 self._tasks = self._imported | self._tasks
 
@@ -50,8 +56,9 @@ class TaskRegistry:
         """Return the task to enqueue. A process without tasks cannot check a name, so it takes any."""
         if isinstance(task, Task):
             # Workers go by the name, so a namesake that was imported later would run the wrong function.
-            if (known := self._tasks.get(task.name, task)).function is not task.function:
-                _refuse_namesakes(known, task)
+            known = self._tasks.get(task.name) or (self.by_name.get(task.name) if self._takes_all else None) or task
+            if known.function is not task.function and not known.origin.is_same_task(task.origin):
+                raise _clash(known, task)
             return task
         if not isinstance(task, str):
             raise UnknownTaskError(f"Expected a task or its name, not {brief(task)}. Decorate it with @task.")
@@ -64,10 +71,11 @@ class TaskRegistry:
         return _stand_in(name)
 
 
-def _refuse_namesakes(one: Task[..., Any], other: Task[..., Any]) -> None:
-    if origin(one) != origin(other):
-        places = " and ".join(f"{name} in {path}" for path, name in (origin(one), origin(other)))
-        raise ConfigurationError(f"Two tasks are named {one.name!r}: {places}. Rename one of them.")
+def _clash(one: Task[..., Any], other: Task[..., Any]) -> ConfigurationError:
+    return ConfigurationError(
+        f"Two tasks are named {one.name!r}: {one.origin} and {other.origin}. "
+        'Give each a name of its own, as in task("name").'
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -88,7 +96,11 @@ def _load(sources: Sequence[TaskSource]) -> Iterator[Task[..., Any]]:
             continue
         modules = _import_all(source)
         yield from (each for module in modules for each in list(vars(module).values()) if isinstance(each, Task))
-        yield from (each for each in list(imported_tasks.values()) if inspect.getmodule(each.function) in modules)
+        yield from (each for each in list(imported_tasks.values()) if _module_of(each) in modules)
+
+
+def _module_of(task: Task[..., Any]) -> ModuleType | None:
+    return inspect.getmodule(innermost(task.function))
 
 
 def _import_all(source: object) -> list[ModuleType]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from sqlalchemy import URL
 from sqlalchemy.ext.asyncio import AsyncEngine
 
+from litestar_queues.config.app_folder import file_of_app
 from litestar_queues.config.queue import QueueBackend
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.store.db.database import Database, Scope
@@ -71,5 +72,4 @@ def _default_file() -> Path:
                 f"On {platform} (${variable} is set) the default SQLite file would vanish with the instance, and its "
                 f"jobs with it. Set ${URL_VARIABLE} or queue_backend= to PostgreSQL, or to a file on a lasting volume."
             )
-    here = Path.cwd()
-    return next((each for each in (here, *here.parents) if (each / "pyproject.toml").is_file()), here) / _DEFAULT_FILE
+    return file_of_app(_DEFAULT_FILE)

@@ -167,10 +167,13 @@ class Runner:
         # Work that is done in spite of a shutdown counts. After a timeout, a cancel or a lost lease it is too late.
         if attempt.stop_reason and (attempt.stop_reason is not OutcomeKind.RELEASED or attempt not in self.attempts):
             raise asyncio.CancelledError
-        try:
-            return None if result is None else task.signature.result.encode(result)
-        except PayloadError as error:
-            raise NonRetryable from error
+        if result is None:
+            return None
+        stored, why_not = task.signature.result.keep(result)
+        if why_not:
+            message = "Job %d of %r completed, but its result was not kept. %s"
+            logger.error(message, attempt.job.id, task.name, why_not, extra=fields_of(attempt.job))
+        return stored
 
     def _outcome_of(self, attempt: Attempt, error: BaseException) -> Outcome:
         reason = attempt.stop_reason

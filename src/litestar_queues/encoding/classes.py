@@ -1,0 +1,157 @@
+"""The forms of classes with fields: Structs, dataclasses, attrs classes, named tuples and typed dicts."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping
+from datetime import UTC, datetime
+from functools import cached_property, partial
+from operator import attrgetter, methodcaller
+from typing import Any, NamedTuple
+
+import msgspec
+from typing_extensions import is_typeddict
+
+from litestar_queues.encoding.forms import Form, Nearest, altered, at, bare, expected
+from litestar_queues.encoding.plain import Misfit, mark_of, marked
+from litestar_queues.encoding.sameness import same, same_as_json
+
+
+class Field(NamedTuple):
+    name: str
+    stored_name: str
+    form: Form
+    is_required: bool
+
+
+class ClassForm(Form):
+    """The form of a class. A subclass is stored under its name, and found again among those that are imported."""
+
+    def __init__(self, kind: type, form_of: Callable[[Any], Form]) -> None:
+        self.kind, self._form_of = kind, form_of
+
+    def dump(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is self.kind or self.kind not in kind.__mro__ or self.kind is dict:
+            return self._dump_own(value)
+        if self._subclass(kind.__qualname__) is not kind:
+            raise Misfit(f"two subclasses of {self.kind.__name__} are named {kind.__qualname__}; rename one")
+        return marked(kind.__qualname__, self._form_of(kind).dump(value))
+
+    def load(self, data: Any) -> Any:
+        if (name := mark_of(data)) in (None, "tuple", self.kind.__name__):
+            return self._load_own(bare(data))
+        return self._form_of(self._subclass(name or "")).load(data["value"])
+
+    def _dump_own(self, value: Any) -> Any:
+        raise NotImplementedError
+
+    def _load_own(self, data: Any) -> Any:
+        raise NotImplementedError
+
+    def _subclass(self, name: str) -> type:
+        # The last is taken, since a reload and `slots=True` both leave an earlier class of the same name behind.
+        if not (found := [each for each in _subclasses(self.kind) if each.__qualname__ == name]):
+            raise Misfit(f"no subclass of {self.kind.__name__} that is imported here is named {name}")
+        return found[-1]
+
+
+class Record(ClassForm):
+    """Writes the JSON that msgspec would, one field at a time."""
+
+    def __init__(self, kind: type, form_of: Callable[[Any], Form]) -> None:
+        super().__init__(dict if is_typeddict(kind) else kind, form_of)
+        self._name = kind.__name__
+        config = getattr(kind, "__struct_config__", None)
+        self._tag = {config.tag_field: config.tag} if config and config.tag_field else {}
+        self._is_tuple = issubclass(kind, tuple)
+        self._is_array = config.array_like if config else self._is_tuple
+        self._is_closed = bool(config and config.forbid_unknown_fields)
+        self._fields: list[Field] = []
+
+    def define(self, fields: list[Field]) -> None:
+        """Give the fields. That is a step of its own, since they may lead back to this form."""
+        self._fields, self.parts = fields, [each.form for each in fields]
+
+    def has_zone(self, values: Collection[Any]) -> bool:
+        if self._is_tuple:  # A plain tuple equals a named one.
+            values = list(map(self.kind._make, values))
+        for read, form in self._times:
+            # This runs on every enqueue, so times in UTC are passed over here.
+            for each in map(read, values):
+                if (
+                    each is not None
+                    and (type(each) is not datetime or each.tzinfo is not UTC)
+                    and form.has_zone((each,))
+                ):
+                    return True
+        return False
+
+    @cached_property
+    def _times(self) -> list[tuple[Callable[[Any], Any], Form]]:
+        reader: Any = partial(methodcaller, "get") if self.kind is dict else attrgetter
+        return [(reader(each.name), each.form) for each in self._fields if each.form.holds_times]
+
+    def _dump_own(self, value: Any) -> Any:
+        if self.kind is dict or type(value) is not self.kind:
+            data = self._dump_fields(self._by_stored_name(value))
+            arrived = self._build(data)
+            return data if self.kind is dict else self._dump_own(arrived)
+        data = self._dump_fields({each.stored_name: getattr(value, each.name, msgspec.UNSET) for each in self._fields})
+        arrived = self._build(data)
+        is_loose = isinstance(self._form_of(Any), Nearest) and self._form_of(Any) in self.within
+        if not (same(arrived, value) or (is_loose and same_as_json(arrived, value))):
+            for each in self._fields:
+                if not same(getattr(arrived, each.name, None), given := getattr(value, each.name, None)):
+                    raise Misfit(altered(given).cause, f".{each.stored_name}")
+            raise altered(value)
+        return [*self._tag.values(), *data.values()] if self._is_array else self._tag | data
+
+    def _load_own(self, data: Any) -> Any:
+        return self._build(self._by_stored_name(data, is_stored=True))
+
+    def _by_stored_name(self, spelt: Any, *, is_stored: bool = False) -> Mapping[str, Any]:
+        """Return the fields in a dict or a list. Stored ones may include some that the class has since lost."""
+        names = [*self._tag, *(each.stored_name for each in self._fields)]
+        if not isinstance(spelt, list | tuple if self._is_array else Mapping):
+            raise expected(self._name, spelt)
+        fields: Any = dict(zip(names, spelt, strict=False)) if self._is_array else spelt
+        if any(fields.get(name, tag) != tag for name, tag in self._tag.items()):
+            raise Misfit(f"Expected the tag of `{self._name}`")
+        if (self._is_closed or not is_stored) and len(spelt) > len(fields.keys() & names):
+            raise Misfit(f"a {type(spelt).__name__} holds a field that {self._name} does not have")
+        return dict(fields)
+
+    def _dump_fields(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: at(f".{name}", form.dump, fields[name])
+            for _, name, form, _ in self._fields
+            if fields.get(name, msgspec.UNSET) is not msgspec.UNSET
+        }
+
+    def _build(self, data: Mapping[str, Any]) -> Any:
+        values = {}
+        for name, stored_name, form, is_required in self._fields:
+            if stored_name in data:
+                values[name] = at(f".{stored_name}", form.load, data[stored_name])
+            elif is_required:
+                raise Misfit(f"Object missing required field `{stored_name}`")
+        later = {name: values.pop(name) for name, keyword in self._keywords.items() if not keyword and name in values}
+        built = self.kind(**{self._keywords.get(name) or name: each for name, each in values.items()})
+        for name, each in later.items():
+            object.__setattr__(built, name, each)
+        return built
+
+    @cached_property
+    def _keywords(self) -> dict[str, str | None]:
+        """The constructor's keyword for each field, or ``None`` for one that it does not take."""
+        return {each.name: getattr(each, "alias", each.name) if each.init else None for each in declared(self.kind)}
+
+
+def declared(kind: Any) -> Any:
+    """Return the fields of a dataclass or an attrs class."""
+    return dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else getattr(kind, "__attrs_attrs__", ())
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    for each in list[type](kind.__subclasses__()):
+        yield each
+        yield from _subclasses(each)

@@ -1,0 +1,348 @@
+"""How each kind of annotation is written as JSON data and read back, where msgspec alone would alter a value."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from fractions import Fraction
+from functools import cached_property
+from itertools import chain, repeat
+from pathlib import Path, PurePath
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import msgspec
+
+from litestar_queues.encoding.plain import (
+    IP_TYPES,
+    TEXT_TYPES,
+    TYPE_MARK,
+    Misfit,
+    cannot_store,
+    encode,
+    mark_of,
+    marked,
+    nearest_json,
+    read_zoned,
+    zone_of,
+)
+from litestar_queues.encoding.sameness import SCALARS, same
+
+MISFITS = (msgspec.MsgspecError, TypeError, ValueError, OverflowError)
+"""What msgspec, a form or a class's own constructor raises for a value that does not fit."""
+_FIXED_OFFSETS = (timezone, type(None))
+
+
+class Form:
+    """Writes the values of one annotation as JSON data, and reads them back."""
+
+    kind: Any = None
+    """The class of the values, where they have one."""
+    parts: Sequence["Form"] = ()
+    needs_pydantic = False
+
+    def dump(self, value: Any) -> Any:
+        """Return data from which ``load`` gives this value, or the one that it plainly spells. Otherwise raise."""
+        raise NotImplementedError
+
+    def load(self, data: Any) -> Any:
+        raise NotImplementedError
+
+    def has_zone(self, values: Collection[Any]) -> bool:
+        """Whether any of these, which msgspec carries as equal values, holds a time that needs more than its offset."""
+        return False
+
+    @cached_property
+    def within(self) -> list["Form"]:
+        """This form and all that it holds. Types can hold themselves, so ask only once they are built."""
+        found: list[Form] = [self]
+        for each in found:
+            found.extend(part for part in dict.fromkeys(each.parts) if part not in found)
+        return found
+
+    @cached_property
+    def is_recursive(self) -> bool:
+        return any(each in part.within for each in self.within for part in each.parts)
+
+    @cached_property
+    def holds_times(self) -> bool:
+        return any(isinstance(each, Moment) for each in self.within)
+
+
+def at(place: str, step: Callable[[Any], Any], value: Any) -> Any:
+    """Take a step on one part of a value, and name that part in any error."""
+    try:
+        return step(value)
+    except Misfit as error:
+        raise Misfit(error.cause, place + error.place) from None
+    except MISFITS as error:
+        raise Misfit(cause_of(error), place) from None
+
+
+def cause_of(error: Exception) -> str:
+    return "it holds a lone surrogate, which is not valid text" if isinstance(error, UnicodeError) else str(error)
+
+
+def expected(name: str, value: Any) -> Misfit:
+    return Misfit(f"Expected `{name}`, got `{type(value).__name__}`")
+
+
+def altered(value: Any) -> Misfit:
+    return Misfit(f"a {type(value).__name__} would not arrive as it is; make the annotation and the value match")
+
+
+def bare(data: Any) -> Any:
+    """Drop a mark that the annotation makes needless, as one from a process that knew the task only by name."""
+    return data["value"] if mark_of(data) else data
+
+
+class Scalar(Form):
+    """A value with no parts, which msgspec writes and reads."""
+
+    def __init__(self, annotation: Any, kind: Any = None) -> None:
+        self.kind = kind or annotation
+        self._annotation = annotation
+        self._decode = msgspec.json.Decoder(annotation, dec_hook=self._read_text).decode
+
+    def dump(self, value: Any) -> Any:
+        if type(value) is self._annotation and type(value) in SCALARS:
+            return value
+        if self.kind is float and isinstance(value, float) and not math.isfinite(value):
+            return marked("float", str(value))
+        arrived = self._decode(encode(value))
+        if not (same(arrived, value) or self._spells(value, arrived)):
+            raise expected(type(arrived).__name__, value) if type(arrived) is not type(value) else altered(value)
+        return nearest_json(arrived)
+
+    def load(self, data: Any) -> Any:
+        if self.kind is float and mark_of(data) == "float":
+            return msgspec.convert(data["value"], self._annotation, strict=False)
+        return self._decode(encode(bare(data)))
+
+    def _spells(self, given: Any, arrived: Any) -> bool:
+        """Whether a value is a plain spelling of what arrives, as text is of a UUID. Text never spells bytes."""
+        if isinstance(arrived, TEXT_TYPES):
+            return isinstance(given, str | PurePath)
+        is_lossy = isinstance(arrived, float) or (isinstance(given, str) and isinstance(arrived, bytes | bytearray))
+        return not is_lossy and same(arrived, msgspec.convert(given, self._annotation))
+
+    @staticmethod
+    def _read_text(kind: Any, data: Any) -> Any:
+        kind = getattr(kind, "__origin__", kind)
+        if not issubclass(kind, TEXT_TYPES):
+            raise cannot_store(kind)
+        if isinstance(data, str):
+            with suppress(ValueError, KeyError, OSError, ZeroDivisionError):  # Their messages quote the text.
+                return kind(data)
+        raise Misfit(f"not a valid {kind.__name__}")
+
+
+class Moment(Scalar):
+    """A ``datetime`` or a ``time``, with its zone."""
+
+    def dump(self, value: Any) -> Any:
+        if type(value) is self.kind and (zone := zone_of(value)):
+            return f"{value.isoformat()}[{zone}]"
+        return super().dump(value)
+
+    def load(self, data: Any) -> Any:
+        data = bare(data)
+        return read_zoned(self.kind, data) if isinstance(data, str) and data.endswith("]") else super().load(data)
+
+    def has_zone(self, values: Collection[Any]) -> bool:
+        return any(
+            type(each) is self.kind and (type(each.tzinfo) not in _FIXED_OFFSETS or each.fold) for each in values
+        )
+
+
+class Items(Form):
+    """A list, a set, a deque or a tuple. A tuple of fixed length has a form for each item."""
+
+    def __init__(self, kind: type, parts: Sequence[Form], *, is_fixed: bool = False) -> None:
+        self.kind, self.parts, self._is_fixed = kind, parts, is_fixed
+
+    def dump(self, value: Any) -> Any:
+        if not isinstance(value, list | tuple | set | frozenset | deque):
+            raise expected(self.kind.__name__, value)
+        data = [at(f"[{index}]", form.dump, each) for index, (form, each) in enumerate(self._paired(value))]
+        is_shortened = self.kind in (set, frozenset) and len(self.load(data)) < len(data)
+        if is_shortened or (self.kind is deque and getattr(value, "maxlen", None) is not None):
+            raise altered(value)
+        return data
+
+    def load(self, data: Any) -> Any:
+        if not isinstance(data := bare(data), list):
+            raise expected("array", data)
+        return self.kind(at(f"[{index}]", form.load, each) for index, (form, each) in enumerate(self._paired(data)))
+
+    def has_zone(self, values: Collection[Any]) -> bool:
+        if self._is_fixed:
+            columns = zip(self.parts, zip(*values, strict=True), strict=False)
+            return any(form.holds_times and form.has_zone(column) for form, column in columns)
+        items = next(iter(values)) if len(values) == 1 else list(chain.from_iterable(values))
+        return bool(items) and self.parts[0].has_zone(items)
+
+    def _paired(self, items: Any) -> Iterable[tuple[Form, Any]]:
+        if self._is_fixed and len(items) != len(self.parts):
+            raise Misfit(f"Expected `array` of length {len(self.parts)}")
+        return zip(self.parts if self._is_fixed else repeat(self.parts[0]), items, strict=False)
+
+
+class Entries(Form):
+    """A mapping: an object where its keys are written as text, and otherwise a marked list of pairs."""
+
+    def __init__(self, kind: type, key: Form, each: Form) -> None:
+        self.kind, self.parts = kind, (key, each)
+
+    def dump(self, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            raise expected(self.kind.__name__, value)
+        keys, values = self.parts
+        if isinstance(values, Nearest) and (keys is values or keys.kind is str):
+            return values.dump(value)
+        pairs = [[at("[key]", keys.dump, key), at("[...]", values.dump, each)] for key, each in value.items()]
+        is_object = all(type(key) is str and key != TYPE_MARK for key, _ in pairs)
+        if is_object or (keys.kind is int and all(type(key) is int for key, _ in pairs)):
+            if len(data := {str(key): each for key, each in pairs}) < len(pairs):
+                raise altered(value)
+            return data
+        return marked("dict", pairs)
+
+    def load(self, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise expected("object", data)
+        keys, values = self.parts
+        pairs, load_key = (data["value"], keys.load) if mark_of(data) == "dict" else (data.items(), self._load_key)
+        return self.kind((at("[key]", load_key, key), at("[...]", values.load, each)) for key, each in pairs)
+
+    def has_zone(self, values: Collection[Any]) -> bool:
+        keys, inner = self.parts
+        return any(keys.has_zone(each) or inner.has_zone(each.values()) for each in values)
+
+    def _load_key(self, text: str) -> Any:
+        try:
+            return self.parts[0].load(text)
+        except MISFITS:
+            return self.parts[0].load(msgspec.convert(text, int | float, strict=False))
+
+
+class Choice(Form):
+    """A union. Data is read as the first member that takes it, so a value of a later one may need a mark."""
+
+    def __init__(self, members: Mapping[str, Form]) -> None:
+        self._members = members
+        self.parts = list(members.values())
+
+    def dump(self, value: Any) -> Any:
+        name, data = self._choose(value)
+        if mark_of(data) is None:
+            with suppress(*MISFITS):
+                if len(self._filled) == 1 or self._first_to_take(data)[0] == name:
+                    return data
+        return marked(name, data)
+
+    def load(self, data: Any) -> Any:
+        if (name := mark_of(data)) in self._members:
+            with suppress(*MISFITS):  # Otherwise the mark is the member's own.
+                return self._members[name or ""].load(data["value"])
+        return self._first_to_take(data)[1]
+
+    def has_zone(self, values: Collection[Any]) -> bool:
+        for form in self.parts:
+            own = form.holds_times and [each for each in values if isinstance(each, form.kind or object)]
+            if own and form.has_zone(own):
+                return True
+        return False
+
+    @cached_property
+    def _filled(self) -> dict[str, Form]:
+        return {name: form for name, form in self._members.items() if form.kind is not type(None)}
+
+    def _choose(self, value: Any) -> tuple[str, Any]:
+        if value is not None and len(self._filled) == 1:
+            [(name, form)] = self._filled.items()
+            return name, form.dump(value)
+        spelt, refusal = None, None
+        for name, form in sorted(self._members.items(), key=lambda member: member[1].kind is not type(value)):
+            try:
+                data = form.dump(value)
+                if same(form.load(data), value):
+                    return name, data
+                spelt = spelt or (name, data)
+            except MISFITS as error:
+                refusal = refusal or (error if form.kind is type(value) else None)
+        if spelt is None:
+            raise refusal or expected(" | ".join(self._members), value)
+        return spelt
+
+    def _first_to_take(self, data: Any) -> tuple[str, Any]:
+        for name, form in (self._members if data is None else self._filled).items():
+            try:
+                return name, form.load(data)
+            except MISFITS:
+                if data is not None and len(self._filled) == 1:
+                    raise
+        raise expected(" | ".join(self._members), data)
+
+
+class Checked(Form):
+    """A value with constraints, which are checked when it is written."""
+
+    def __init__(self, inner: Form, check: Callable[[Any], object], *, needs_pydantic: bool = False) -> None:
+        self.kind, self.parts, self.needs_pydantic = inner.kind, [inner], needs_pydantic
+        self._inner, self._check = inner, check
+
+    def dump(self, value: Any) -> Any:
+        data = self._inner.dump(value)
+        self._check(self._inner.load(data))
+        return data
+
+    def load(self, data: Any) -> Any:
+        return self._inner.load(data)
+
+    def has_zone(self, values: Collection[Any]) -> bool:
+        return self._inner.has_zone(values)
+
+
+class Untyped(Form):
+    """A value with no annotation: plain JSON, or one of the standard library's types under a mark."""
+
+    def __init__(self) -> None:
+        scalars = (float, bytes, bytearray, UUID, Decimal, date, timedelta, Path, ZoneInfo, Fraction, complex)
+        self._forms: dict[str, Form] = {
+            **{kind.__name__: Scalar(kind) for kind in (*scalars, *IP_TYPES)},
+            **{kind.__name__: Moment(kind) for kind in (datetime, time)},
+            **{kind.__name__: Items(kind, [self]) for kind in (list, tuple, set, frozenset, deque)},
+            "dict": Entries(dict, self, self),
+        }
+        self._names = {form.kind: name for name, form in self._forms.items()} | {type(Path()): "Path"}
+
+    def dump(self, value: Any) -> Any:
+        if isinstance(value, str | int | None):
+            return value if type(value) in SCALARS else nearest_json(value)
+        for kind in (float, list, dict):
+            if isinstance(value, kind):
+                return self._forms[kind.__name__].dump(value)
+        if (name := self._names.get(type(value))) is None:
+            raise Misfit(f"a {type(value).__name__} cannot be stored where no annotation names its type")
+        return marked(name, self._forms[name].dump(value))
+
+    def load(self, data: Any) -> Any:
+        if (name := mark_of(data)) in self._forms:
+            return self._forms[name or ""].load(data)
+        if name:
+            return self.load(data["value"])
+        return self._forms[type(data).__name__].load(data) if isinstance(data, list | dict) else data
+
+
+class Nearest(Untyped):
+    """The untyped part of a result, which is kept as its nearest JSON."""
+
+    def dump(self, value: Any) -> Any:
+        return _UNTYPED.dump(nearest_json(value))
+
+
+_UNTYPED = Untyped()

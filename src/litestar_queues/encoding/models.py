@@ -1,0 +1,248 @@
+"""The forms of pydantic's models, types and constraints. pydantic is used only where the app has imported it."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from datetime import datetime, time
+from decimal import Decimal
+from functools import cache, cached_property, lru_cache, partial
+from typing import Annotated, Any
+from uuid import UUID
+
+from litestar_queues.encoding.classes import ClassForm
+from litestar_queues.encoding.forms import MISFITS, Checked, Form, Moment, Nearest, altered, at, bare, expected
+from litestar_queues.encoding.plain import FIELDS_MARK, UNSET_MARK, Misfit, encode, is_model, nearest_json, zone_of
+from litestar_queues.encoding.sameness import SCALARS, fields_of, same, same_as_json
+
+_WITHOUT_PARTS = SCALARS | {float, bytes, UUID, Decimal}
+
+
+class Model(ClassForm):
+    """A model is stored as its own JSON, with a list of its unset fields.
+
+    Where that would alter it, as with a zone or binary ``bytes``, its fields are stored one by one, and it is put
+    together again without running its validators a second time.
+    """
+
+    needs_pydantic = True
+
+    def dump(self, value: Any) -> Any:
+        # `Page[int]` is a class that pydantic makes on demand, so a worker may not have it. It equals a `Page`.
+        if type(value) is not self.kind and is_model(type(value)) and _origin(type(value)) is _origin(self.kind):
+            value = self.kind.model_construct(value.model_fields_set, **fields_of(value))
+        return super().dump(value)
+
+    def _dump_own(self, value: Any) -> Any:
+        if type(value) is not self.kind:
+            value = self._spelt_by(value)
+        with suppress(*MISFITS):
+            data = value.model_dump(mode="json", by_alias=True, round_trip=True, warnings=False)
+            unset: list[str] = []
+            has_zone = _survey(value, "", unset)
+            data = data | {UNSET_MARK: unset} if unset else data
+            arrived = self._load_own(data)
+            if (not has_zone and arrived == value) or same(arrived, value):
+                return data
+        fields = {name: at(f".{name}", self._field(name).dump, each) for name, each in fields_of(value).items()}
+        data = {FIELDS_MARK: fields, UNSET_MARK: sorted(fields.keys() - value.model_fields_set)}
+        arrived, is_loose = self._load_own(data), isinstance(self._form_of(Any), Nearest)
+        if not (same(arrived, value) or (is_loose and same_as_json(arrived, value))):
+            raise altered(value)
+        return data
+
+    def _load_own(self, data: Any) -> Any:
+        unset: list[str] = []
+        if isinstance(data, dict) and UNSET_MARK in data:
+            data = dict(data)
+            unset = data.pop(UNSET_MARK)
+            if FIELDS_MARK in data:
+                return self._construct(data[FIELDS_MARK], set(unset))
+        model = _validated(self.kind.__name__, self._from_json, encode(data))
+        for path in unset:
+            _forget(model, path)
+        return model
+
+    @cached_property
+    def _from_json(self) -> Callable[[bytes], Any]:
+        return partial(self.kind.model_validate_json, **_by_any_name())
+
+    def _construct(self, stored: Mapping[str, Any], unset: set[str]) -> Any:
+        known, keeps_extra = self.kind.model_fields, self.kind.model_config.get("extra") == "allow"
+        for name, field in known.items():
+            if field.is_required() and name not in stored:
+                raise Misfit(f"Object missing required field `{name}`")
+        kept = [name for name in stored if name in known or keeps_extra]
+        fields = {name: at(f".{name}", self._field(name).load, stored[name]) for name in kept}
+        return self.kind.model_construct(_fields_set=fields.keys() - unset, **fields)
+
+    def _field(self, name: str) -> Form:
+        return self._fields.get(name) or self._form_of(Any)
+
+    @cached_property
+    def _fields(self) -> dict[str, Form]:
+        forms = {}
+        for name, field in self.kind.model_fields.items():
+            # A validator function expects the input, and the field holds its output.
+            constraints = [each for each in field.metadata if not hasattr(each, "func")]
+            forms[name] = self._form_of(Annotated[field.annotation, *constraints] if constraints else field.annotation)
+        return forms
+
+    def _spelt_by(self, value: Any) -> Any:
+        if is_model(type(value)):
+            raise expected(self.kind.__name__, value)
+        try:
+            model = _validated(self.kind.__name__, partial(self.kind.model_validate, **_by_any_name()), value)
+        except Misfit:  # A strict model takes text for a UUID only from JSON.
+            model = self._load_own(nearest_json(value))
+        if _drops_keys(value, model):
+            raise Misfit(f"a {type(value).__name__} holds a field that {self.kind.__name__} does not have")
+        return model
+
+
+class Adapted(Form):
+    """A type that only pydantic can write and read, such as ``HttpUrl``."""
+
+    needs_pydantic = True
+
+    def __init__(self, kind: type, adapter: Any) -> None:
+        self.kind, self._adapter = kind, adapter
+
+    def dump(self, value: Any) -> Any:
+        if hasattr(self.kind, "get_secret_value"):
+            raise Misfit(f"a {self.kind.__name__} would be stored in plain text; pass an id in place of a secret")
+        checked = _validated(self.kind.__name__, self._adapter.validate_python, value)
+        data = self._adapter.dump_python(checked, mode="json", round_trip=True, warnings=False)
+        if not same(self.load(data), checked):
+            raise altered(value)
+        return data
+
+    def load(self, data: Any) -> Any:
+        return _validated(self.kind.__name__, self._adapter.validate_json, encode(bare(data)))
+
+
+class AdaptedMoment(Checked):
+    """``AwareDatetime`` and its like, whose zone pydantic would drop."""
+
+
+def adapted(kind: type) -> Form:
+    adapter = _adapter(kind)
+    if adapter.core_schema["type"] == "datetime":
+        return AdaptedMoment(Moment(datetime), partial(_validated, "datetime", adapter.validate_python))
+    return Adapted(kind, adapter)
+
+
+def constrained(inner: Form, annotation: Any, marks: list[Any]) -> Form:
+    """Return a form that also checks those of ``Annotated``'s marks that are pydantic's."""
+    own = [each for each in marks if _is_constraint(each)]
+    if not own or "pydantic" not in sys.modules:
+        return inner
+    # Built on first use: the type may be one that is still being defined.
+    adapter = cache(lambda: _adapter(Annotated[annotation, *own]))
+    name = getattr(annotation, "__name__", "value")
+    return Checked(inner, lambda value: _validated(name, adapter().validate_python, value), needs_pydantic=True)
+
+
+def _origin(model: Any) -> Any:
+    return getattr(model, "__pydantic_generic_metadata__", {}).get("origin") or model
+
+
+def _is_constraint(mark: object) -> bool:
+    library = type(mark).__module__.partition(".")[0]
+    return library in ("pydantic", "annotated_types") or hasattr(mark, "__get_pydantic_core_schema__")
+
+
+def _adapter(annotation: Any) -> Any:
+    pydantic = sys.modules["pydantic"]
+    try:
+        return pydantic.TypeAdapter(annotation, config={"arbitrary_types_allowed": True})
+    except pydantic.PydanticUserError:  # A model or a dataclass brings its own settings.
+        return pydantic.TypeAdapter(annotation)
+
+
+def _validated(name: str, validate: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return validate(value)
+    except sys.modules["pydantic"].ValidationError as error:
+        raise Misfit(f"not a valid {name} ({'; '.join(map(_fault, error.errors()))})") from None
+
+
+def _fault(fault: Mapping[str, Any]) -> str:
+    """Word one of pydantic's faults. Its whole message quotes the input, and so may a parser's or a validator's."""
+    may_quote = fault.get("ctx", {}).keys() & {"error", "tag", "reason"}
+    cause = fault["type"].replace("_", " ") if may_quote else fault["msg"]
+    return f"{'.'.join(map(str, fault['loc']))}: {cause}" if fault["loc"] else str(cause)
+
+
+@cache
+def _by_any_name() -> dict[str, bool]:
+    """Before 2.11, pydantic reads a field only under the names that its model allows."""
+    version = tuple(map(int, sys.modules["pydantic"].VERSION.split(".")[:2]))
+    return {"by_alias": True, "by_name": True} if version >= (2, 11) else {}
+
+
+_field_names: Callable[[Any], tuple[str, ...]] = lru_cache(maxsize=1024)(lambda kind: tuple(kind.model_fields))
+
+
+def _survey(value: Any, path: str | None, unset: list[str]) -> bool:
+    """Add the dotted paths of a value's unset fields to ``unset``, and return whether it holds a time with a zone.
+
+    ``path`` is ``None`` where none can lead, as inside a set.
+    """
+    parts: Iterable[tuple[Any, Any]]
+    if is_model(kind := type(value)):
+        given, extra = value.model_fields_set, value.model_extra
+        for name in _field_names(kind):
+            if name not in given:
+                if path is None:
+                    raise altered(value)
+                unset.append(path + name)
+        parts = (vars(value) | extra if extra else vars(value)).items()
+    elif isinstance(value, list | tuple | deque):
+        parts = enumerate(value)
+    elif isinstance(value, datetime | time):
+        return zone_of(value) is not None
+    elif isinstance(value, set | frozenset) or (isinstance(value, dict) and not all(map(_is_path_step, value))):
+        parts, path = enumerate(value.items() if isinstance(value, dict) else value), None
+    else:
+        parts = (value if isinstance(value, dict) else fields_of(value)).items()
+    has_zone = False
+    for step, each in parts:
+        if type(each) not in _WITHOUT_PARTS:
+            has_zone |= _survey(each, None if path is None else f"{path}{step}.", unset)
+    return has_zone
+
+
+def _is_path_step(key: object) -> bool:
+    return type(key) is str and "." not in key
+
+
+def _forget(value: Any, path: str) -> None:
+    """Make the field at a dotted path unset, if the model still has it."""
+    *steps, name = path.split(".")
+    try:
+        for step in steps:
+            if isinstance(value, list | tuple | deque):
+                value = value[int(step)]
+            else:
+                value = value[step] if isinstance(value, dict) else getattr(value, step)
+        value.model_fields_set.discard(name)
+    except (LookupError, AttributeError, ValueError):
+        pass
+
+
+def _drops_keys(given: Any, arrived: Any) -> bool:
+    """Whether a model that was made from plain data left some of it out."""
+    if isinstance(given, list | tuple) and isinstance(arrived, list | tuple):
+        return any(map(_drops_keys, given, arrived))
+    if not isinstance(given, dict):
+        return False
+    if isinstance(arrived, dict):
+        return any(map(_drops_keys, given.values(), arrived.values()))
+    if not (fields := fields_of(arrived)):
+        return False
+    if getattr(arrived, "__pydantic_root_model__", False):
+        return _drops_keys(given, arrived.root)
+    for name, field in getattr(type(arrived), "model_fields", {}).items():
+        fields |= {alias: fields[name] for alias in (field.alias, field.validation_alias) if isinstance(alias, str)}
+    return any(key not in fields or _drops_keys(each, fields[key]) for key, each in given.items())

@@ -1,0 +1,55 @@
+"""``service.sync``, as type checkers see it."""
+
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
+
+from litestar_queues.blocking import Blocking
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncSession
+    from sqlalchemy.orm import Session
+
+    from litestar_queues.jobs.results import TaskResult
+    from litestar_queues.service.commands import CommandCalls
+    from litestar_queues.service.queries import QueryCalls
+    from litestar_queues.service.schedules import ScheduleCalls
+    from litestar_queues.tasks.definition import Task
+
+    P = ParamSpec("P")
+    R = TypeVar("R")
+
+    def _blocking(method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]) -> "staticmethod[P, R]": ...
+
+
+class BlockingService(Blocking):
+    """The service's calls for blocking code. Python cannot derive these types; a call that is not listed is ``Any``."""
+
+    if TYPE_CHECKING:
+        get_job = _blocking(QueryCalls.get_job)
+        wait_for_job = _blocking(QueryCalls.wait_for_job)
+        list_jobs = _blocking(QueryCalls.list_jobs)
+        count_jobs = _blocking(QueryCalls.count_jobs)
+        get_statistics = _blocking(QueryCalls.get_statistics)
+        health = _blocking(QueryCalls.health)
+        cancel_job = _blocking(CommandCalls.cancel_job)
+        cancel_jobs = _blocking(CommandCalls.cancel_jobs)
+        retry_job = _blocking(CommandCalls.retry_job)
+        retry_jobs = _blocking(CommandCalls.retry_jobs)
+        register_schedule = _blocking(ScheduleCalls.register_schedule)
+        list_schedules = _blocking(ScheduleCalls.list_schedules)
+
+        @overload
+        def enqueue(self, task: Task[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> TaskResult[R]: ...
+        @overload
+        def enqueue(self, task: Task[P, R], /, *args: P.args, **kwargs: P.kwargs) -> TaskResult[R]: ...
+        @overload
+        def enqueue(self, task: str, /, *args: Any, **kwargs: Any) -> TaskResult[Any]: ...
+        def enqueue(self, task: Any, /, *args: Any, **kwargs: Any) -> TaskResult[Any]: ...
+
+        def enqueue_many(
+            self,
+            task: Task[..., Any] | str,
+            calls: Iterable[Sequence[Any]],
+            *,
+            session: AsyncSession | Session | None = None,
+        ) -> Sequence[TaskResult[Any]]: ...

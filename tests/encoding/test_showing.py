@@ -1,0 +1,87 @@
+"""What operators and clients are shown of a job."""
+
+from typing import Any
+
+import pytest
+from litestar import Litestar, get
+from litestar.testing import AsyncTestClient
+
+from litestar_queues import ConfigurationError, QueueConfig, QueuedTaskRecord, QueuePlugin, TaskResult, task
+from litestar_queues.testing import QueueTester
+
+SECRET = "hunter" + "2"
+
+
+async def test_secrets_are_masked_wherever_they_stand_and_nothing_else_is(open_service):
+    names = "auth pass jwt otp cvv card_number ssh_key session_id apiKey X-Auth-Token db_pass accesstoken tokens myIban"
+    secrets = dict.fromkeys(names.split(), SECRET) | {
+        "pairs": [["Authorization", SECRET], {"name": "Cookie", "value": SECRET}, f"X-Api-Key: {SECRET}"],
+        "urls": [
+            f"postgres://me:{SECRET}@db/shop",
+            f"redis://:a/b@{SECRET}@db",
+            f"https://a.test/?page=1&token={SECRET}",
+        ],
+    }
+    harmless = {
+        "tokens_used": 12,
+        "max_tokens": 5,
+        "token_count": 1,
+        "tokenizer": "bpe",
+        "author": "Ada",
+        "passed": True,
+        "passenger": "Ada",
+        "shipping": "fast",
+        "key": "k",
+        "pair": ["Accept", "*/*"],
+        "caribana": 1,
+        "url": "https://a.test:8443/@ada?page=1",
+    }
+
+    @task
+    async def call(options: dict[str, Any], headers: list[tuple[bytes, bytes]], shown: Any) -> dict[str, Any]:
+        return options
+
+    async with QueueTester(await open_service(secret_names=["iban"])) as queue:
+        await call.using(metadata=secrets).enqueue(secrets, [(b"cookie", b"x")], harmless)
+        [job] = await queue.run_due()
+    shown = job.to_dict()
+    assert SECRET not in str([shown, job.summary()])
+    assert shown["arguments"]["options"]["urls"][0] == "postgres://me:***@db/shop"
+    assert shown["arguments"]["headers"][0][1] == "***"
+    assert shown["arguments"]["shown"] == harmless
+    assert job.args[0] == job.result == secrets
+
+
+def test_secret_names_must_be_names():
+    for wrong in ([""], [7], None):
+        with pytest.raises(ConfigurationError, match="secret_names must list names"):
+            QueueConfig(secret_names=wrong)
+
+
+async def test_a_client_gets_only_the_id_status_times_progress_and_result(url):
+    @task(retries=1, retry_backoff=0)
+    async def shaky(address: str) -> str:
+        if not tried:
+            tried.append(address)
+            raise OSError(address)
+        return "sent"
+
+    @get("/handle")
+    async def handle() -> TaskResult[str]:
+        return await shaky.using(metadata={"tenant": "private"}).enqueue("private")
+
+    @get("/records")
+    async def records() -> list[QueuedTaskRecord]:
+        return list(await plugin.service.list_jobs())
+
+    tried, plugin = [], QueuePlugin(QueueConfig(queue_backend=url))
+    app = Litestar([handle, records], plugins=[plugin], logging_config=None)
+    async with AsyncTestClient(app) as client, QueueTester(app) as queue:
+        new = (await client.get("/handle")).json()
+        [*_, job] = await queue.run_due()
+        [ended] = (await client.get("/records")).json()
+    times = {"created_at", "scheduled_at", "started_at", "finished_at"}
+    assert new.keys() == ended.keys() == {"id", "status", "progress", "result", *times}
+    assert (new["status"], ended["status"], ended["result"]) == ("pending", "completed", "sent")
+    assert "private" not in str([new, ended])
+    assert job.to_dict()["arguments"] == {"address": "private"}

@@ -1,0 +1,361 @@
+"""The types that apps really use arrive as a direct call would see them, and finished work stays finished."""
+
+import enum
+import json
+from collections import OrderedDict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from ipaddress import IPv4Address, IPv6Network
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, NotRequired, TypedDict, TypeVar
+from uuid import UUID, uuid4
+from zoneinfo import ZoneInfo
+
+import attrs
+import msgspec
+import pydantic
+import pytest
+from dateutil import tz
+
+from litestar_queues import PayloadError, task
+from litestar_queues.testing import QueueTester
+from tests.support.queue import run_sql
+
+T = TypeVar("T")
+BERLIN = ZoneInfo("Europe/Berlin")
+BEFORE_SPRING = datetime(2027, 3, 27, 9, tzinfo=BERLIN)
+AN_ID = UUID("0b0e7a52-3c5f-4d0b-9f43-5f3f7c1d2e9a")
+SECRET = "hunter" + "2"
+UserId = NewType("UserId", UUID)
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+
+
+@dataclass
+class Created:
+    id: int
+
+
+@dataclass
+class Deleted:
+    id: int
+
+
+@dataclass
+class Purged(Deleted):
+    at: datetime
+
+
+@dataclass
+class Box(Generic[T]):
+    content: T
+    checked: bool = field(init=False, default=False)
+
+
+@dataclass
+class Reply:
+    body: Any
+
+
+@dataclass
+class Tree:
+    at: datetime | None
+    children: list["Tree"]
+
+
+@attrs.define
+class Upload:
+    _path: Path | str
+    at: datetime
+
+
+class Packed(msgspec.Struct, array_like=True, tag=True):
+    at: datetime
+
+
+class Sparse(msgspec.Struct, rename="camel", omit_defaults=True):
+    due_at: datetime
+    note: str | msgspec.UnsetType | None = msgspec.UNSET
+
+
+class Span(NamedTuple):
+    start: datetime
+    end: datetime | None = None
+
+
+class Entry(TypedDict):
+    at: datetime
+    note: NotRequired[str]
+
+
+class Patch(pydantic.BaseModel):
+    name: str | None = None
+    email: str | None = None
+
+
+class AdminPatch(Patch):
+    role: str = "user"
+
+
+class Twin(pydantic.BaseModel):
+    name: str | None = None
+
+
+class Form(pydantic.BaseModel, extra="allow"):
+    patches: list[Patch] = []
+    token: UUID = pydantic.Field(default_factory=uuid4)
+    site: pydantic.HttpUrl | None = None
+    scan: bytes = b""
+    at: pydantic.AwareDatetime | None = None
+    hidden: int = pydantic.Field(0, exclude=True, ge=0)
+
+
+class Patches(pydantic.BaseModel):
+    by_id: dict[int, Patch] = {}
+    by_name: dict[str, Patch] = {}
+
+
+class Page(pydantic.BaseModel, Generic[T]):
+    item: T
+
+
+class Price(pydantic.BaseModel):
+    cents: Annotated[int, pydantic.AfterValidator(lambda euros: 100 * euros)]
+
+
+class Login(pydantic.BaseModel):
+    password: pydantic.SecretStr
+
+
+@dataclass
+class Basket:
+    counts: list[pydantic.PositiveInt]
+
+
+def described(value):
+    """`repr` shows types and zones, but not which of a model's fields are set."""
+    if isinstance(value, pydantic.BaseModel):
+        return type(value).__name__, sorted(value.model_fields_set), described(dict(value))
+    if isinstance(value, Box | list):
+        return [described(each) for each in (value if isinstance(value, list) else [value.content, value.checked])]
+    return {repr(key): described(each) for key, each in value.items()} if type(value) is dict else repr(value)
+
+
+def echo_of(annotation, name="echo"):
+    async def echo(value: annotation) -> annotation:
+        return value
+
+    return task(name)(echo)
+
+
+ARRIVE = [
+    (datetime, BEFORE_SPRING),
+    (datetime, datetime(2027, 1, 1, tzinfo=ZoneInfo("Europe/London"))),
+    (datetime, datetime(1850, 1, 1, tzinfo=BERLIN)),
+    (datetime, datetime(2030, 10, 27, 2, 30, fold=1)),  # noqa: DTZ001
+    (Annotated[datetime, msgspec.Meta(tz=True)], BEFORE_SPRING),
+    (time, time(9, tzinfo=BERLIN)),
+    (datetime | int | None, BEFORE_SPRING),
+    (dict[datetime, Sequence[datetime]], {BEFORE_SPRING: [BEFORE_SPRING]}),
+    (Mapping[int, frozenset[datetime]], {1: frozenset({BEFORE_SPRING})}),
+    (tuple[int, datetime], (1, BEFORE_SPRING)),
+    (Tree, Tree(None, [Tree(BEFORE_SPRING, [])])),
+    (Box[datetime], Box(BEFORE_SPRING)),
+    (Packed, Packed(BEFORE_SPRING)),
+    (Sparse, Sparse(BEFORE_SPRING)),
+    (Span, Span(BEFORE_SPRING)),
+    (Entry, {"at": BEFORE_SPRING}),
+    (Upload, Upload("a/b", BEFORE_SPRING)),
+    (Patch, Patch(name="Ada")),
+    (Patch, Patch(email=None)),
+    (Patch | None, AdminPatch(name="Ada")),
+    (Box[Patch], Box(Patch())),
+    (Form, Form(patches=[Patch(name="Ada"), Patch(email=None)], more=[1])),
+    (Form, Form(patches=[Patch()], scan=b"\xff\0", at=BEFORE_SPRING, site="https://example.com", hidden=3)),
+    (Patches, Patches(by_id={1: Patch(name="Ada")}, by_name={"a": Patch(email=None), "b.c": Patch()})),
+    (Patches, Patches(by_name={"a": Patch(email=None)})),
+    (Price, Price(cents=2)),
+    (pydantic.RootModel[list[Patch]], pydantic.RootModel[list[Patch]]([Patch(name="Ada")])),
+    (pydantic.HttpUrl, pydantic.HttpUrl("https://example.com/a?b=c")),
+    (pydantic.AwareDatetime, BEFORE_SPRING),
+    (pydantic.AwareDatetime, datetime(2030, 1, 1, tzinfo=UTC)),
+    (list[pydantic.IPvAnyAddress], [IPv4Address("192.0.2.1")]),
+    (pydantic.JsonValue, {"a": [1, None]}),
+    (pydantic.PositiveInt, 1),
+    (Path, Path("a/b")),
+    (dict[PurePosixPath, ZoneInfo], {PurePosixPath("/a"): BERLIN}),
+    (IPv4Address | IPv6Network, IPv6Network("2001:db8::/32")),
+    (UUID | str, AN_ID),
+    (UUID | str, str(AN_ID)),
+    (str | UserId | None, AN_ID),
+    (str | Colour, Colour.RED),
+    (Literal["all"] | date, "all"),
+    (list[UUID] | list[str], [str(AN_ID)]),
+    (list[Created | Deleted], [Deleted(1), Created(2), Purged(3, BEFORE_SPRING)]),
+    (Patch | Twin, Twin(name="Ada")),
+    (deque[int], deque([1])),
+    (OrderedDict[str, int], OrderedDict(b=1, a=2)),
+    (dict[str, str], {"__as__": "dict", "value": "mine"}),
+]
+
+
+async def test_values_arrive_and_return_as_a_direct_call_would_have_them(queue):
+    for place, (annotation, value) in enumerate(ARRIVE):
+        await echo_of(annotation, f"echo {place}").enqueue(value)
+    jobs = sorted(await queue.run_due(), key=lambda job: job.id)
+    assert [(job.error, described(job.result)) for job in jobs] == [(None, described(value)) for _, value in ARRIVE]
+    shown = [json.dumps([job.to_dict(), job.summary()]) for job in jobs]
+    assert [text for text in shown if "__" in text and "mine" not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("annotation", "given", "arrives"),
+    [
+        (Span, (BEFORE_SPRING, None), Span(BEFORE_SPRING)),
+        (Sparse, {"dueAt": BEFORE_SPRING}, Sparse(BEFORE_SPRING)),
+        (Form, {"token": AN_ID, "at": BEFORE_SPRING}, Form(token=AN_ID, at=BEFORE_SPRING)),
+        (Page[datetime], Page(item=BEFORE_SPRING), Page[datetime](item=BEFORE_SPRING)),
+        (Path, "a/b", Path("a/b")),
+        (pydantic.HttpUrl, "https://example.com", pydantic.HttpUrl("https://example.com")),
+    ],
+)
+async def test_a_plain_spelling_arrives_as_its_type_with_its_zones(annotation, given, arrives):
+    async with QueueTester() as queue:
+        await echo_of(annotation).enqueue(given)
+        assert [described(job.result) for job in await queue.run_due()] == [described(arrives)]
+
+
+async def test_a_day_later_is_the_same_hour_and_a_patch_names_only_what_was_set(queue):
+    @task
+    async def apply(patch: Patch, at: datetime) -> str:
+        return f"{patch.model_dump(exclude_unset=True)} {(at + timedelta(days=1)).isoformat()}"
+
+    await apply.enqueue(Patch(name="Ada"), BEFORE_SPRING)
+    assert [job.result for job in await queue.run_due()] == ["{'name': 'Ada'} 2027-03-28T09:00:00+02:00"]
+
+
+async def test_untyped_arguments_and_metadata_keep_the_standard_types(queue):
+    given = {"id": AN_ID, "at": BEFORE_SPRING, "sizes": {1: (Decimal("1.10"), b"\xff")}, "file": Path("a")}
+
+    @task
+    async def show(value) -> str:
+        return repr(value)
+
+    await show.using(metadata=given).enqueue(given)
+    [job] = await queue.run_due()
+    assert job.result == repr(job.metadata) == repr(given)
+    assert job.to_dict()["metadata"]["id"] == job.to_dict()["arguments"]["value"]["id"] == str(AN_ID)
+
+
+async def test_a_process_that_knows_only_the_name_can_pass_standard_types(open_service):
+    given = AN_ID, BEFORE_SPRING, (1, 2), AN_ID
+    await (await open_service(tasks=[])).enqueue("typed", *given)
+
+    @task
+    async def typed(one: UUID, at: datetime, pair: tuple[int, int], either: str | UUID) -> str:
+        return repr((one, at, pair, either))
+
+    async with QueueTester(await open_service()) as queue:
+        assert [job.result for job in await queue.run_due()] == [repr(given)]
+
+
+async def test_payloads_are_readable_and_those_without_marks_mean_what_they_did(queue, url):
+    @task
+    async def look(patch: Patch, at: datetime) -> str:
+        return f"{sorted(patch.model_fields_set)} {at.tzinfo}"
+
+    stored = '[[{"name":"Ada","email":null%s},"2027-03-27T09:00:00+01:00%s"],{}]'
+    new, old = [await look.enqueue(Patch(name="Ada"), BEFORE_SPRING) for _ in range(2)]
+    expected = stored % (',"__unset__":["email"]', "[Europe/Berlin]")
+    replace = f"UPDATE litestar_queues_jobs SET payload = '{stored % ('', '')}'"
+    run_sql(url, f"{replace} WHERE id = {old.id} AND payload = '{expected}'")
+    assert {job.id: job.result for job in await queue.run_due()} == {
+        new.id: "['name'] Europe/Berlin",
+        old.id: "['email', 'name'] UTC+01:00",
+    }
+
+
+def test_a_schedule_that_was_stored_without_marks_still_matches_its_declaration():
+    @task(interval=60, args=(Patch(name="Ada"), BEFORE_SPRING))
+    async def look(patch: Patch, at: datetime) -> None: ...
+
+    declared = look.declaration
+    stored = '[[{"name":"Ada","email":null},"2027-03-27T09:00:00+01:00"],{}]'
+    assert declared.matches(declared.timing, msgspec.json.encode(declared.template).decode(), stored)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "cause"),
+    [
+        (pydantic.PositiveInt, 0, "greater than 0"),
+        (Annotated[str, pydantic.Field(max_length=3)], SECRET, "at most 3 characters"),
+        (Basket, Basket([1, 0]), r"greater than 0.*\$\.counts\[1\]"),
+        (pydantic.HttpUrl, SECRET, "not a valid HttpUrl"),
+        (pydantic.AwareDatetime, datetime(2030, 1, 1), "timezone"),  # noqa: DTZ001
+        (Annotated[list[Path | str], msgspec.Meta(min_length=1)], [], "length >= 1"),
+        (IPv4Address, SECRET, "not a valid IPv4Address"),
+        (ZoneInfo, SECRET, "not a valid ZoneInfo"),
+        (UUID | int, SECRET, r"Expected `UUID \| int`, got `str`"),
+        (Login, Login(password=SECRET), r"SecretStr.*\$\.password"),
+        (Patch, Twin(name=SECRET), "Expected `Patch`, got `Twin`"),
+        (Form, {"patches": [{"nme": SECRET}]}, "a field that Form does not have"),
+        (Tree, Tree(None, [Tree(SECRET, [])]), r"\$\.children\[0\]\.at"),
+        (Tree, Tree(datetime(2030, 1, 1, tzinfo=tz.gettz("Europe/Berlin")), []), r"tzfile.*ZoneInfo.*\$\.at"),
+        (dict[str, Any], {SECRET: [Created(1)]}, r"a Created cannot be stored.*\$\[\.\.\.\]\[0\]"),
+        (Callable[[], None], print, "cannot be stored"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+async def test_what_cannot_arrive_is_refused_with_its_place_and_type_and_no_value(annotation, value, cause):
+    async with QueueTester() as queue:
+        with pytest.raises(PayloadError, match=f"'value' of 'echo'.*{cause}") as refusal:
+            await echo_of(annotation).enqueue(value)
+        assert await queue.enqueued() == []
+    assert SECRET not in str(refusal.value)
+
+
+def giving(value, annotation, name):
+    def give() -> annotation:
+        return value
+
+    return task(name, retries=3)(give)
+
+
+async def test_a_loosely_typed_result_is_kept_as_its_nearest_json(queue):
+    noon, text = datetime(2030, 1, 1, 12, tzinfo=UTC), "2030-01-01T12:00:00Z"
+    cases = [
+        ((True, None), Any, [True, None]),
+        ({"at": noon, "id": AN_ID}, dict[str, Any], {"at": text, "id": str(AN_ID)}),
+        ({1: "one"}, Any, {"1": "one"}),
+        ({1: "one"}, dict, {"1": "one"}),
+        ([Created(1), Patch(name="Ada")], list, [{"id": 1}, {"name": "Ada", "email": None}]),
+        (Reply((1, noon)), Reply, Reply([1, text])),
+        ((BEFORE_SPRING, {1}), tuple[datetime, Any], (BEFORE_SPRING, [1])),
+        (Box((1, noon)), Box, Box([1, text])),
+        ("seven", int, "seven"),
+        ((1, 2), None, [1, 2]),
+    ]
+    for place, (value, annotation, _) in enumerate(cases):
+        await giving(value, annotation, f"give {place}").enqueue()
+    jobs = sorted(await queue.run_due(), key=lambda job: job.id)
+    assert [(job.status, repr(job.result)) for job in jobs] == [("completed", repr(kept)) for *_, kept in cases]
+
+
+async def test_a_result_that_cannot_be_kept_completes_is_logged_and_raises_when_read(queue, caplog):
+    endless = []
+    endless.append(endless)
+    cases = [(object(), Any), (endless, Any), ("\ud800", str), ("x" * 2**24, str), (Login(password=SECRET), Login)]
+    for place, case in enumerate(cases):
+        await giving(*case, f"give {place}").enqueue()
+    jobs = await queue.run_due()
+    assert [(job.status, job.retry_count, job.summary()["result"]) for job in jobs] == 5 * [("completed", 0, None)]
+    for job in jobs:
+        with pytest.raises(PayloadError, match=f"completed, but its result was not kept.*{job.task_name}"):
+            _ = job.result
+        assert "not kept" in job.to_dict()["result"]
+    assert caplog.text.count("its result was not kept") == 5
+    assert SECRET not in caplog.text
