@@ -188,7 +188,8 @@ async def test_jobs_behind_a_cap_run_one_after_another_without_waiting_to_be_pol
         await release.wait()
 
     async with cloud.warm() as service:
-        await service.enqueue_many(export, [(number,) for number in range(4)])
+        for number in range(4):
+            await service.enqueue(export, number)
         first, *others = sorted(google.waiting(), key=lambda each: each.body["job_id"])
         cloud.advance(hours=1)
         running = asyncio.create_task(cloud.deliver(first))

@@ -207,7 +207,7 @@ async def test_a_database_outage_means_call_again_and_an_outcome_outlasts_it(clo
         job = await service.enqueue(work)
         [delivery] = google.waiting()
         running = asyncio.create_task(cloud.deliver(delivery))
-        await until(lambda: "not stored yet" in caplog.text)
+        await until(lambda: "cannot store outcomes" in caplog.text)
         response = await cloud.client.request(**google.request_for(delivery))
         assert response.status_code == 500
         assert str(own_postgres.port) not in response.text

@@ -20,16 +20,16 @@ async def repair(service):
 
 
 async def test_waiting_for_a_busy_worker_is_not_missing_a_slot(open_service):
-    tick, hog = Probe(interval=HOUR, catch_up="skip"), Probe("hog", held=True)
+    tick, hog = Probe(interval=MINUTE, catch_up="skip"), Probe("hog", held=True)
     service = await open_service(worker=ONE_SLOT)
     await service.enqueue(hog.task)
     async with Worker(service):
         await hog.started()
         first = await occurrence(service)
-        move_clock(service, 3.5 * HOUR)
+        move_clock(service, 3.5 * MINUTE)
         hog.gate.set()
         await tick.started()
-    assert tick.starts == [first.scheduled_for + 2 * HOUR]
+    assert tick.starts == [first.scheduled_for + 2 * MINUTE]
 
 
 async def test_slots_that_pass_while_a_worker_is_out_of_touch_are_missed(url, open_service):
