@@ -31,7 +31,7 @@ def upgrade():
         sa.Column("task_name", Name, primary_key=True),
         sa.Column("namespace", Name, primary_key=True),
         sa.Column("options", sa.Text, nullable=False),
-        sa.Column("outvoted", sa.Integer, nullable=False),
+        sa.Column("rollback_votes", sa.Integer, nullable=False),
     )
     op.execute("UPDATE litestar_queues_meta SET version = 2, oldest_compatible = 2")
 

@@ -36,8 +36,8 @@ class ScheduleCalls(ServiceCore):
 
         Under a cloud back end it counts as a maintenance run, and makes lost dispatches again.
         """
-        records = await self._declare(self.store.schedule_sync.standing_in_maintenance)
-        while (await self.store.schedule_sync.repair())[2]:
+        records = await self._declare(self.store.schedule_sync.maintenance_policy)
+        while (await self.store.schedule_sync.repair()).has_more:
             pass
         if self.dispatcher:
             await Repair(self.dispatcher, thorough=True).run()
@@ -115,8 +115,8 @@ class ScheduleCalls(ServiceCore):
         stored = await self._on_schedule(lambda db, name: catalog.backfill(db, name, first, last), name)
         return [self._result_of(*each) for each in stored]
 
-    async def _declare(self, standing: OverridePolicy | None) -> list[QueuedTaskRecord]:
-        found = await self.store.schedule_sync.declare(standing)
+    async def _declare(self, policy: OverridePolicy | None) -> list[QueuedTaskRecord]:
+        found = await self.store.schedule_sync.declare(policy)
         return [self.record_of(row, found.now) for row in found.occurrences]
 
     async def _on_schedule(self, operation: "Operation[[str], R]", name: str) -> R:

@@ -75,10 +75,10 @@ class QueueMaintenanceService:
     async def _run_phase(self, phase: str, deadline: float) -> PhaseSummary:
         summary, started = PhaseSummary(), time.monotonic()
         do_batch: _Batch = self._begin_dispatch() if phase == "dispatch" else getattr(self, f"_{phase}")
-        declarer = self._service.store.schedule_sync
+        schedule_sync = self._service.store.schedule_sync
         try:
             if phase == "schedules" and self._declare:
-                declared = await declarer.declare(declarer.standing_in_maintenance)
+                declared = await schedule_sync.declare(schedule_sync.maintenance_policy)
                 summary.changed, summary.errors = declared.settled, declared.problems
             while (more := await do_batch(summary)) and time.monotonic() < deadline:
                 pass

@@ -126,14 +126,14 @@ schedules = Table(
     Column("last_run", BigInteger),
     Column("last_status", Text),
     # How many maintenance runs in a row came from older code.
-    Column("outvoted", Integer, nullable=False),
+    Column("outvoted", Integer, key="rollback_votes", nullable=False),
     # How many occurrences have failed or expired since one completed.
     Column("failure_streak", Integer, nullable=False),
     # Of a registered schedule: the options that using(...) set, and its fingerprint followed by the task's options
     # as they were when `template` was made from the two.
     Column("overrides", Text),
     Column("follows", Text),
-    # The slots that earlier definitions were waiting for, by grid. An ending clears them.
+    # The slots that earlier definitions were waiting for, by timetable. An ending clears them.
     Column("displaced", Text),
     # How often in a row an earlier definition has come back, and when it last did.
     Column("flips", Integer),
@@ -156,7 +156,7 @@ task_options = Table(
     Column("task_name", Name, primary_key=True),
     Column("namespace", Name, primary_key=True),
     Column("options", Text, nullable=False),
-    Column("outvoted", Integer, nullable=False),
+    Column("rollback_votes", Integer, nullable=False),
 )
 
 # When each version of a declared schedule, or of a task's options, was first stored. The empty fingerprint stands for

@@ -9,7 +9,8 @@ from litestar_queues.store.db.statements import Dialect, as_filter, constant, in
 from litestar_queues.store.db.tables import jobs, processes, schedules
 from litestar_queues.store.jobs.lanes import blocked_heads, is_newly_due, pending_heads
 from litestar_queues.store.processes.registry import is_lost
-from litestar_queues.store.schedules.occurrences import EXISTS, with_occurrences
+from litestar_queues.store.schedules.occurrences import with_occurrences
+from litestar_queues.store.schedules.schedule_rows import EXISTS
 
 _SAMPLE = 1000
 _ENABLED = and_(EXISTS, ~schedules.c.paused)

@@ -9,12 +9,13 @@ from sqlalchemy import Text, func, or_, select, true
 
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.schedule_reports import Run, ScheduleView
-from litestar_queues.jobs.states import JobStatus
+from litestar_queues.jobs.states import shown_status
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs, schedules
 from litestar_queues.store.schedules import catalog
-from litestar_queues.store.schedules.occurrences import EXISTS, with_occurrences
+from litestar_queues.store.schedules.occurrences import with_occurrences
+from litestar_queues.store.schedules.schedule_rows import EXISTS, is_named
 from litestar_queues.times import to_datetime, to_datetime_or_none
 
 STATES = {"all": true(), "failing": schedules.c.failure_streak > constant(0), "paused": schedules.c.paused}
@@ -25,23 +26,20 @@ async def find_names(db: Connection, text: str, state: str, after: str, limit: i
     """Return the names, past ``after``, of the schedules in a state whose name or task contains ``text``."""
     lowered = text.encode().lower().decode()  # Both databases lower only ASCII in names.
     pattern = "%" + re.sub("([%_/])", r"/\1", lowered) + "%"
-    rows = await db.fetch(_select_names.variant(state), pattern=pattern, after=after, limit=limit)
-    return [name for (name,) in rows]
+    return await _select_names(db, state, pattern=pattern, after=after, limit=limit)
 
 
 async def view(db: Connection, names: list[str], runs: int) -> list[ScheduleView]:
     if not names:
         return []
-    now = await db.now()
+    now = to_datetime(await db.now())
     latest: defaultdict[str, dict[int, Run]] = defaultdict(dict)
     # Occurrences are read apart, or one large backfill would hide them.
     for occurrences in (True, False):
-        rows = await db.fetch(_select_runs.variant(occurrences), rows=[(name,) for name in names], limit=runs + 1)
-        for name, job_id, status, slot, started_at, finished_at, error in rows:
-            if slot <= now:
-                times = (to_datetime(slot), to_datetime_or_none(started_at), to_datetime_or_none(finished_at))
-                latest[name][job_id] = Run(job_id, JobStatus(status), *times, error)
-    active = {name: (job_id, status) for name, job_id, status in await db.fetch(_select_active, names=names)}
+        for name, run in await _select_runs(db, occurrences, rows=[(name,) for name in names], limit=runs + 1):
+            if run.slot <= now:
+                latest[name][run.id] = run
+    active = {name: (job_id, status) for name, job_id, status in await _select_active(db, names=names)}
     views = []
     for info in await catalog.describe(db, names=names):
         job_id, status = active.get(info.name, (None, None))
@@ -50,29 +48,34 @@ async def view(db: Connection, names: list[str], runs: int) -> list[ScheduleView
     return views
 
 
-@old_statement
-def _select_names(sql: Dialect, state: str) -> Any:
+@statement(str)
+def _select_names(sql: Dialect, state: str, *, pattern: str, after: str, limit: int) -> Any:
     name = schedules.c.name
-    has_text = or_(*(func.lower(each).like(param("pattern", Text), "/") for each in (name, schedules.c.task_name)))
-    found = select(name).where(EXISTS, STATES[state], has_text, name > param("after", Text))
-    return found.order_by(name).limit(param("limit"))
+    has_text = or_(*(func.lower(each).like(pattern, "/") for each in (name, schedules.c.task_name)))
+    found = select(name).where(EXISTS, STATES[state], has_text, name > after)
+    return found.order_by(name).limit(limit)
 
 
-@old_statement
-def _select_runs(sql: Dialect, occurrences: bool) -> Any:
+def _run_of(name: str, job_id: int, status: str, slot: int, *times_and_error: Any) -> tuple[str, Run]:
+    started_at, finished_at, error = times_and_error
+    times = to_datetime(slot), to_datetime_or_none(started_at), to_datetime_or_none(finished_at)
+    return name, Run(job_id, shown_status(status, is_due=True), *times, error)
+
+
+@statement(_run_of)
+def _select_runs(sql: Dialect, occurrences: bool, *, rows: list[tuple[str]], limit: int) -> Any:
     given, other = sql.rows(name=Text), jobs.alias("other")
     its_own = select(other.c.id).where(in_namespace(other), sql.pinned(other.c.schedule_name, given.c.name))
     if occurrences:
         its_own = its_own.where(as_filter(other.c.key == constant(OCCURRENCE_PREFIX).concat(given.c.name)))
-    newest = its_own.order_by(other.c.schedule_name.desc(), other.c.id.desc()).limit(param("limit")).correlate(given)
+    newest = its_own.order_by(other.c.schedule_name.desc(), other.c.id.desc()).limit(limit).correlate(given)
     job = jobs.c
     slot, error = func.coalesce(job.scheduled_for, job.created_at), func.substr(job.error, 1, _LONGEST_ERROR)
     runs = select(job.schedule_name, job.id, job.status, slot, job.started_at, job.finished_at, error)
     return runs.select_from(given.join(jobs, sql.among(job.id, newest)))
 
 
-@old_statement
-def _select_active(sql: Dialect) -> Any:
-    is_named = sql.among(schedules.c.name, sql.values("names", Text))
+@statement(tuple[str, int | None, str | None])
+def _select_active(sql: Dialect, *, names: list[str]) -> Any:
     active = select(schedules.c.name, jobs.c.id, jobs.c.status).select_from(with_occurrences(sql))
-    return active.where(in_namespace(schedules), is_named)
+    return active.where(is_named(sql, names))

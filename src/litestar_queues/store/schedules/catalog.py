@@ -1,12 +1,11 @@
 """Defining, pausing, deleting and reading schedules, and their extra runs."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import msgspec
-from sqlalchemy import Text, delete, select, true
+from sqlalchemy import delete, select
 
 from litestar_queues.errors import ConfigurationError, UnknownScheduleError
 from litestar_queues.formatting import suggestion
@@ -15,57 +14,19 @@ from litestar_queues.jobs.schedule_reports import ScheduleInfo
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.schedules.config import StoredTiming, Timetable, checked_config
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, in_namespace, old_statement, param, types_of
+from litestar_queues.store.db.statements import Dialect, in_namespace, statement
 from litestar_queues.store.db.tables import jobs, schedules
 from litestar_queues.store.jobs import enqueue, job_rows
 from litestar_queues.store.processes import registry
-from litestar_queues.store.schedules import occurrences, task_options
-from litestar_queues.store.schedules.occurrences import COLUMNS, EXISTS, FIELDS, RETIRED, ScheduleRow, is_its_occurrence
-from litestar_queues.tasks.identity import template_text
+from litestar_queues.store.schedules import occurrences, schedule_rows, task_options
+from litestar_queues.store.schedules.occurrences import is_its_occurrence
+from litestar_queues.store.schedules.redefinition import redefine
+from litestar_queues.store.schedules.schedule_rows import COLUMNS, EXISTS, RETIRED, ScheduleRow, is_named
 from litestar_queues.tasks.schedules import ScheduleDefinition
 from litestar_queues.times import to_datetime, to_datetime_or_none
+from litestar_queues.validation import MAX_BIG_INTEGER
 
 MAX_BACKFILL = 10_000
-_GRIDS_REMEMBERED = 10
-
-
-async def lock_or_create(db: Connection, names: list[str], now: int) -> list[ScheduleRow]:
-    """Lock the schedules of these names. Where there is none, a retired one is made to stand in for it."""
-    blanks = [ScheduleRow(name, "", "", "", "", RETIRED, False, now) for name in sorted(names)]
-    await db.fetch(_insert, rows=list(map(msgspec.structs.astuple, blanks)))
-    return await occurrences.lock_schedules(db, names)
-
-
-def redefine(schedule: ScheduleRow, definition: ScheduleDefinition, now: int, *, declared: bool) -> None:
-    """Give a schedule a definition. It keeps its slot unless cron, interval or zone change, and it keeps a pause."""
-    _move_to_grid(schedule, Timetable.stored(definition.timing), now)
-    schedule.task_name, schedule.timing = definition.template.task_name, definition.timing
-    schedule.template, schedule.payload = template_text(definition.template), definition.payload
-    schedule.fingerprint, schedule.declared = definition.fingerprint, declared
-    schedule.deleted, schedule.outvoted = False, 0
-
-
-def _move_to_grid(schedule: ScheduleRow, grid: Timetable, now: int) -> None:
-    """Choose the next slot, so that no run of changes starves a schedule.
-
-    Only the first change since an ending starts the wait afresh, and a grid that comes back gets back its slot.
-    """
-    slot, displaced = grid.first(now), {}
-    with suppress(ConfigurationError, msgspec.DecodeError):  # It is new, or cannot be read.
-        old = Timetable.stored(schedule.timing)
-        if schedule.exists and old.key == grid.key:
-            return
-        if not schedule.deleted:
-            displaced = msgspec.json.decode(schedule.displaced or "{}", type=dict[str, int])
-            if displaced and schedule.exists:
-                slot = grid.first_in_place_of(old, schedule.slot, now)
-            # Only a schedule that is not enabled can rest on a slot that has run.
-            if schedule.slot > (schedule.spent_slot or 0):
-                displaced[old.key] = schedule.slot
-            if (own := displaced.pop(grid.key, None)) and grid.after(own) > now:
-                slot = own
-    schedule.slot, schedule.spent_slot = slot, None
-    schedule.displaced = msgspec.json.encode(dict(list(displaced.items())[-_GRIDS_REMEMBERED:])).decode()
 
 
 def name_is_declared(name: str) -> ConfigurationError:
@@ -81,7 +42,7 @@ async def register(
     now = await db.now()
     options = await task_options.get(db, definitions[0].template.task_name) or options
     by_name = {each.name: each for each in definitions}
-    locked = await lock_or_create(db, list(by_name), now)
+    locked = await schedule_rows.lock_or_create(db, list(by_name), now)
     changed = []
     for schedule in locked:
         if schedule.declared and schedule.fingerprint != RETIRED:
@@ -124,7 +85,7 @@ async def remove(db: Connection, name: str) -> bool:
         return existed
 
     if existed := await _change(db, name, change):
-        await db.fetch(_delete_undeclared, name=name)
+        await _delete_undeclared(db, name=name)
     return existed
 
 
@@ -137,11 +98,11 @@ async def trigger(db: Connection, name: str) -> tuple[JobRow, int]:
 async def backfill(db: Connection, name: str, start: int, end: int) -> list[tuple[JobRow, int]]:
     """Store a job for each slot from ``start`` to ``end``, both included. Keys keep a repeat from doubling any."""
     schedule = await _require(db, name)
-    grid = Timetable.stored(schedule.timing)
+    timetable = Timetable.stored(schedule.timing)
     # Later slots belong to the schedule itself, which would run them again.
     end = min(end, await db.now(), schedule.slot - 1 if schedule.enabled else end)
     new: list[NewJob] = []
-    slot = grid.first_from(start, schedule.slot)
+    slot = timetable.first_from(start, schedule.slot)
     while slot <= end:
         if len(new) == MAX_BACKFILL:
             raise ConfigurationError(
@@ -149,7 +110,7 @@ async def backfill(db: Connection, name: str, start: int, end: int) -> list[tupl
                 f"End it before {to_datetime(slot).isoformat()} and do the rest in another."
             )
         new.append(NewJob(schedule.job_template, schedule.payload, f"backfill:{name}:{slot}", name, slot))
-        slot = grid.after(slot)
+        slot = timetable.after(slot)
     return await enqueue.insert_keyed(db, new)
 
 
@@ -157,27 +118,27 @@ async def describe(
     db: Connection, *, names: list[str] | None = None, after: str = "", limit: int | None = None
 ) -> list[ScheduleInfo]:
     """Return schedules in order of name: those named, or those past ``after``."""
-    query = _select.variant(names is not None)
-    rows = await db.fetch(query, names=names, after=after, limit=2**62 if limit is None else limit)
+    most = MAX_BIG_INTEGER if limit is None else limit
+    rows = await _select(db, names is not None, names=names or [], after=after, limit=most)
     known = {name for _, tasks in await registry.live_workers(db) for name in tasks} if rows else set()
     known.update(db.scope.tasks_on_call)
-    return [_info(ScheduleRow(*row), due, known) for *row, due in rows]
+    return [_info(schedule, due, known) for schedule, due in rows]
 
 
 async def unknown_schedule(db: Connection, name: str) -> UnknownScheduleError:
-    hint = suggestion(name, (each for (each,) in await db.fetch(_select_names)))
+    hint = suggestion(name, await _select_names(db))
     return UnknownScheduleError(f"No schedule is named {name!r}.{hint or ' See `litestar queues schedules list`.'}")
 
 
 async def _change(db: Connection, name: str, change: Callable[[ScheduleRow, int], bool]) -> bool:
-    locked, now = await occurrences.lock_schedules(db, [name]), await db.now()
+    locked, now = await schedule_rows.lock(db, [name]), await db.now()
     if applies := bool(locked) and change(locked[0], now):
         await occurrences.save(db, locked, now)
     return applies
 
 
 async def _require(db: Connection, name: str) -> ScheduleRow:
-    for schedule in await occurrences.lock_schedules(db, [name]):
+    for schedule in await schedule_rows.lock(db, [name]):
         if schedule.exists:
             return schedule
     raise await unknown_schedule(db, name)
@@ -209,26 +170,22 @@ def _info(schedule: ScheduleRow, due: int | None, known_tasks: set[str]) -> Sche
     )
 
 
-@old_statement
-def _insert(sql: Dialect) -> Any:
-    given = select(NAMESPACE, *sql.rows(**types_of(schedules, FIELDS)).c).where(true())
-    return sql.insert(schedules).from_select(["namespace", *FIELDS], given).on_conflict_do_nothing()
+@statement()
+def _delete_undeclared(sql: Dialect, *, name: str) -> Any:
+    return delete(schedules).where(in_namespace(schedules), schedules.c.name == name, ~schedules.c.declared)
 
 
-@old_statement
-def _delete_undeclared(sql: Dialect) -> Any:
-    is_named = schedules.c.name == param("name", Text)
-    return delete(schedules).where(in_namespace(schedules), is_named, ~schedules.c.declared)
+def _with_due_time(due: int | None, *columns: Any) -> tuple[ScheduleRow, int | None]:
+    return ScheduleRow(*columns), due
 
 
-@old_statement
-def _select(sql: Dialect, by_name: bool) -> Any:
-    name = schedules.c.name
-    wanted = sql.among(name, sql.values("names", Text)) if by_name else name > param("after", Text)
+@statement(_with_due_time)
+def _select(sql: Dialect, by_name: bool, *, names: list[str], after: str, limit: int) -> Any:
+    wanted = is_named(sql, names) if by_name else schedules.c.name > after
     due = select(jobs.c.scheduled_at).where(is_its_occurrence(jobs)).scalar_subquery()
-    return select(*COLUMNS, due).where(EXISTS, wanted).order_by(name).limit(param("limit"))
+    return select(due, *COLUMNS).where(EXISTS, wanted).order_by(schedules.c.name).limit(limit)
 
 
-@old_statement
+@statement(str)
 def _select_names(sql: Dialect) -> Any:
     return select(schedules.c.name).where(EXISTS).limit(20_000)

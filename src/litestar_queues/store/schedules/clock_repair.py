@@ -1,4 +1,4 @@
-"""Bringing schedules back to the grid after the clock was ahead and has been put right.
+"""Bringing schedules back to their slots after the clock was ahead and has been put right.
 
 A schedule notes the latest time at which it was written. Only a clock that has gone back leaves that in the future, so
 a far first run or a long wait for a retry is never taken for one.
@@ -9,21 +9,20 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
-import msgspec
-from sqlalchemy import Text, and_, or_, select
+from sqlalchemy import and_, or_, select
 
-from litestar_queues.errors import ConfigurationError
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.schedules.config import Timetable
 from litestar_queues.schedules.spent import with_spent
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs, schedules
 from litestar_queues.store.jobs import job_rows, transitions
-from litestar_queues.store.schedules import occurrences
-from litestar_queues.store.schedules.occurrences import WITHDRAWN, ScheduleRow
+from litestar_queues.store.schedules import occurrences, schedule_rows
+from litestar_queues.store.schedules.occurrences import WITHDRAWN
+from litestar_queues.store.schedules.schedule_rows import UNREADABLE, ScheduleRow
 from litestar_queues.times import SECOND
 
 logger = logging.getLogger(__name__)
@@ -34,16 +33,16 @@ _TOLERANCE = 5 * SECOND
 
 async def find_ahead(db: Connection, limit: int) -> list[str]:
     """Return the names of schedules that were written at a time which has not come yet."""
-    return [name for (name,) in await db.fetch(_select_ahead, limit=limit)]
+    return await _select_ahead(db, limit=limit)
 
 
 async def rewind(db: Connection, names: list[str]) -> int:
     """Move schedules back to their next real slot, and return how many. One that is running waits for its ending."""
-    locked, now = await occurrences.lock_schedules(db, names), await db.now()
+    locked, now = await schedule_rows.lock(db, names), await db.now()
     keys = [OCCURRENCE_PREFIX + name for name in names]
     active = {job.schedule_name: job for job in await job_rows.get_active(db, keys, lock=True)}
     spent = defaultdict(list)
-    for name, slot in await db.fetch(_select_spent_early, names=names):
+    for name, slot in await _select_spent_early(db, names=names):
         spent[name].append(slot)
     rewound, changed = [], []
     for schedule in locked:
@@ -55,7 +54,7 @@ async def rewind(db: Connection, names: list[str]) -> int:
             job.scheduled_at = max(now, job.scheduled_at - ahead_by)
             changed.append(job)
         else:
-            with suppress(ConfigurationError, msgspec.DecodeError):  # Saving reports a schedule that cannot be read.
+            with suppress(*UNREADABLE):  # Saving reports a schedule that cannot be read.
                 if _move_back(schedule, job, spent[schedule.name], now) and job:
                     job.end(JobStatus.CANCELLED, now, f"{WITHDRAWN} ahead of the clock.")
                     changed.append(job)
@@ -69,28 +68,28 @@ async def rewind(db: Connection, names: list[str]) -> int:
 
 
 def _move_back(schedule: ScheduleRow, job: JobRow | None, spent: list[int], now: int) -> bool:
-    grid, has_run = Timetable.stored(schedule.timing), schedule.spent_slot is not None
-    if has_run and grid.catch_up == "all":
+    timetable, has_run = Timetable.stored(schedule.timing), schedule.spent_slot is not None
+    if has_run and timetable.catch_up == "all":
         return False  # Every slot before its own has run.
     if schedule.spent_slot and schedule.last_status != "expired":
         spent = [*spent, schedule.spent_slot]  # Retention may have removed the job.
-    schedule.spent_early = with_spent(schedule.spent_early, spent, grid, now)
-    slot = grid.first_from(now + 1, schedule.slot) if has_run else grid.first(now)
+    schedule.spent_early = with_spent(schedule.spent_early, spent, timetable, now)
+    slot = timetable.first_from(now + 1, schedule.slot) if has_run else timetable.first(now)
     if slot >= ((job and job.scheduled_for) or schedule.slot):
         return False
     schedule.slot, schedule.spent_slot, schedule.displaced = slot, None, None
     return True
 
 
-@old_statement
-def _select_ahead(sql: Dialect) -> Any:
+@statement(str)
+def _select_ahead(sql: Dialect, *, limit: int) -> Any:
     soon = sql.now + constant(_TOLERANCE)
     is_ahead = or_(schedules.c.written_at > soon, schedules.c.last_run > soon)
-    return select(schedules.c.name).where(in_namespace(schedules), is_ahead).limit(param("limit"))
+    return select(schedules.c.name).where(in_namespace(schedules), is_ahead).limit(limit)
 
 
-@old_statement
-def _select_spent_early(sql: Dialect) -> Any:
+@statement(tuple[str, int])
+def _select_spent_early(sql: Dialect, *, names: list[str]) -> Any:
     """The slots still to come whose occurrences have run, or were cancelled on request."""
     job = jobs.c
     was_skipped = and_(job.status == constant("cancelled"), ~job.error.startswith(constant(WITHDRAWN)))
@@ -98,6 +97,6 @@ def _select_spent_early(sql: Dialect) -> Any:
     is_occurrence = job.key == constant(OCCURRENCE_PREFIX).concat(job.schedule_name)
     return select(job.schedule_name, job.scheduled_for).where(
         in_namespace(jobs),
-        sql.among(job.schedule_name, sql.values("names", Text)),
+        sql.among(job.schedule_name, sql.values(names)),
         as_filter(and_(is_occurrence, is_spent, job.scheduled_for > sql.now)),
     )

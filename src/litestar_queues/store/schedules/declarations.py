@@ -13,12 +13,14 @@ from sqlalchemy import select
 
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, in_namespace, old_statement
+from litestar_queues.store.db.statements import Dialect, in_namespace, statement
 from litestar_queues.store.db.tables import schedules
 from litestar_queues.store.jobs import job_rows
-from litestar_queues.store.schedules import catalog, occurrences, precedence
-from litestar_queues.store.schedules.occurrences import COLUMNS, RETIRED, ScheduleRow, with_occurrences
+from litestar_queues.store.schedules import occurrences, precedence, schedule_rows
+from litestar_queues.store.schedules.occurrences import with_occurrences
 from litestar_queues.store.schedules.precedence import OverridePolicy, Precedence
+from litestar_queues.store.schedules.redefinition import redefine
+from litestar_queues.store.schedules.schedule_rows import COLUMNS, RETIRED, ScheduleRow
 from litestar_queues.tasks.schedules import ScheduleDefinition
 from litestar_queues.times import SECOND
 
@@ -31,7 +33,9 @@ FLIPS_FORGOTTEN_AFTER = 3600 * SECOND
 
 
 @dataclass
-class Declared:
+class Comparison:
+    """How the store stands against what a process declares."""
+
     now: int = 0
     occurrences: list[JobRow] = field(default_factory=list)
     stored: list[str] = field(default_factory=list)
@@ -51,26 +55,25 @@ def fingerprints(code: Code) -> dict[str, str]:
     return {name: definition.fingerprint if definition else RETIRED for name, definition in code.items()}
 
 
-async def compare(db: Connection, code: Code) -> Declared:
-    """Read how the store stands against the code, in one statement."""
-    unseen, found = dict(code), Declared()
-    for *row, found.now in await db.fetch(_select_declared):
-        schedule, job = ScheduleRow(*row[: len(COLUMNS)]), row[len(COLUMNS) :]
+async def compare(db: Connection, code: Code) -> Comparison:
+    """Compare in one statement, which is all that a start with nothing changed costs."""
+    unseen, found = dict(code), Comparison()
+    for schedule, job, found.now in await _select_declared(db):
         if schedule.name not in unseen:
             continue
-        definition, has_job = unseen.pop(schedule.name), job[0] is not None
+        definition = unseen.pop(schedule.name)
         found.stored.append(schedule.name)
         is_same = schedule.is_defined_as(definition)
         if not is_same:
             found.overruled.add(schedule.name)
-        if not is_same or schedule.outvoted or (schedule.enabled and not has_job):
+        if not is_same or schedule.rollback_votes or (schedule.enabled and not job):
             found.unsettled.append(schedule.name)
         if definition is None:
             continue
         if is_same and schedule.fingerprint != definition.fingerprint:
             found.aliases[schedule.name] = schedule.fingerprint
-        if schedule.enabled and has_job:
-            found.occurrences.append(JobRow(*job))
+        if schedule.enabled and job:
+            found.occurrences.append(job)
         if schedule.deleted:
             found.deleted.append(schedule.name)
     found.unsettled += [name for name, definition in unseen.items() if definition]
@@ -82,11 +85,11 @@ async def note_unscheduled(db: Connection, code: Code) -> None:
     await precedence.record(db, [(name, RETIRED) for name in sorted(code) if code[name] is None])
 
 
-async def reconcile(db: Connection, code: Code, standing: OverridePolicy) -> list[str]:
+async def reconcile(db: Connection, code: Code, policy: OverridePolicy) -> list[str]:
     """Store those of the code's definitions that hold, and repair their occurrences. Return what stood in the way."""
-    versions = await Precedence.lock(db, fingerprints(code), standing)
+    versions = await Precedence.lock(db, fingerprints(code), policy)
     now = await db.now()
-    locked = await catalog.lock_or_create(db, list(code), now)
+    locked = await schedule_rows.lock_or_create(db, list(code), now)
     problems = []
     for schedule in locked:
         name, definition = schedule.name, code[schedule.name]
@@ -98,15 +101,15 @@ async def reconcile(db: Connection, code: Code, standing: OverridePolicy) -> lis
                 )
                 logger.error("%s", problems[-1])
         elif schedule.declared and schedule.is_defined_as(definition):
-            schedule.outvoted = 0
+            schedule.rollback_votes = 0
         elif not schedule.declared or versions.replaces(name, schedule.fingerprint, schedule):
             if schedule.declared and name not in versions.first_seen:
                 _count_flip(schedule, now)
             if definition:
-                catalog.redefine(schedule, definition, now, declared=True)
+                redefine(schedule, definition, now, declared=True)
             else:
-                schedule.fingerprint, schedule.outvoted = RETIRED, 0
-        if standing is OverridePolicy.IMPOSED:
+                schedule.fingerprint, schedule.rollback_votes = RETIRED, 0
+        if policy is OverridePolicy.IMPOSED:
             schedule.flips = None
     return problems + await occurrences.save(db, locked, now)
 
@@ -116,7 +119,12 @@ def _count_flip(schedule: ScheduleRow, now: int) -> None:
     schedule.flips, schedule.flipped_at = (schedule.flips or 0) + 1 if is_recent else 1, now
 
 
-@old_statement
+def _with_occurrence(now: int, *columns: Any) -> tuple[ScheduleRow, JobRow | None, int]:
+    job = JobRow(*columns[len(COLUMNS) :])
+    return ScheduleRow(*columns[: len(COLUMNS)]), job if job.id else None, now
+
+
+@statement(_with_occurrence)
 def _select_declared(sql: Dialect) -> Any:
-    query = select(*COLUMNS, *job_rows.COLUMNS, sql.now).select_from(with_occurrences(sql))
+    query = select(sql.now, *COLUMNS, *job_rows.COLUMNS).select_from(with_occurrences(sql))
     return query.where(in_namespace(schedules), schedules.c.declared)

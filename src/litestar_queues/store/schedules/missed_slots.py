@@ -7,18 +7,18 @@ served then: waiting one's turn is not missing a slot, but an outage or a paused
 from typing import Any
 
 import msgspec
-from sqlalchemy import Text, and_, func, or_, select
+from sqlalchemy import and_, func, or_, select
 
-from litestar_queues.errors import ConfigurationError
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.schedules.config import Timetable
 from litestar_queues.schedules.spent import first_unspent
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, old_statement, param
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs, processes, schedules
 from litestar_queues.store.jobs import transitions
 from litestar_queues.store.jobs.job_rows import COLUMNS, has_status
 from litestar_queues.store.schedules.occurrences import IS_OCCURRENCE
+from litestar_queues.store.schedules.schedule_rows import UNREADABLE, is_named
 from litestar_queues.times import SECOND
 
 # The pause between two jobs of a queue that is being served.
@@ -40,21 +40,20 @@ _read_metadata = msgspec.json.Decoder(_Metadata).decode
 
 async def catch_up(db: Connection, occurrences: list[JobRow], now: int, *, was_paused: bool = False) -> list[JobRow]:
     """Move those occurrences whose slot was missed, and return them. Storing the move is left to the caller."""
-    late = [(job, grid) for job in occurrences if (grid := _grid_if_missed(job, now))]
+    late = [(job, timetable) for job in occurrences if (timetable := _timetable_if_missed(job, now))]
     if was_paused:  # The others keep their place in line, and move when they are claimed.
-        late = [(job, grid) for job, grid in late if grid.catch_up == "skip"]
+        late = [(job, timetable) for job, timetable in late if timetable.catch_up == "skip"]
     if not late:
         return []
-    spent = dict(map(tuple, await db.fetch(_select_spent_early, names=[job.schedule_name for job, _ in late])))
-    is_in_question = not was_paused and any(grid.catch_up == "skip" for _, grid in late)
-    rows = await db.fetch(_select_workers) if is_in_question else ()
-    workers = [(since, msgspec.json.decode(profile, type=_Served)) for since, profile in rows]
-    for job, grid in late:
-        slot = grid.newest_due(job.scheduled_for or job.scheduled_at, now)
-        if grid.catch_up == "skip" and (was_paused or not await _was_served(db, job, slot, workers)):
-            slot = grid.after(slot)
-        slot = first_unspent(spent.get(job.schedule_name), slot, grid)
-        due = grid.due_time(slot) if slot > now else slot
+    spent = dict(await _select_spent_early(db, names=[job.schedule_name or "" for job, _ in late]))
+    is_in_question = not was_paused and any(timetable.catch_up == "skip" for _, timetable in late)
+    workers = await _select_workers(db) if is_in_question else []
+    for job, timetable in late:
+        slot = timetable.newest_due(job.scheduled_for or job.scheduled_at, now)
+        if timetable.catch_up == "skip" and (was_paused or not await _was_served(db, job, slot, workers)):
+            slot = timetable.after(slot)
+        slot = first_unspent(spent.get(job.schedule_name or ""), slot, timetable)
+        due = timetable.due_time(slot) if slot > now else slot
         job.expires_at = job.expires_at and job.expires_at + due - job.scheduled_at
         job.scheduled_for, job.scheduled_at = slot, due
     return [job for job, _ in late]
@@ -62,63 +61,66 @@ async def catch_up(db: Connection, occurrences: list[JobRow], now: int, *, was_p
 
 async def after_pause(db: Connection, queue: str) -> None:
     """Move on the occurrences that skip the slots which passed while their queue was paused."""
-    waiting, now = [JobRow(*row) for row in await db.fetch(_lock_due, queue=queue)], await db.now()
+    waiting, now = await _lock_due(db, queue=queue), await db.now()
     moved = await catch_up(db, waiting, now, was_paused=True)
     for job in moved:
         job.wait(now)
     await transitions.rewrite(db, moved, now)
 
 
-def _grid_if_missed(job: JobRow, now: int) -> Timetable | None:
+def _timetable_if_missed(job: JobRow, now: int) -> Timetable | None:
     if job.retry_count or job.lost_count:
         return None
     slot = job.scheduled_for or job.scheduled_at
     try:
-        grid = Timetable.stored(_read_metadata(job.metadata or "").schedule)
+        timetable = Timetable.stored(_read_metadata(job.metadata or "").schedule)
         # Lateness that jitter caused never makes a slot count as missed.
-        return grid if grid.caught_up(slot, now, lateness_allowed=job.scheduled_at - slot) != slot else None
-    except (ConfigurationError, msgspec.DecodeError):
+        return timetable if timetable.caught_up(slot, now, lateness_allowed=job.scheduled_at - slot) != slot else None
+    except UNREADABLE:
         return None  # Run it as it stands. Its ending reports the problem.
 
 
 async def _was_served(db: Connection, job: JobRow, slot: int, workers: list[tuple[int, _Served]]) -> bool:
     if db.scope.tasks_on_call:  # A cloud back end has no workers, so only the queue's other jobs can tell.
-        return bool((await db.fetch(_select_was_busy, queue=job.queue, slot=slot))[0][0])
+        return any(await _select_was_busy(db, queue=job.queue, slot=slot))
     return any(
         since <= slot and job.task_name in worker.tasks and (worker.queues is None or job.queue in worker.queues)
         for since, worker in workers
     )
 
 
-@old_statement
-def _select_spent_early(sql: Dialect) -> Any:
-    is_named = sql.among(schedules.c.name, sql.values("names", Text))
-    return select(schedules.c.name, schedules.c.spent_early).where(in_namespace(schedules), is_named)
+@statement(tuple[str, str | None])
+def _select_spent_early(sql: Dialect, *, names: list[str]) -> Any:
+    return select(schedules.c.name, schedules.c.spent_early).where(is_named(sql, names))
 
 
-@old_statement
+def _serving_since(since: int, profile: str) -> tuple[int, _Served]:
+    return since, msgspec.json.decode(profile, type=_Served)
+
+
+@statement(_serving_since)
 def _select_workers(sql: Dialect) -> Any:
     process = processes.c
     is_live = and_(in_namespace(processes), process.lease_until >= sql.now, process.worker.is_not(None))
     return select(func.coalesce(process.back_at, process.started_at), process.worker).where(is_live)
 
 
-@old_statement
-def _select_was_busy(sql: Dialect) -> Any:
+@statement(bool)
+def _select_was_busy(sql: Dialect, *, queue: str, slot: int) -> Any:
     def has_one_from_before(candidates: Any) -> Any:
         job = candidates.limit(_SAMPLE).subquery().c
-        return select(job.queue).where(job.queue == param("queue", Text), job.started_at <= param("slot")).exists()
+        return select(job.queue).where(job.queue == queue, job.started_at <= slot).exists()
 
     shown = select(jobs.c.queue, jobs.c.started_at)
-    since = jobs.c.finished_at >= param("slot") - constant(_BETWEEN_JOBS)
+    since = jobs.c.finished_at >= slot - constant(_BETWEEN_JOBS)
     ended = [shown.where(has_status(each), since).order_by(jobs.c.finished_at) for each in ("completed", "failed")]
     is_held = select(processes.c.id).where(processes.c.id == jobs.c.worker_id, processes.c.lease_until >= sql.now)
     running = shown.where(has_status("running"), or_(jobs.c.lease_until >= sql.now, is_held.exists()))
     return select(or_(*map(has_one_from_before, [*ended, running])))
 
 
-@old_statement
-def _lock_due(sql: Dialect) -> Any:
+@statement(JobRow)
+def _lock_due(sql: Dialect, *, queue: str) -> Any:
     job = jobs.c
-    is_due = and_(job.queue == param("queue", Text), job.status != constant("running"), job.scheduled_at <= sql.now)
+    is_due = and_(job.queue == queue, job.status != constant("running"), job.scheduled_at <= sql.now)
     return select(*COLUMNS).where(IS_OCCURRENCE, as_filter(is_due)).with_for_update(skip_locked=True)

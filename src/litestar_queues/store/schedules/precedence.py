@@ -1,7 +1,7 @@
 """Which version of the code decides a schedule's definition, or a task's options, while several run.
 
-The version that was first stored later is the newer, and holds. An older one returns when no live process vouches for
-the newer any more.
+The version that was first stored later is the newer, and holds. An older one returns when no live process declares the
+newer any more.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from typing import Any, Protocol, Self
 from sqlalchemy import Text, case, func, select, true
 
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, old_statement
+from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, statement
 from litestar_queues.store.db.tables import declarations
 from litestar_queues.store.processes import registry
 
@@ -32,7 +32,7 @@ class OverridePolicy(Enum):
 
 
 class Contested(Protocol):
-    outvoted: int
+    rollback_votes: int
 
 
 @dataclass
@@ -40,68 +40,68 @@ class Precedence:
     """This code's fingerprints by name, and what decides between them and the stored ones."""
 
     ours: Mapping[str, str]
-    standing: OverridePolicy
+    policy: OverridePolicy
     ages: dict[tuple[str, str], int]
-    vouched_for: set[tuple[str, str]]
+    still_declared: set[tuple[str, str]]
     first_seen: set[str]
     """The names whose version had never been stored before."""
 
     @classmethod
-    async def lock(cls, db: Connection, ours: Mapping[str, str], standing: OverridePolicy) -> Self:
+    async def lock(cls, db: Connection, ours: Mapping[str, str], policy: OverridePolicy) -> Self:
         await db.lock("declarations")
-        recorded = await db.fetch(_record.variant(standing is OverridePolicy.IMPOSED), rows=sorted(ours.items()))
-        ages = {(name, fingerprint): age for name, fingerprint, age in await db.fetch(_select_ages, names=list(ours))}
-        may_return = standing in (OverridePolicy.UNOPPOSED, OverridePolicy.BY_VOTE)
-        vouched_for = await registry.live_declarations(db) if may_return else set()
-        return cls(ours, standing, ages, vouched_for, {name for (name,) in recorded})
+        recorded = await _record(db, policy is OverridePolicy.IMPOSED, rows=sorted(ours.items()))
+        ages = {(name, fingerprint): age for name, fingerprint, age in await _select_ages(db, names=list(ours))}
+        may_return = policy in (OverridePolicy.UNOPPOSED, OverridePolicy.BY_VOTE)
+        still_declared = await registry.live_declarations(db) if may_return else set()
+        return cls(ours, policy, ages, still_declared, set(recorded))
 
     def replaces(self, name: str, theirs: str, stored: Contested) -> bool:
         """Say whether this code's version replaces a different stored one. A vote is counted in ``stored``."""
         if self.ages[name, self.ours[name]] >= self.ages.get((name, theirs), 0):
             return True
-        if (name, theirs) in self.vouched_for:
-            stored.outvoted = 0
+        if (name, theirs) in self.still_declared:
+            stored.rollback_votes = 0
             return False
-        stored.outvoted += self.standing is OverridePolicy.BY_VOTE
-        return self.standing is OverridePolicy.UNOPPOSED or stored.outvoted >= _VOTES_TO_RETURN
+        stored.rollback_votes += self.policy is OverridePolicy.BY_VOTE
+        return self.policy is OverridePolicy.UNOPPOSED or stored.rollback_votes >= _VOTES_TO_RETURN
 
 
 async def record(db: Connection, versions: list[tuple[str, str]]) -> None:
     """Note that these pairs of name and fingerprint exist, so that whatever is stored later counts as newer."""
-    await db.fetch(_record.variant(False), rows=versions)
+    await _record(db, False, rows=versions)
 
 
 async def record_aliases(db: Connection, aliases: list[tuple[str, str, str]]) -> None:
     """Given a name and two fingerprints of one definition, make the first as old as the second."""
-    await db.fetch(_record_aliases, rows=aliases)
+    await _record_aliases(db, rows=aliases)
 
 
-@old_statement
-def _record(sql: Dialect, as_newest: bool) -> Any:
+@statement(str)
+def _record(sql: Dialect, as_newest: bool, *, rows: list[tuple[str, str]]) -> Any:
     given, other = sql.rows(task_name=Text, fingerprint=Text), declarations.alias("other")
     # Later than every other version, even one that was stored while the clock was ahead.
     after_others = func.max(other.c.first_stored) + constant(1)
     age = select(case((after_others > sql.now, after_others), else_=sql.now))
     age = age.where(in_namespace(other), other.c.task_name == given.c.task_name).correlate(given)
-    rows = select(NAMESPACE, *given.c, age.scalar_subquery()).where(true())
-    insert = sql.insert(declarations).from_select(_COLUMNS, rows).returning(declarations.c.task_name)
+    new = select(NAMESPACE, *given.c, age.scalar_subquery()).where(true())
+    insert = sql.insert(declarations).from_select(_COLUMNS, new).returning(declarations.c.task_name)
     if as_newest:
         newest = {"first_stored": insert.excluded.first_stored}
         return insert.on_conflict_do_update(index_elements=declarations.primary_key, set_=newest)
     return insert.on_conflict_do_nothing()
 
 
-@old_statement
-def _record_aliases(sql: Dialect) -> Any:
+@statement()
+def _record_aliases(sql: Dialect, *, rows: list[tuple[str, str, str]]) -> Any:
     given, known = sql.rows(task_name=Text, ours=Text, theirs=Text).c, declarations.alias("known")
-    rows = select(NAMESPACE, given.task_name, given.ours, known.c.first_stored).where(
+    new = select(NAMESPACE, given.task_name, given.ours, known.c.first_stored).where(
         in_namespace(known), known.c.task_name == given.task_name, known.c.fingerprint == given.theirs
     )
-    return sql.insert(declarations).from_select(_COLUMNS, rows).on_conflict_do_nothing()
+    return sql.insert(declarations).from_select(_COLUMNS, new).on_conflict_do_nothing()
 
 
-@old_statement
-def _select_ages(sql: Dialect) -> Any:
+@statement(tuple[str, str, int])
+def _select_ages(sql: Dialect, *, names: list[str]) -> Any:
     known = declarations.c
-    is_named = sql.among(known.task_name, sql.values("names", Text))
+    is_named = sql.among(known.task_name, sql.values(names))
     return select(known.task_name, known.fingerprint, known.first_stored).where(in_namespace(declarations), is_named)

@@ -1,5 +1,5 @@
-"""A process's side of what its code declares: it stores schedules and task options, vouches for them while it lives,
-and reacts when other processes come and go.
+"""Schedule sync: a process stores the schedules and task options that its code declares, keeps a record of them
+alive so that other versions see it, and compares again when other processes come and go.
 """
 
 import asyncio
@@ -7,6 +7,7 @@ import logging
 import time
 from contextlib import suppress
 from contextvars import Context
+from typing import NamedTuple
 from uuid import uuid4
 
 from litestar_queues.errors import StoreError
@@ -15,7 +16,7 @@ from litestar_queues.store.processes import registry
 from litestar_queues.store.processes.heartbeat import Heartbeat
 from litestar_queues.store.processes.registry import ProcessRecord, Renewal
 from litestar_queues.store.schedules import clock_repair, declarations, occurrences, precedence, task_options
-from litestar_queues.store.schedules.declarations import Declared
+from litestar_queues.store.schedules.declarations import Comparison
 from litestar_queues.store.schedules.precedence import OverridePolicy
 from litestar_queues.tasks.registry import TaskRegistry
 from litestar_queues.times import micros
@@ -24,9 +25,15 @@ from litestar_queues.validation import MAX_BIG_INTEGER
 logger = logging.getLogger(__name__)
 
 _REPAIRED_AT_ONCE = 1000
-_FAREWELL_TIMEOUT = 1.0
+_DEREGISTER_TIMEOUT = 1.0
 # Seconds. A cloud instance may have a CPU only while it serves a request, so it renews seldom and for long.
 CLOUD_RENEWAL, CLOUD_LEASE = 600.0, 1800.0
+
+
+class Repaired(NamedTuple):
+    changed: int
+    problems: list[str]
+    has_more: bool
 
 
 class ScheduleSync:
@@ -37,11 +44,11 @@ class ScheduleSync:
         self._tasks = tasks
         self._heartbeat = heartbeat
         self._id = uuid4().hex
-        self._introduced: declarations.Code | None = None
+        self._code: declarations.Code | None = None
         self._aliases: dict[str, str] = {}
         self._overruled: set[str] = set()
-        self._member: ProcessRecord | None = None
-        self._announced_at = 0.0
+        self._registered: ProcessRecord | None = None
+        self._registered_at = 0.0
         self._declarers_seen: tuple[int, int] | None = None
         self._is_settled = False
         self._reacting: asyncio.Task[None] | None = None
@@ -50,54 +57,38 @@ class ScheduleSync:
             heartbeat.observers.append(self._on_renewal)
 
     @property
-    def standing_in_maintenance(self) -> OverridePolicy | None:
+    def maintenance_policy(self) -> OverridePolicy | None:
         """Where instances scale to zero, only maintenance runs show that a version is gone. A start-up does not."""
         return None if self._heartbeat else OverridePolicy.BY_VOTE
 
-    async def declare(self, standing: OverridePolicy | None = None) -> Declared:
+    async def declare(self, policy: OverridePolicy | None = None) -> Comparison:
         """Store this code's schedules and task options where they hold, in a fixed number of statements."""
         tasks = self._tasks.by_name
         code = {name: task.declaration for name, task in tasks.items()}
         options = {name: task.options_text for name, task in tasks.items()}
-        if (is_new := code != self._introduced) and None in code.values():
+        if (is_new := code != self._code) and None in code.values():
             await self._database.write_each(declarations.note_unscheduled, code)
-        self._introduced = code
-        await self._vouch(code, options)
+        self._code = code
+        await self._register(code, options)
         found, other_options = await self._database.read(_compare, code, options)
         await self._adopt(found.aliases, code, options)
 
-        if standing is None:
-            standing = (
-                OverridePolicy.UNOPPOSED if self._heartbeat and self._heartbeat.may_recover else OverridePolicy.NEVER
-            )
-        is_imposed = standing is OverridePolicy.IMPOSED
+        policy = policy or (OverridePolicy.UNOPPOSED if self._may_recover else OverridePolicy.NEVER)
+        is_imposed = policy is OverridePolicy.IMPOSED
         if contested := options if is_imposed else {name: options[name] for name in other_options}:
-            await self._store_options(contested, standing)
+            await self._store_options(contested, policy)
         if names := {*found.unsettled, *(found.stored if is_imposed else ())}:
             unsettled = len(found.unsettled)
-            problems = await self._database.write(
-                declarations.reconcile, {name: code[name] for name in names}, standing
-            )
+            problems = await self._database.write(declarations.reconcile, {name: code[name] for name in names}, policy)
             self._database.wake()
             found = await self._database.read(declarations.compare, code)
             found.settled, found.problems = unsettled - len(found.unsettled), problems
         self._is_settled = not (found.unsettled or other_options)
-        for name in sorted(found.overruled - self._overruled):
-            logger.warning(
-                "Newer code defines the schedule %r differently, and its definition holds. Outside a deploy, look for "
-                "another app in this namespace.",
-                name,
-            )
-        self._overruled = found.overruled
-        for name in found.deleted if is_new else ():
-            logger.warning("The declared schedule %r was deleted, and stays so until it is resumed or changed.", name)
+        self._log_differences(found, is_new)
         return found
 
-    async def repair(self) -> tuple[int, list[str], bool]:
-        """Mend one batch of schedules: those ahead of the clock, behind their task's options, or with no occurrence.
-
-        Return how many, what stood in the way, and whether more remain.
-        """
+    async def repair(self) -> Repaired:
+        """Mend a batch of schedules that are ahead of the clock, behind their task's options, or have no occurrence."""
         database = self._database
         ahead, has_outdated, vacant = await database.read(_find_damage, self._repaired_up_to)
         rewound = await database.write(clock_repair.rewind, ahead) if ahead else 0
@@ -108,30 +99,46 @@ class ScheduleSync:
         if repaired := rewound + updated + len(vacant) - len(problems):
             database.wake()
         has_more = (rewound > 0 and len(ahead) == _REPAIRED_AT_ONCE) or updated >= _REPAIRED_AT_ONCE
-        return repaired, problems, has_more or bool(self._repaired_up_to)
+        return Repaired(repaired, problems, has_more or bool(self._repaired_up_to))
 
     async def leave(self) -> None:
-        """Stop vouching under a cloud back end. If the store is out of reach, the lease ends by itself."""
+        """Deregister under a cloud back end. If the store is out of reach, the lease ends by itself."""
         self.close()
-        if self._member and not self._heartbeat:
+        if self._registered and not self._heartbeat:
             with suppress(StoreError, TimeoutError):
-                async with asyncio.timeout(_FAREWELL_TIMEOUT):
+                async with asyncio.timeout(_DEREGISTER_TIMEOUT):
                     await self._database.write_each(registry.deregister, [self._id])
 
     def close(self) -> None:
-        self._introduced = None
+        self._code = None
         if self._reacting:
             self._reacting.cancel()
 
-    async def _store_options(self, options: dict[str, str], standing: OverridePolicy) -> None:
-        if await self._database.write(task_options.reconcile, options, standing):
+    @property
+    def _may_recover(self) -> bool:
+        """Whether this process has been in touch for long enough to take a silent one for gone."""
+        return self._heartbeat is not None and self._heartbeat.may_recover
+
+    def _log_differences(self, found: Comparison, is_new_code: bool) -> None:
+        for name in sorted(found.overruled - self._overruled):
+            logger.warning(
+                "Newer code defines the schedule %r differently, and its definition holds. Outside a deploy, look for "
+                "another app in this namespace.",
+                name,
+            )
+        self._overruled = found.overruled
+        for name in found.deleted if is_new_code else ():
+            logger.warning("The declared schedule %r was deleted, and stays so until it is resumed or changed.", name)
+
+    async def _store_options(self, options: dict[str, str], policy: OverridePolicy) -> None:
+        if await self._database.write(task_options.reconcile, options, policy):
             # In the cloud each change is a call to Google, so maintenance does what would hold up a start.
             limit = MAX_BIG_INTEGER if self._heartbeat else _REPAIRED_AT_ONCE
             await self._database.write(task_options.update_followers, limit)
             self._database.wake()
 
     async def _adopt(self, aliases: dict[str, str], code: declarations.Code, options: dict[str, str]) -> None:
-        """Vouch for definitions under the fingerprints that they are stored with, which is how others know them."""
+        """Declare definitions under the fingerprints that they are stored with, which is how others know them."""
         if aliases == self._aliases:
             return
         if aliases:
@@ -139,33 +146,33 @@ class ScheduleSync:
             rows = [(name, ours[name], theirs) for name, theirs in sorted(aliases.items())]
             await self._database.write_each(precedence.record_aliases, rows)
         self._aliases = aliases
-        await self._vouch(code, options)
+        await self._register(code, options)
 
-    async def _vouch(self, code: declarations.Code, options: dict[str, str]) -> None:
+    async def _register(self, code: declarations.Code, options: dict[str, str]) -> None:
         declares = declarations.fingerprints(code) | self._aliases | task_options.fingerprints(options)
-        member = ProcessRecord(self._id, declares=declares)
+        record = ProcessRecord(self._id, declares=declares)
         if self._heartbeat:
-            await self._heartbeat.register(member)
-        elif declares and (member != self._member or time.time() - self._announced_at >= CLOUD_RENEWAL / 2):
-            await self._database.write_each(registry.register, [member], micros(CLOUD_LEASE))
-            self._member, self._announced_at = member, time.time()
+            await self._heartbeat.register(record)
+        elif declares and (record != self._registered or time.time() - self._registered_at >= CLOUD_RENEWAL / 2):
+            await self._database.write_each(registry.register, [record], micros(CLOUD_LEASE))
+            self._registered, self._registered_at = record, time.time()
             if self._reacting is None:
-                self._reacting = self._database.loop.create_task(self._keep_vouching(), context=Context())
+                self._reacting = self._database.loop.create_task(self._keep_registered(), context=Context())
 
-    async def _keep_vouching(self) -> None:
+    async def _keep_registered(self) -> None:
         while True:
             await asyncio.sleep(CLOUD_RENEWAL)
             await self._declare_again()
 
     def _on_renewal(self, renewal: Renewal) -> None:
-        if self._heartbeat and not self._heartbeat.may_recover:
+        if not self._may_recover:
             self._declarers_seen = None  # Others may have taken this process for gone.
         is_idle = self._reacting is None or self._reacting.done()
-        if is_idle and self._introduced is not None and renewal.declarers != self._declarers_seen:
+        if is_idle and self._code is not None and renewal.declarers != self._declarers_seen:
             self._reacting = self._database.loop.create_task(self._react(renewal), context=Context())
 
     async def _react(self, renewal: Renewal) -> None:
-        could_recover = self._heartbeat and self._heartbeat.may_recover
+        could_recover = self._may_recover
         if await self._declare_again() and (could_recover or self._is_settled):
             self._declarers_seen = renewal.declarers
 
@@ -178,7 +185,7 @@ class ScheduleSync:
         return True
 
 
-async def _compare(db: Connection, code: declarations.Code, options: dict[str, str]) -> tuple[Declared, list[str]]:
+async def _compare(db: Connection, code: declarations.Code, options: dict[str, str]) -> tuple[Comparison, list[str]]:
     return await declarations.compare(db, code), await task_options.find_unsettled(db, options)
 
 

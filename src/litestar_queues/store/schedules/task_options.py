@@ -6,11 +6,11 @@ enqueued takes the options at once, or as soon as some process has stored them.
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import astuple, dataclass
+from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Text, and_, select, text, true
+from sqlalchemy import and_, select, text, true
 
 from litestar_queues.jobs.options import JobTemplate, options_text
 from litestar_queues.store.db.database import Connection
@@ -19,26 +19,34 @@ from litestar_queues.store.db.statements import (
     Dialect,
     constant,
     in_namespace,
-    old_statement,
-    param,
+    statement,
     types_of,
 )
 from litestar_queues.store.db.tables import LACKS_OPTIONS, jobs, schedules, task_options
 from litestar_queues.store.schedules import occurrences
-from litestar_queues.store.schedules.occurrences import COLUMNS, EXISTS, ScheduleRow
 from litestar_queues.store.schedules.precedence import OverridePolicy, Precedence
+from litestar_queues.store.schedules.schedule_rows import COLUMNS, EXISTS, ScheduleRow
 from litestar_queues.tasks.identity import template_text
 
 # Options are declared beside schedules, under names that no task can have.
 _PREFIX = " options of "
-_FIELDS = ("task_name", "options", "outvoted")
+_FIELDS = ("task_name", "options", "rollback_votes")
 _TAKEN_BY_JOBS = ("queue", "priority", "options", "expires_at", "result_ttl")
 
 
 @dataclass
 class _Stored:
+    task_name: str
     options: str
-    outvoted: int = 0
+    rollback_votes: int = 0
+
+
+class _JobLackingOptions(NamedTuple):
+    id: int
+    scheduled_at: int
+    has_started: bool
+    mark: str
+    options_of_task: str
 
 
 def fingerprints(code: Mapping[str, str]) -> dict[str, str]:
@@ -54,20 +62,20 @@ async def get(db: Connection, task_name: str) -> str | None:
 async def find_unsettled(db: Connection, code: Mapping[str, str]) -> list[str]:
     """Return the tasks whose stored options are not this code's, or are being voted on."""
     stored = await _read(db, list(code)) if code else {}
-    return [name for name, options in code.items() if stored.get(name) != _Stored(options)]
+    return [name for name, options in code.items() if stored.get(name) != _Stored(name, options)]
 
 
-async def reconcile(db: Connection, code: Mapping[str, str], standing: OverridePolicy) -> bool:
+async def reconcile(db: Connection, code: Mapping[str, str], policy: OverridePolicy) -> bool:
     """Store those of the code's options that hold, and say whether any changed."""
-    versions = await Precedence.lock(db, fingerprints(code), standing)
+    versions = await Precedence.lock(db, fingerprints(code), policy)
     stored, has_changed = await _read(db, list(code)), False
     for name, ours in code.items():
         theirs = stored.get(name)
         if theirs and theirs.options == ours:
-            theirs.outvoted = 0
+            theirs.rollback_votes = 0
         elif theirs is None or versions.replaces(_PREFIX + name, theirs.options, theirs):
-            stored[name], has_changed = _Stored(ours), True
-    await db.fetch(_write, rows=[(name, each.options, each.outvoted) for name, each in stored.items()])
+            stored[name], has_changed = _Stored(name, ours), True
+    await _write(db, rows=list(map(astuple, stored.values())))
     return has_changed
 
 
@@ -87,24 +95,24 @@ def follow(schedule: ScheduleRow, options: str, overrides: str | None = None) ->
 async def update_followers(db: Connection, limit: int) -> int:
     """Bring up to ``limit`` schedules, and as many jobs, into line with their tasks' options. Return how many."""
     outdated = []
-    for *row, options in await db.fetch(_lock_outdated_schedules, limit=limit):
+    for schedule, options in await _lock_outdated_schedules(db, limit=limit):
         with suppress(msgspec.DecodeError):  # Its next occurrence reports a schedule that cannot be read.
-            follow(schedule := ScheduleRow(*row), options)
+            follow(schedule, options)
             outdated.append(schedule)
     if outdated:
         await occurrences.save(db, outdated, await db.now())
-    rows = []
-    for job_id, due, has_started, marker, options in await db.fetch(_lock_jobs_that_lack_options, limit=limit):
-        taken = JobTemplate.build("", msgspec.json.decode(options) | msgspec.json.decode(marker)["using"])
-        expires_at = None if has_started or taken.expires is None else due + taken.expires
-        rows.append((job_id, taken.queue, taken.priority, taken.options, expires_at, taken.result_ttl))
+    rows: list[tuple[object, ...]] = []
+    for job in await _lock_jobs_that_lack_options(db, limit=limit):
+        taken = JobTemplate.build("", msgspec.json.decode(job.options_of_task) | msgspec.json.decode(job.mark)["using"])
+        expires_at = None if job.has_started or taken.expires is None else job.scheduled_at + taken.expires
+        rows.append((job.id, taken.queue, taken.priority, taken.options, expires_at, taken.result_ttl))
     if rows:
-        await db.fetch(_give_jobs_options, rows=rows)
+        await _give_jobs_options(db, rows=rows)
     return len(outdated) + len(rows)
 
 
 async def has_outdated_followers(db: Connection) -> bool:
-    return any((await db.fetch(_select_any_outdated))[0])
+    return any(await _select_any_outdated(db))
 
 
 def lacking_options(template: JobTemplate, overrides: Mapping[str, Any]) -> JobTemplate:
@@ -114,17 +122,17 @@ def lacking_options(template: JobTemplate, overrides: Mapping[str, Any]) -> JobT
 
 
 async def _read(db: Connection, names: list[str]) -> dict[str, _Stored]:
-    return {name: _Stored(options, outvoted) for name, options, outvoted in await db.fetch(_select, names=names)}
+    return {each.task_name: each for each in await _select(db, names=names)}
 
 
-@old_statement
-def _select(sql: Dialect) -> Any:
-    is_named = sql.among(task_options.c.task_name, sql.values("names", Text))
+@statement(_Stored)
+def _select(sql: Dialect, *, names: list[str]) -> Any:
+    is_named = sql.among(task_options.c.task_name, sql.values(names))
     return select(*task_options.c[_FIELDS]).where(in_namespace(task_options), is_named)
 
 
-@old_statement
-def _write(sql: Dialect) -> Any:
+@statement()
+def _write(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
     given = select(NAMESPACE, *sql.rows(**types_of(task_options, _FIELDS)).c).where(true())
     insert = sql.insert(task_options).from_select(["namespace", *_FIELDS], given)
     changes = {name: insert.excluded[name] for name in _FIELDS[1:]}
@@ -134,7 +142,7 @@ def _write(sql: Dialect) -> Any:
 def _outdated_schedules() -> Any:
     is_its_task = and_(in_namespace(task_options), task_options.c.task_name == schedules.c.task_name)
     is_outdated = schedules.c.follows.is_distinct_from(schedules.c.fingerprint.concat(task_options.c.options))
-    return select(*COLUMNS, task_options.c.options).where(EXISTS, ~schedules.c.declared, is_its_task, is_outdated)
+    return select(task_options.c.options, *COLUMNS).where(EXISTS, ~schedules.c.declared, is_its_task, is_outdated)
 
 
 def _jobs_that_lack_options() -> Any:
@@ -146,21 +154,25 @@ def _jobs_that_lack_options() -> Any:
     return waiting.add_columns(its_options.scalar_subquery()).where(its_options.exists())
 
 
-@old_statement
+@statement(bool)
 def _select_any_outdated(sql: Dialect) -> Any:
-    return select(_outdated_schedules().exists(), _jobs_that_lack_options().exists())
+    return select(_outdated_schedules().exists() | _jobs_that_lack_options().exists())
 
 
-@old_statement
-def _lock_outdated_schedules(sql: Dialect) -> Any:
-    return _outdated_schedules().limit(param("limit")).with_for_update(of=schedules, skip_locked=True)
+def _with_options(options: str, *columns: Any) -> tuple[ScheduleRow, str]:
+    return ScheduleRow(*columns), options
 
 
-@old_statement
-def _lock_jobs_that_lack_options(sql: Dialect) -> Any:
-    return _jobs_that_lack_options().limit(param("limit")).with_for_update(skip_locked=True)
+@statement(_with_options)
+def _lock_outdated_schedules(sql: Dialect, *, limit: int) -> Any:
+    return _outdated_schedules().limit(limit).with_for_update(of=schedules, skip_locked=True)
 
 
-@old_statement
-def _give_jobs_options(sql: Dialect) -> Any:
+@statement(_JobLackingOptions)
+def _lock_jobs_that_lack_options(sql: Dialect, *, limit: int) -> Any:
+    return _jobs_that_lack_options().limit(limit).with_for_update(skip_locked=True)
+
+
+@statement()
+def _give_jobs_options(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
     return sql.update_rows(jobs, ["id"], _TAKEN_BY_JOBS).returning(sql.wake)

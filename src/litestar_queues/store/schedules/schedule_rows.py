@@ -1,0 +1,127 @@
+"""A schedule's row: reading, locking and writing it."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+from sqlalchemy import ColumnElement, and_, select, true
+
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.jobs.options import JobTemplate
+from litestar_queues.jobs.rows import JobRow
+from litestar_queues.store.db.database import Connection
+from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, statement, types_of
+from litestar_queues.store.db.tables import schedules
+from litestar_queues.tasks.schedules import ScheduleDefinition
+
+RETIRED = ""
+"""The fingerprint of a task that has no schedule."""
+
+UNREADABLE = (ConfigurationError, msgspec.DecodeError)
+"""What a stored definition raises when this process cannot follow it."""
+
+
+class ScheduleRow(msgspec.Struct, gc=False):
+    name: str
+    task_name: str
+    timing: str
+    template: str
+    payload: str
+    fingerprint: str
+    declared: bool
+    slot: int
+    paused: bool = False
+    deleted: bool = False
+    spent_slot: int | None = None
+    last_run: int | None = None
+    last_status: str | None = None
+    rollback_votes: int = 0
+    failure_streak: int = 0
+    overrides: str | None = None
+    follows: str | None = None
+    displaced: str | None = None
+    flips: int | None = None
+    flipped_at: int | None = None
+    written_at: int | None = None
+    spent_early: str | None = None
+
+    @property
+    def exists(self) -> bool:
+        return not self.deleted and self.fingerprint != RETIRED
+
+    @property
+    def enabled(self) -> bool:
+        return self.exists and not self.paused
+
+    @property
+    def job_template(self) -> JobTemplate:
+        return _job_template(self.template, self.timing)
+
+    def is_defined_as(self, definition: ScheduleDefinition | None) -> bool:
+        if definition is None or self.fingerprint == RETIRED:
+            return definition is None and self.fingerprint == RETIRED
+        return self.fingerprint == definition.fingerprint or definition.matches(
+            self.timing, self.template, self.payload
+        )
+
+    def note_time(self, time: int) -> None:
+        self.written_at = max(self.written_at or 0, time)
+
+    def note_ending(self, occurrence: JobRow) -> None:
+        self.spent_slot, self.displaced = occurrence.scheduled_for, None
+        if occurrence.started_at:
+            self.note_time(occurrence.scheduled_for or 0)  # It started, so the clock has shown its slot.
+        if occurrence.started_at or occurrence.status == "expired":
+            self.last_run, self.last_status = occurrence.started_at or occurrence.scheduled_at, occurrence.status
+        if occurrence.status != "cancelled":
+            self.failure_streak = 0 if occurrence.status == "completed" else self.failure_streak + 1
+
+
+FIELDS = ScheduleRow.__struct_fields__
+COLUMNS = [schedules.c[name] for name in FIELDS]
+EXISTS = and_(in_namespace(schedules), ~schedules.c.deleted, schedules.c.fingerprint != constant(RETIRED))
+
+
+def is_named(sql: Dialect, names: list[str]) -> ColumnElement[bool]:
+    return and_(in_namespace(schedules), sql.among(schedules.c.name, sql.values(names)))
+
+
+async def lock(db: Connection, names: Iterable[str]) -> list[ScheduleRow]:
+    return await _lock(db, names=wanted) if (wanted := list(names)) else []
+
+
+async def lock_or_create(db: Connection, names: list[str], now: int) -> list[ScheduleRow]:
+    """Lock the schedules of these names. Where there is none, a retired one is made to stand in for it."""
+    blanks = [ScheduleRow(name, "", "", "", "", RETIRED, False, now) for name in sorted(names)]
+    await _insert(db, rows=list(map(msgspec.structs.astuple, blanks)))
+    return await lock(db, names)
+
+
+async def write(db: Connection, locked: Sequence[ScheduleRow], fields: tuple[str, ...] = FIELDS[1:]) -> None:
+    if locked:
+        await _update(db, fields, rows=list(map(attrgetter("name", *fields), locked)))
+
+
+@lru_cache(maxsize=4096)
+def _job_template(stored: str, timing: str) -> JobTemplate:
+    template = msgspec.json.decode(stored, type=JobTemplate)
+    metadata = msgspec.json.decode(template.metadata or "{}") | {"schedule": msgspec.Raw(timing.encode())}
+    return template._replace(metadata=msgspec.json.encode(metadata).decode())
+
+
+@statement(ScheduleRow)
+def _lock(sql: Dialect, *, names: list[str]) -> Any:
+    return select(*COLUMNS).where(is_named(sql, names)).order_by(schedules.c.name).with_for_update()
+
+
+@statement()
+def _insert(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
+    given = select(NAMESPACE, *sql.rows(**types_of(schedules, FIELDS)).c).where(true())
+    return sql.insert(schedules).from_select(["namespace", *FIELDS], given).on_conflict_do_nothing()
+
+
+@statement()
+def _update(sql: Dialect, fields: tuple[str, ...], *, rows: list[tuple[object, ...]]) -> Any:
+    return sql.update_rows(schedules, ["name"], fields)
