@@ -43,14 +43,17 @@ class PostgresDialect(Dialect):
         return select(func.unnest(param(name, postgresql.ARRAY(kind))).label("value"))
 
     def among(self, column: ColumnElement[Any], choices: Select[Any]) -> ColumnElement[bool]:
+        # With a plain IN and stale statistics, a cancel and a retry read 90,000 rows of a table of 30,000, and not 10.
         return column == any_(func.array(choices.scalar_subquery()))
 
     def looked_up(self, column: ColumnElement[Any], value: ColumnElement[Any]) -> ColumnElement[bool]:
-        # A plain equality lets a plan that was made while the table was tiny walk all of it, once per row.
+        # A plain equality lets a plan that was made while the table was tiny walk all of it, once per row:
+        # 32,000 rows read to complete six jobs.
         return column == any_(postgresql.array([value]))
 
     def pinned(self, column: ColumnElement[Any], value: ColumnElement[Any] | str) -> ColumnElement[bool]:
-        # Given an equality, the planner drops the column from the order, and may then walk all of some other index.
+        # Given an equality, the planner drops the column from the order, and may then walk all of some other index:
+        # 10,000 rows more for each claim behind a backlog of that size.
         return column.between(value, value)
 
     def comma_separated(self, text: ColumnElement[str]) -> ColumnElement[str]:

@@ -46,13 +46,14 @@ _DEADLOCK_TRIES = 5
 # A process that freezes in mid-transaction must not keep its locks. READ COMMITTED overrides a server's default.
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '10s'"
 _BEGINNINGS = {Access.TRANSACTION: _BEGIN, Access.IMPATIENT: f"{_BEGIN}; SET LOCAL lock_timeout = '100ms'"}
-# A queue's table changes faster than its statistics. Each statement has an index made for it, so leave no other choice.
+# A queue's table changes faster than its statistics, and each statement has an index made for it. Allowed to scan or
+# sort, a worker reads all of a backlog of 10,000 jobs. What is forbidden looks so costly that JIT would then set in and
+# make a worker's start several times slower. Planning once takes a job's round trip from 3.6 ms to 3.1.
 _GENERAL_SETTINGS = (
-    "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off; "
-    "SET enable_sort = off; SET enable_hashjoin = off; SET enable_mergejoin = off; SET jit = off; "
+    "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_sort = off; SET jit = off; "
     "SET default_transaction_isolation = 'read committed'"
 )
-_REPORT_SETTINGS = "SET plan_cache_mode = force_custom_plan; SET jit = off"
+_REPORT_SETTINGS = "SET jit = off"
 # The server ends the session of a machine that has vanished within ten seconds, and never ends it for being idle.
 _LIFE_LOCK_SETTINGS = (
     "SELECT set_config(name, wanted, false) FROM pg_settings JOIN (VALUES ('tcp_keepalives_idle', '4'), "

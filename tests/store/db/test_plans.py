@@ -1,0 +1,134 @@
+"""What a call costs the database does not grow with the table, however stale its statistics are.
+
+A queue's table can grow a thousandfold between two runs of ANALYZE, and a connection keeps the plans that it made
+before. These tests count work, not time, and notice the removal of a planner hint or setting.
+"""
+
+import asyncio
+from contextlib import asynccontextmanager
+from itertools import product
+
+import pytest
+
+from litestar_queues import QueueMaintenanceService, Worker, WorkerConfig
+from litestar_queues.store.db.tables import jobs
+from tests.support.probes import HOUR, JOBS, Probe, on_postgres
+from tests.support.queue import drain, run_sql
+
+QUIET = WorkerConfig(concurrency=2, lease=600, poll_interval=600, maintenance_interval=600, shutdown_grace=0)
+BULK = 10_000
+ROWS_READ = f"""
+    SELECT seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relname = '{JOBS}')
+    FROM pg_stat_user_tables WHERE relname = '{JOBS}'
+"""
+
+
+class Meter:
+    """Counts the rows that PostgreSQL reads, or SQLite's steps in hundreds."""
+
+    def __init__(self, url, service):
+        self.costs = {}
+        self._is_sqlite, self._database = url.startswith("sqlite"), service.store.database
+        self._steps = 0
+
+    @asynccontextmanager
+    async def measuring(self, name):
+        before = await self._total()
+        yield
+        self.costs[name] = await self._total() - before
+
+    async def _total(self):
+        database, all_connections = self._database, asyncio.Barrier(8)
+
+        def step():
+            self._steps += 1
+
+        async def count_steps(db):
+            db.raw.set_progress_handler(step, 100)
+
+        async def flush_statistics(db):
+            await all_connections.wait()
+            await db.raw.execute("SELECT pg_stat_force_next_flush()")
+
+        if self._is_sqlite:
+            await asyncio.gather(*(run(count_steps) for run in (database.read, database.report, database.write)))
+            return self._steps
+        await asyncio.gather(*(run(flush_statistics) for run in (database.read, database.report) * 4))
+        return int(await database.read(lambda db: db.raw.fetchval(ROWS_READ)))
+
+
+def add_history(url):
+    """Copy a completed job, which leaves no dead rows as running that many would."""
+    columns = ", ".join(f'"{name}"' for name in jobs.c.keys() if name != "id")  # noqa: SIM118
+    run_sql(
+        url,
+        f"WITH RECURSIVE copies (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < {BULK}) "
+        f"INSERT INTO {JOBS} ({columns}) SELECT {columns} FROM copies, "
+        f"(SELECT * FROM {JOBS} WHERE status = 'completed' AND key IS NULL LIMIT 1) AS original",
+    )
+
+
+@pytest.mark.parametrize(
+    ("url", "analyzed"),
+    [*product(["sqlite", "postgres"], ["while empty", "before the backlog"]), ("postgres", "while small")],
+    indirect=["url"],
+)
+async def test_no_call_walks_a_table_that_has_outgrown_its_statistics(url, open_service, echo, analyzed):
+    if url.startswith("postgres") and int(run_sql(url, "SHOW server_version_num")[0][0]) < 150_000:
+        pytest.skip("Flushing statistics needs PostgreSQL 15.")
+    backlog, capped = Probe("backlog", held=True), Probe("capped", max_concurrent=5, queue="last", priority=-9)
+    Probe("tick", cron="0 0 1 1 *")
+    service = await open_service(worker=QUIET)
+    meter, urgent = Meter(url, service), echo.using(priority=9)
+
+    async def use_everything():
+        async with meter.measuring("enqueue"):
+            new = [await service.enqueue(urgent.using(key=key), 1) for key in (None, "a", "a", "b")]
+            new += await service.enqueue_many(urgent, [(2,)] * 3)
+        async with meter.measuring("commands"):
+            await service.cancel_job(new[0].id)
+            await service.retry_job(new[0].id)
+            await service.pause_schedule("tick")
+            await service.resume_schedule("tick")
+        async with meter.measuring("work at the head"), Worker(service):
+            await asyncio.gather(*(job.wait(20) for job in new))
+        async with Worker(service, queues=["last"]):
+            for _ in range(3):  # A worker's first claim may walk the backlog. It then knows better.
+                async with meter.measuring("work behind the backlog"):
+                    await (await service.enqueue(capped.task)).wait(20)
+        async with meter.measuring("listings"):
+            await service.list_jobs(key="a", limit=5)
+            await service.list_schedules()
+        async with meter.measuring("maintenance"):
+            await QueueMaintenanceService(service).run()
+
+    def analyze_if(moment):
+        if analyzed == moment:
+            run_sql(url, "VACUUM")
+            run_sql(url, "ANALYZE")
+
+    if url.startswith("postgres"):
+        run_sql(url, f"ALTER TABLE {JOBS} SET (autovacuum_enabled = false)")
+    analyze_if("while empty")
+    await use_everything()
+    analyze_if("while small")
+    await use_everything()
+    add_history(url)
+    analyze_if("before the backlog")
+    await service.enqueue_many(backlog.task, [()] * BULK)
+    await service.enqueue_many(backlog.task.using(delay=HOUR), [()] * BULK)
+    await use_everything()
+
+    # A worker looks over the first thousand jobs of a backlog, by design.
+    budgets = {name: 0.7 * BULK if name.startswith("work") else 300 for name in meter.costs}
+    assert {name: cost for name, cost in meter.costs.items() if cost > budgets[name]} == {}
+
+
+@on_postgres
+async def test_the_statements_of_jobs_are_planned_once_and_never_compiled_to_machine_code(open_service, echo):
+    service = await open_service()
+    await service.enqueue(echo)
+    await drain(service)
+    plans = "SELECT sum(generic_plans), sum(custom_plans), current_setting('jit') FROM pg_prepared_statements"
+    kept, made_anew, jit = await service.store.database.read(lambda db: db.raw.fetchrow(plans))
+    assert (kept > 0, made_anew, jit) == (True, 0, "off")
