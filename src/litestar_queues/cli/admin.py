@@ -10,7 +10,7 @@ from litestar_queues.cli.context import Failure, with_service
 from litestar_queues.cli.output import Output, details, state, table
 from litestar_queues.cli.parameters import duration
 from litestar_queues.formatting import age, suggestion
-from litestar_queues.jobs.states import JobStatus
+from litestar_queues.jobs.states import ACTIVE, JobStatus
 from litestar_queues.service import QueueService
 from litestar_queues.worker.maintenance import PHASES, PhaseSummary, QueueMaintenanceService
 
@@ -23,12 +23,12 @@ async def status(service: QueueService, output: Output) -> None:
     where = {"store": service.store.database.label, "namespace": service.config.namespace}
     counts = ", ".join(f"{getattr(found, each):,} {each}" for each in JobStatus if getattr(found, each))
     queues = table(
-        ("Queue", "State", "Pending", "Scheduled", "Running", "Longest wait"),
+        ("Queue", "State", *map(str.capitalize, ACTIVE), "Longest wait"),
         (
             (
                 each.name,
                 state("paused" if each.paused else "active"),
-                *(f"{count:,}" for count in (each.pending, each.scheduled, each.running)),
+                *(f"{getattr(each, status):,}" for status in ACTIVE),
                 age(each.oldest_due),
             )
             for each in found.queues

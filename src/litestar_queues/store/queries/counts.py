@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Select, case, func, select, union_all
 
 from litestar_queues.jobs.reports import AtLeast, QueueStatistics, Statistics
-from litestar_queues.jobs.states import ACTIVE, BLOCKED, WAITING, JobStatus
+from litestar_queues.jobs.states import ACTIVE, BLOCKED, JobStatus
 from litestar_queues.store.claiming import pauses
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, constant, in_namespace, statement
@@ -113,18 +113,20 @@ def _count_given(sql: Dialect, pending: bool, *, rows: list[Lane], cap: int) -> 
 
 @statement(_lane_count)
 def _count_by_scan(sql: Dialect, capped: bool, *, cap: int) -> Any:
-    """All active jobs or, under a cap, just those that the count of a lane leaves out."""
+    """All active jobs by queue or, under a cap, just those that the count of a lane leaves out."""
 
     def grouped(status: str, chosen: Select[Any]) -> Any:
         task_name, queue, due = chosen.subquery().c
-        lane = select(constant(str(status)), task_name, queue, func.count(), func.min(due))
-        return lane.group_by(task_name, queue)
+        counted = select(constant(status), task_name if capped else constant(""), queue, func.count(), func.min(due))
+        return counted.group_by(task_name, queue) if capped else counted.group_by(queue)
 
-    some, is_newly_due = select(jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at), lanes.is_newly_due(sql)
-    due = some.where(is_newly_due).order_by(jobs.c.scheduled_at).limit(cap) if capped else some.where(is_newly_due)
-    statuses = [JobStatus.RUNNING] if capped else [JobStatus.RUNNING, *WAITING]
-    stored = (grouped(status, some.where(lanes.is_stored_as(status), ~is_newly_due)) for status in statuses)
-    return union_all(grouped(JobStatus.PENDING, due), *stored)
+    some = select(jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at)
+    due, running = some.where(lanes.is_newly_due(sql)), grouped("running", some.where(lanes.is_stored_as("running")))
+    if capped:
+        return union_all(running, grouped("pending", due.order_by(jobs.c.scheduled_at).limit(cap)))
+    not_due = some.where(lanes.is_shown_as(sql, "scheduled"))
+    in_line = (grouped(status, some.where(lanes.is_stored_as(status))) for status in ("pending", BLOCKED))
+    return union_all(running, grouped("pending", due), grouped("scheduled", not_due), *in_line)
 
 
 @statement(tuple[str, int])

@@ -12,6 +12,7 @@ from zlib import crc32
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from litestar import Request, Response
+from litestar.exceptions import ClientException
 from litestar.template.base import csrf_token
 
 from litestar_queues.config.dashboard import DashboardConfig
@@ -45,9 +46,9 @@ _templates = Environment(
 _templates.filters.update(wording.FILTERS)
 
 
-class Refusal(Exception):
+class Refusal(ClientException):
     def __init__(self, status: int, detail: str) -> None:
-        self.status, self.detail = status, detail
+        super().__init__(detail=detail, status_code=status)
 
 
 class RequestContext:

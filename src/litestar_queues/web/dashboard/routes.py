@@ -68,8 +68,6 @@ async def _answer(context: RequestContext, page: Page, changes: bool) -> Respons
             _require_same_origin(context.request)
             await context.read_form()
         return await page(context)
-    except Refusal as refusal:
-        return context.refuse(refusal.status, refusal.detail)
     except ClientException as error:
         return context.refuse(error.status_code, error.detail)
     except UnknownScheduleError as error:
