@@ -72,7 +72,7 @@ def move_clock(service, by):
 async def until_it_may_recover(service):
     """A process that has just started takes nobody's jobs, whatever their leases say."""
     heartbeat = service.store.heartbeat
-    await until(lambda: heartbeat.may_recover and heartbeat.time_to_settle <= 0)
+    await until(lambda: heartbeat.may_recover and heartbeat.startup_grace_left <= 0)
 
 
 async def active_occurrences(service, name="tick"):

@@ -107,7 +107,7 @@ class QueueMaintenanceService:
             # between calls is always that young, so this waits and does not leave the jobs to a later run.
             wait = store.lease - lapses[0].server_age / SECOND
             # An instance in the cloud is often new, and cannot afford to wait for that reason as well.
-            await asyncio.sleep(wait if self._service.dispatcher else max(wait, store.heartbeat.time_to_settle))
+            await asyncio.sleep(wait if self._service.dispatcher else max(wait, store.heartbeat.startup_grace_left))
             lapses = await store.database.read(recovery.find_lapses)
         if lapses and store.heartbeat.may_recover:
             stall_limit = micros(self._service.config.worker.longest_stall)

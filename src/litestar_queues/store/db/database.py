@@ -57,7 +57,7 @@ class Access(IntEnum):
     STATEMENTS = auto()
     """Writes that need not commit together."""
     TRANSACTION = auto()
-    IMPATIENT = auto()
+    SHORT_LOCK_WAIT = auto()
     """A transaction that gives up quickly on a row that another has locked."""
 
 

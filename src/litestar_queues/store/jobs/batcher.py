@@ -100,7 +100,7 @@ class EnqueueBatcher:
         real = database.inner if isinstance(database, Outbox) else database
         self._plain = _GroupCommit(real, lambda new: real.write_each(_insert_plain, new))
         self._keyed = _GroupCommit(
-            real, lambda new: real.run(lambda db: enqueue.insert_keyed(db, new), Access.IMPATIENT)
+            real, lambda new: real.run(lambda db: enqueue.insert_keyed(db, new), Access.SHORT_LOCK_WAIT)
         )
         self._retrying = asyncio.Semaphore(2)
         self.insert = self._with_dispatch(self._plain.join, lambda stored: stored[0])

@@ -75,7 +75,7 @@ class Heartbeat:
         return time.time() - self._last_renewal >= 2 * self._interval
 
     @property
-    def time_to_settle(self) -> float:
+    def startup_grace_left(self) -> float:
         """How long until this process is half a lease old: the store may have come back only just before it began."""
         return self._opened_at + self._lease / 2 - time.monotonic()
 

@@ -45,7 +45,7 @@ _DEADLOCK_TRIES = 5
 
 # A process that freezes in mid-transaction must not keep its locks. READ COMMITTED overrides a server's default.
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '10s'"
-_BEGINNINGS = {Access.TRANSACTION: _BEGIN, Access.IMPATIENT: f"{_BEGIN}; SET LOCAL lock_timeout = '100ms'"}
+_BEGINNINGS = {Access.TRANSACTION: _BEGIN, Access.SHORT_LOCK_WAIT: f"{_BEGIN}; SET LOCAL lock_timeout = '100ms'"}
 # A queue's table changes faster than its statistics, and each statement has an index made for it. Allowed to scan or
 # sort, a worker reads all of a backlog of 10,000 jobs. What is forbidden looks so costly that JIT would then set in and
 # make a worker's start several times slower. Planning once takes a job's round trip from 3.6 ms to 3.1.
