@@ -1,5 +1,6 @@
 """What operators and clients are shown of a job."""
 
+import re
 from typing import Any
 
 import pytest
@@ -45,7 +46,8 @@ async def test_secrets_are_masked_wherever_they_stand_and_nothing_else_is(open_s
         await call.using(metadata=secrets).enqueue(secrets, [(b"cookie", b"x")], harmless)
         [job] = await queue.run_due()
     shown = job.to_dict()
-    assert SECRET not in str([shown, job.summary()])
+    assert SECRET not in str(shown)
+    assert re.findall(f".{{6}}{SECRET}", str(job.summary())) == [f"token={SECRET}"], "A signed link must work."
     assert shown["arguments"]["options"]["urls"][0] == "postgres://me:***@db/shop"
     assert shown["arguments"]["headers"][0][1] == "***"
     assert shown["arguments"]["shown"] == harmless

@@ -33,27 +33,32 @@ def add_secret_names(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(map(str, listed))
 
 
-def masked(value: Any) -> Any:
-    """Return plain data with secrets hidden: values under secret-looking names, and the passwords in URLs."""
+def masked(value: Any, *, keep_links: bool = False) -> Any:
+    """Return plain data with secrets hidden: values under secret-looking names, and the passwords in URLs.
+
+    ``keep_links`` leaves a URL's query alone, so that a signed link still works.
+    """
     if isinstance(value, dict):
         is_pair = any(_is_secret(value.get(each), value.get("value")) for each in ("name", "key"))
         return {
-            name: MASK if _is_secret(name, each) or (is_pair and name == "value") else masked(each)
+            name: MASK
+            if _is_secret(name, each) or (is_pair and name == "value")
+            else masked(each, keep_links=keep_links)
             for name, each in value.items()
         }
     if isinstance(value, list | tuple):
         is_pair = len(value) == 2 and _is_header(value[0], value[1])
-        return [value[0], MASK] if is_pair else list(map(masked, value))
-    return _masked_text(value) if isinstance(value, str) else value
+        return [value[0], MASK] if is_pair else [masked(each, keep_links=keep_links) for each in value]
+    return _masked_text(value, keep_links) if isinstance(value, str) else value
 
 
-def _masked_text(text: str) -> str:
+def _masked_text(text: str, keep_links: bool) -> str:
     header = _HEADER.fullmatch(text)
     if header and ("-" in header[1] or header[1].lower() in ("authorization", "cookie")) and _is_secret(header[1]):
         return f"{header[1]}: {MASK}"
     if "://" in text:
         text = _URL_PASSWORD.sub(rf"\1{MASK}", text)
-    if "=" in text:
+    if "=" in text and not keep_links:
         text = _PARAMETER.sub(lambda found: f"{found[1]}={MASK}" if _is_secret(found[1]) else found[0], text)
     return text
 

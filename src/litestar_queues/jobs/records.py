@@ -155,7 +155,7 @@ class QueuedTaskRecord:
         shown = {name: getattr(self, name) for name in _SHOWN_TO_CLIENTS} | {"result": None}
         with suppress(PayloadError):
             shown["result"] = self._result_as_json()
-        plain: dict[str, Any] = masked(nearest_json(shown))
+        plain: dict[str, Any] = masked(nearest_json(shown), keep_links=True)
         return plain
 
     def _shown_result(self) -> Any:
