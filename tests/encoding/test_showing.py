@@ -1,6 +1,8 @@
 """What operators and clients are shown of a job."""
 
+import importlib
 import re
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -87,3 +89,15 @@ async def test_a_client_gets_only_the_id_status_times_progress_and_result(url):
     assert (new["status"], ended["status"], ended["result"]) == ("pending", "completed", "sent")
     assert "private" not in str([new, ended])
     assert job.to_dict()["arguments"] == {"address": "private"}
+
+
+async def test_the_five_minute_start_shows_a_job_only_to_its_owner(tmp_path, monkeypatch):
+    monkeypatch.setenv("LITESTAR_QUEUES_DATABASE_URL", "memory")
+    page = (Path(__file__).parents[2] / "docs/index.md").read_text()
+    (tmp_path / "five_minutes.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    monkeypatch.syspath_prepend(tmp_path)
+    async with AsyncTestClient(importlib.import_module("five_minutes").app) as client:
+        address = f"/jobs/{(await client.post('/greetings?name=Ada')).json()['job']}"
+        assert (await client.get(address)).status_code == 200
+        client.cookies.clear()
+        assert (await client.get(address, headers={"cookie": "visitor=stranger"})).status_code == 404
