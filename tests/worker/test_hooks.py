@@ -70,7 +70,7 @@ async def test_a_hook_sees_the_real_error_and_whether_a_retry_follows(open_servi
             raise KeyError
         if current_job().attempt == 2:
             await asyncio.Event().wait()
-        return "not a number"
+        raise ValueError
 
     service = await open_service(hooks=(witness := Witness()))
     await service.enqueue(work)
@@ -78,7 +78,7 @@ async def test_a_hook_sees_the_real_error_and_whether_a_retry_follows(open_servi
     assert [(*each[:2], each[2].__name__) for each in witness.endings] == [
         (1, "retry", "KeyError"),
         (2, "retry", "TimeoutError"),
-        (3, "failed", "PayloadError"),
+        (3, "failed", "ValueError"),
     ]
 
 
