@@ -48,6 +48,7 @@ nav:
   - Building:
       - tasks.md
       - schedules.md
+      - calendars.md
       - catalog.md
       - limits.md
       - app.md

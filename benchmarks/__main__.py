@@ -112,7 +112,7 @@ def parse_overrides(context, parameter, pairs):
 @click.command(help=__doc__)
 @options.several("-s", "--stores", choices=STORES, help="By default both.")
 @options.several("-w", "--workloads", choices=WORKLOADS, help="By default those with a target on the store.")
-@options.several("-c", "--contenders", choices=CONTENDERS, help="By default all; ours are default and tuned.")
+@options.several("-c", "--contenders", choices=CONTENDERS, help="By default all; ours are default, tuned and rules.")
 @options.rounds(3)
 @options.scale
 @click.option("--set", "overrides", multiple=True, callback=parse_overrides, help="Replace a setting: NAME=JSON.")

@@ -45,6 +45,15 @@ CONTENDERS = {
             note=f"`WorkerConfig(concurrency={TUNED_CONCURRENCY})`.",
         ),
         Contender(
+            "rules",
+            "ours, rules",
+            "ours_rules",
+            "litestar-queues",
+            ("postgres", "sqlite"),
+            workloads="FG",
+            note="Default settings, with recurrence rules that start in 1977 in place of cron.",
+        ),
+        Contender(
             "pgqueuer",
             "pgqueuer",
             "pgqueuer",

@@ -20,9 +20,12 @@ class Queue(Adapter):
 
     def scheduled_tasks(self):
         return [
-            task(f"scheduled_{position}", cron=daily.cron, timezone=daily.timezone)(self.scheduled_function(position))
+            task(f"scheduled_{position}", **self.timing(daily))(self.scheduled_function(position))
             for position, daily in enumerate(self.schedules)
         ]
+
+    def timing(self, daily):
+        return {"cron": daily.cron, "timezone": daily.timezone}
 
     def working(self):
         return Worker(self.service)

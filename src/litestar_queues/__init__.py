@@ -19,7 +19,7 @@ from litestar_queues.errors import (
 from litestar_queues.jobs.records import JobPage, QueuedTaskRecord
 from litestar_queues.jobs.reports import Statistics
 from litestar_queues.jobs.results import TaskResult
-from litestar_queues.jobs.schedule_reports import ScheduleInfo
+from litestar_queues.jobs.schedule_reports import ScheduleInfo, ScheduleState
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.observability.health import HealthReport, Problem, ProblemKind
 from litestar_queues.observability.logs import JobLogFilter, job_log_fields, log_attempts
@@ -63,6 +63,7 @@ __all__ = [
     "Retry",
     "ScheduleConfig",
     "ScheduleInfo",
+    "ScheduleState",
     "SchemaError",
     "Statistics",
     "StoreBusyError",

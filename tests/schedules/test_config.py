@@ -6,6 +6,8 @@ from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
+import pytz
+from dateutil import tz
 
 from litestar_queues import ScheduleConfig
 
@@ -35,10 +37,18 @@ def test_a_listed_mistake_is_refused(case):
     [
         ("0 30 2 * * ?", "write '30 2 * * *'"),
         ("*/10 * * * * *", "interval="),
-        ("5/15 * * * *", "write 5-59/15"),
-        ("0 22-2 * * *", "write 22-23,0-2"),
-        ("0 0 ? * MON", "write * instead of ?"),
-        ("0 0 L * *", "days 28-31"),
+        ("0 0 ? * 2-6", "write the weekday's name"),
+        ("0 18 L * *", "rrule='FREQ=MONTHLY;BYMONTHDAY=-1;BYHOUR=18'"),
+        ("0 0 L-2 FEB ?", "rrule='FREQ=MONTHLY;BYMONTH=2;BYMONTHDAY=-3'"),
+        ("30 9 LW * *", "rrule='FREQ=MONTHLY;BYDAY=MO,TU,WE,TH,FR;BYSETPOS=-1;BYHOUR=9;BYMINUTE=30'"),
+        ("0 0 * * TUE#2", "rrule='FREQ=MONTHLY;BYDAY=2TU'"),
+        ("0 0 * * 5L", "rrule='FREQ=MONTHLY;BYDAY=-1FR' (this takes Sunday as 0"),
+        ("0 0 0 ? * 6L", "rrule='FREQ=MONTHLY;BYDAY=-1FR' (this takes Sunday as 1"),
+        ("0 0 9 ? * 2-6 2030", "rrule='FREQ=DAILY;BYDAY=MO,TU,WE,TH,FR;BYHOUR=9'"),
+        ("*/20 * * * * *", "rrule='FREQ=MINUTELY;BYSECOND=0,20,40'"),
+        ("0 0 15W * *", "no one rule means the same"),
+        ("0 0 L * MON", "no one rule means the same"),
+        ("FREQ=DAILY", "give it as rrule="),
         ("*/90 * * * *", "interval="),
         ("@every 5m", "interval="),
         ("0 0 * * Monday", "SUN-SAT"),
@@ -68,10 +78,59 @@ def test_a_refusal_says_what_to_write(cron, remedy):
         ({"cron": "@daily", "timezone": ZoneInfo("Asia/Tokyo")}, {"cron": "@daily", "timezone": "Asia/Tokyo"}),
         ({"cron": "@daily", "timezone": UTC}, {"cron": "@daily", "timezone": "utc"}),
         ({"interval": timedelta(minutes=5)}, {"interval": 300}),
+        ({"cron": "5/15 * * * *"}, {"cron": "5,20,35,50 * * * *"}),
+        ({"cron": "0 22-2 * * *"}, {"cron": "0 0,1,2,22,23 * * *"}),
+        ({"cron": "0 21-4/3 * * *"}, {"cron": "0 0,3,21 * * *"}),
+        ({"cron": "0 0 ? * FRI-MON"}, {"cron": "0 0 * * 0,1,5,6"}),
+        ({"cron": "0 0 * * SAT-TUE/2"}, {"cron": "0 0 * * 1,6"}),
+        ({"cron": "0 0 * * MON/2"}, {"cron": "0 0 * * 1,3,5"}),
+        ({"cron": "0 0 1 NOV-FEB ?"}, {"cron": "0 0 1 1,2,11,12 *"}),
     ],
 )
 def test_spellings_agree(typed, clean):
-    assert schedule(**typed).get_next_run(after=NOON) == schedule(**clean).get_next_run(after=NOON)
+    moment = NOON
+    for _ in range(10):
+        assert schedule(**typed).get_next_run(after=moment) == (moment := schedule(**clean).get_next_run(after=moment))
+
+
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [
+        ("jst", "Asia/Tokyo"),
+        ("UTC+8", "Etc/GMT-8"),
+        ("GMT -05:00", "Etc/GMT+5"),
+        ("UTC+5:30", "Asia/Kolkata"),
+        (timezone(timedelta(hours=-3)), "Etc/GMT+3"),
+        (pytz.timezone("Europe/Berlin"), "Europe/Berlin"),
+        (pytz.FixedOffset(120), "Etc/GMT-2"),
+        (pytz.utc, "UTC"),
+        (tz.gettz("America/New_York"), "America/New_York"),
+        (tz.tzutc(), "UTC"),
+    ],
+    ids=repr,
+)
+def test_a_zone_is_taken_where_its_meaning_is_sure(given, name):
+    assert schedule(cron="@daily", timezone=given).timezone == name
+
+
+@pytest.mark.parametrize(
+    ("given", "ending"),
+    [
+        ("PST", "Did you mean 'America/Los_Angeles'?"),
+        ("Eastern Standard Time", "Did you mean 'America/New_York'?"),
+        ("IST", "Did you mean 'Asia/Kolkata' or 'Europe/Dublin' or 'Asia/Jerusalem'?"),
+        ("Tokyo", "Did you mean 'Asia/Tokyo'?"),
+        ("+02:00", "Did you mean 'UTC+2'?"),
+        ("XYZ", "not 'XYZ'."),
+        ("UTC+25", "not 'UTC+25'."),
+        (tz.tzlocal(), "not tzlocal()."),
+    ],
+    ids=repr,
+)
+def test_another_zone_gets_a_hint_that_is_right_or_none(given, ending):
+    with pytest.raises(ValueError) as refusal:
+        schedule(cron="@daily", timezone=given)
+    assert str(refusal.value).endswith(ending)
 
 
 @pytest.mark.parametrize(

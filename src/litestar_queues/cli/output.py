@@ -18,8 +18,8 @@ from litestar_queues.formatting import as_json, printable
 _WIDTH_OF_A_PIPE = 1000
 _STYLES = {
     **dict.fromkeys(("completed", "active", "done"), "green"),
-    **dict.fromkeys(("failed", "broken"), "red"),
-    **dict.fromkeys(("paused", "orphaned", "cancelled", "expired", "unfinished"), "yellow"),
+    **dict.fromkeys(("failed", "unreadable", "failing"), "red"),
+    **dict.fromkeys(("paused", "orphaned", "overdue", "cancelled", "expired", "unfinished"), "yellow"),
     "running": "cyan",
 }
 

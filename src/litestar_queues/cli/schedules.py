@@ -1,31 +1,50 @@
 """``litestar queues schedules``."""
 
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import UTC, datetime
-from typing import Any
-from zoneinfo import ZoneInfo
+from typing import Any, BinaryIO
 
 import msgspec
 import rich_click as click
-from rich.text import Text
+from rich.segment import Segment, Segments
 
 from litestar_queues import validation
 from litestar_queues.cli import parameters
-from litestar_queues.cli.context import Failure, WrongUse, with_service
-from litestar_queues.cli.output import Output, details, progress, state, table
+from litestar_queues.cli.context import Failure, WrongUse, json_option, plain_errors, with_service
+from litestar_queues.cli.output import Output, details, own_output, progress, state, table
 from litestar_queues.formatting import clock, in_words, plural, suggestion
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.records import QueuedTaskRecord
-from litestar_queues.jobs.schedule_reports import ScheduleInfo
-from litestar_queues.schedules.config import ScheduleConfig, Timetable
+from litestar_queues.jobs.schedule_reports import ScheduleInfo, ScheduleState
+from litestar_queues.schedules.config import ScheduleConfig, zone_of
+from litestar_queues.schedules.crontab import read_crontab
+from litestar_queues.schedules.form_fields import FIELDS
+from litestar_queues.schedules.preview import plan
 from litestar_queues.service import QueueService
 from litestar_queues.store.schedules.catalog import unknown_schedule
-from litestar_queues.times import to_datetime
+
+_LARGEST_CRONTAB = 1_000_000
 
 _name = click.argument("name")
-_cron = click.option("--cron", help="Five fields in quotes, or a nickname such as @daily.")
-_interval = click.option("--interval", type=parameters.duration, help="The time between runs, such as 15m.")
-_timezone = click.option("--timezone", help="An IANA name such as Europe/Berlin. UTC by default.")
+_TIMING_OPTIONS = (
+    click.option("--cron", multiple=True, help="Five fields in quotes, or a nickname such as @daily. Repeat for more."),
+    click.option("--interval", type=parameters.duration, help="The time between runs, such as 15m."),
+    click.option("--rrule", help="A recurrence rule, such as 'FREQ=MONTHLY;BYMONTHDAY=-1;BYHOUR=18'."),
+    click.option("--timezone", help="An IANA name such as Europe/Berlin. UTC by default."),
+    click.option("--start-at", metavar="TIME", help="No run is earlier. An interval and a rule count from it."),
+    click.option("--end-at", metavar="TIME", help="No run is later."),
+    click.option("--max-runs", type=int, help="End after this many runs."),
+    click.option("--exclude", metavar="DAYS", multiple=True, help="Days without runs, such as 2030-12-24,2030-12-31."),
+    click.option("--holidays", help="A country or a region, such as DE-BY, on whose holidays it does not run."),
+    click.option("--if-excluded", help="skip (the default), or move the run to the working day before or after."),
+)
+
+
+def _timing_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_TIMING_OPTIONS):
+        command = option(command)
+    return command
 
 
 @click.group()
@@ -35,13 +54,16 @@ def schedules() -> None:
 
 @schedules.command("list")
 @click.option("--task", help="Only schedules of this task.")
+@click.option("--prefix", help="Only schedules whose names begin with this.")
+@click.option("--state", "wanted", help=f"Only schedules in this state: {', '.join(ScheduleState)}.")
 @with_service()
-async def list_schedules(service: QueueService, output: Output, task: str | None) -> None:
+async def list_schedules(
+    service: QueueService, output: Output, task: str | None, prefix: str | None, wanted: str | None
+) -> None:
     """List the stored schedules, with times in each one's zone."""
-    stored = await service.list_schedules()
-    found = [each for each in stored if task is None or each.task_name == task.strip()]
-    rows = ((each.name, each.describe(), _state(each), _next_run(each), _last_run(each)) for each in found)
-    hint = suggestion(task, {each.task_name for each in stored}) if task else ""
+    found = await service.list_schedules(task=task, prefix=prefix, state=wanted)
+    rows = ((each.name, each.describe(), state(each.state), _next_run(each), _last_run(each)) for each in found)
+    hint = suggestion(task, service.tasks.by_name.keys() - {task}) if task else ""
     output.report(
         list(map(_plain, found)),
         table(("Name", "When", "State", "Next run", "Last run"), rows)
@@ -60,42 +82,70 @@ async def show(service: QueueService, output: Output, name: str) -> None:
 
 @schedules.command()
 @click.argument("name", required=False)
-@_cron
-@_interval
-@_timezone
+@_timing_options
 @click.option("--count", type=click.IntRange(1, 10_000), default=5, show_default=True, help="How many runs to show.")
 @click.option("--after", metavar="TIME", help="Start from this time, not from now.")
 @with_service()
 async def preview(
     service: QueueService, output: Output, name: str | None, count: int, after: str | None, **given: Any
 ) -> None:
-    """Show the next runs, before jitter, of a schedule or of --cron or --interval."""
-    timing = _without_none(given)
+    """Show the next runs, before jitter, of a schedule or of --cron, --interval or --rrule."""
+    timing = _timing(given)
     if bool(name) == bool(timing):
-        raise WrongUse("Give either a schedule's name, or --cron or --interval.")
-    config, known_slot = await _timing_of(service, name) if name else (ScheduleConfig(task_name="-", **timing), None)
-    grid, zone = Timetable(config), str(config.timezone)
-    start = validation.to_timestamp(parameters.moment(after, "--after", zone) or datetime.now(UTC), "--after")
-    slots = [
-        grid.first_from(start + 1, validation.to_timestamp(known_slot, "A slot")) if known_slot else grid.after(start)
-    ]
-    while len(slots) < count:
-        slots.append(grid.after(slots[-1]))
-    runs = [to_datetime(slot).astimezone(ZoneInfo(zone)) for slot in slots]
-    output.report(
-        {"description": config.describe(), "timezone": zone, "runs": runs},
-        config.describe(),
-        *(f"  {run:%a} {clock(run, zone)}" for run in runs),
+        raise WrongUse("Give either a schedule's name, or --cron, --interval or --rrule.")
+    schedule = await _stored_or_declared(service, name) if name else ScheduleConfig(task_name="-", **timing)
+    zone = str(schedule.timezone)
+    start = parameters.moment(after, "--after", zone) or datetime.now(UTC)
+    planned = (
+        schedule.plan(start, count=count) if isinstance(schedule, ScheduleInfo) else plan(schedule, start, count=count)
     )
+    runs = [each.time for each in planned if each.outcome == "runs"]
+    excluded = [
+        {"time": each.time, "reason": each.reason, "moved_to": each.other_day}
+        for each in planned
+        if each.outcome != "runs"
+    ]
+    output.report(
+        {"description": schedule.describe(), "timezone": zone, "runs": runs, "excluded": excluded},
+        schedule.describe(),
+        *(
+            f"  {'-' if each.outcome != 'runs' else ' '} {each.time:%a} {clock(each.time, zone)}  {each.note}"
+            for each in planned
+        ),
+        "No runs are left after that." if 0 < len(runs) < count else None if runs else "No runs are left.",
+    )
+
+
+@schedules.command()
+@click.argument("file", type=click.File("rb"), default="-")
+@click.option("--timezone", help="The zone of the machine on which it ran.")
+@click.option("--system", is_flag=True, help="Lines name a user before the command, as in /etc/crontab.")
+@json_option
+def convert(file: BinaryIO, timezone: str | None, system: bool, as_json: bool) -> None:
+    """Print the tasks that take the place of a crontab, read from FILE or from standard input.
+
+    Exits with 1 if a line cannot be converted.
+    """
+    if file.isatty():
+        raise WrongUse("Give a crontab's file, or pipe one in: crontab -l | litestar queues schedules convert")
+    data = file.read(_LARGEST_CRONTAB + 1)
+    if len(data) > _LARGEST_CRONTAB:
+        raise WrongUse(f"A crontab may have up to {_LARGEST_CRONTAB:,} bytes. Is this the right file?")
+    text = data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8", "replace")
+    with plain_errors(), own_output(as_json=as_json) as output:
+        crontab = read_crontab(text, timezone, has_users=system)
+        if not crontab.entries:
+            raise Failure("That crontab has no lines to convert.")
+        output.report(crontab, Segments([Segment(crontab.as_python() + "\n")]))  # Code must not be wrapped.
+    if left_out := [str(entry.line) for entry in crontab.entries if not entry.options]:
+        raise Failure(f"Lines not converted: {', '.join(left_out[:20])}. Their CHECK comments say why.")
 
 
 @schedules.command()
 @_name
 @click.argument("task")
 @click.argument("arguments", nargs=-1)
-@_cron
-@_interval
-@_timezone
+@_timing_options
 @click.option("--initial-delay", type=parameters.duration, help="The least wait before the first run.")
 @click.option("--jitter", type=parameters.duration, help="Put each run off by up to this, at random.")
 @click.option("--catch-up", help="After missed runs: latest (the default), all or skip.")
@@ -107,7 +157,7 @@ async def create(
     """Create a schedule, or replace the one of this name. Each argument is VALUE or NAME=VALUE."""
     found = service.tasks.resolve(task).using(**_without_none({"queue": given.pop("queue")}))
     args, kwargs = parameters.call_of(found, arguments)
-    schedule = await service.register_schedule(name, found, args=args, kwargs=kwargs, **_without_none(given))
+    schedule = await service.register_schedule(name, found, args=args, kwargs=kwargs, **_timing(given))
     await _show(service, output, schedule)
 
 
@@ -135,7 +185,9 @@ async def pause(service: QueueService, output: Output, name: str) -> None:
 async def resume(service: QueueService, output: Output, name: str) -> None:
     """Go on from the next future slot. This also brings back a declared schedule that was deleted."""
     schedule = await _change(service, service.resume_schedule, name)
-    output.report(_plain(schedule), f"Resumed {schedule.name!r}. It next runs at {_next_run(schedule)}.")
+    resumed = f"Resumed {schedule.name!r}. It next runs at {_next_run(schedule)}."
+    finished = f"{schedule.name!r} is finished. Only a changed definition gives it more runs."
+    output.report(_plain(schedule), finished if schedule.state is ScheduleState.FINISHED else resumed)
 
 
 @schedules.command()
@@ -173,7 +225,7 @@ async def backfill(service: QueueService, output: Output, name: str, start: str,
     if stored:
         first, last = stored[0].scheduled_for, stored[-1].scheduled_for
     output.report(
-        [{"id": job.id, "scheduled_for": job.scheduled_for} for job in stored],
+        [{"id": job.id, "scheduled_for": job.to_dict()["scheduled_for"]} for job in stored],
         f"Enqueued {plural(len(stored), 'job')} for the slots from {clock(first, zone)} to {clock(last, zone)}.",
     )
 
@@ -194,20 +246,30 @@ async def _change(service: QueueService, change: Callable[[str], Awaitable[bool]
     return await _require(service, name)
 
 
-async def _timing_of(service: QueueService, name: str) -> tuple[ScheduleConfig, datetime | None]:
-    """Return a schedule's timing, stored or else declared, and a slot of its grid if it has an occurrence."""
+async def _stored_or_declared(service: QueueService, name: str) -> ScheduleInfo | ScheduleConfig:
     declaring = service.tasks.by_name.get(name.strip())
     if declaring and declaring.schedule and not await service.get_schedule(name):
-        return declaring.schedule, None
+        return declaring.schedule
     schedule = await _require(service, name)
     if schedule.config is None:
         raise Failure(schedule.describe())
-    latest = await _latest_occurrence(service, schedule)
-    return schedule.config, latest.scheduled_for if latest else None
+    return schedule
 
 
 async def _latest_occurrence(service: QueueService, schedule: ScheduleInfo) -> QueuedTaskRecord | None:
     return next(iter(await service.list_jobs(key=f"{OCCURRENCE_PREFIX}{schedule.name}", limit=1)), None)
+
+
+def _timing(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that were given, with times read in the schedule's zone."""
+    zone = zone_of(given["timezone"] or "UTC", given["rrule"])
+    read = {
+        "cron": given["cron"] or None,
+        "start_at": parameters.moment(given["start_at"], "--start-at", zone),
+        "end_at": parameters.moment(given["end_at"], "--end-at", zone, end_of_day=True),
+        "exclude": validation.words(given["exclude"], "--exclude") or None,
+    }
+    return _without_none(given | read)
 
 
 def _without_none(options: dict[str, Any]) -> dict[str, Any]:
@@ -216,12 +278,6 @@ def _without_none(options: dict[str, Any]) -> dict[str, Any]:
 
 def _zone(schedule: ScheduleInfo) -> str:
     return schedule.timezone if schedule.config else "UTC"
-
-
-def _state(schedule: ScheduleInfo) -> Text:
-    if schedule.problem:
-        return state("broken")
-    return state("paused" if not schedule.enabled else "orphaned" if schedule.orphaned else "active")
 
 
 def _next_run(schedule: ScheduleInfo) -> str | None:
@@ -235,7 +291,8 @@ def _last_run(schedule: ScheduleInfo) -> str | None:
 def _plain(schedule: ScheduleInfo) -> dict[str, Any]:
     plain = msgspec.structs.asdict(schedule)
     config = plain.pop("config")
-    timing = {name: getattr(config, name, None) for name in ("interval", "initial_delay", "jitter", "catch_up")}
+    del plain["slot"]
+    timing = {name: getattr(config, name, None) for name in FIELDS if name not in ("cron", "rrule", "timezone")}
     return plain | timing | {"description": schedule.describe()}
 
 
@@ -247,16 +304,18 @@ async def _show(service: QueueService, output: Output, schedule: ScheduleInfo) -
         "Schedule": schedule.name,
         "Task": schedule.task_name,
         "When": schedule.describe(),
-        "Cron": schedule.cron,
+        "Cron": "; ".join(schedule.cron) if isinstance(schedule.cron, tuple) else schedule.cron,
+        "Rule": schedule.rrule and " ".join(schedule.rrule.split()),
+        "Runs": f"{schedule.run_count:,} of {plain['max_runs']:,}" if plain["max_runs"] else None,
         "Jitter": f"up to {in_words(plain['jitter'])}" if plain["jitter"] else None,
         "Catch-up": plain["catch_up"],
         "Queue": schedule.queue,
         "Origin": "declared by @task" if schedule.declared else "registered at run time",
-        "State": _state(schedule),
+        "State": state(schedule.state),
         "Next run": _next_run(schedule),
         "Its job": job and f"{job['id']}, {job['status']}",
         "Arguments": msgspec.json.encode(job["arguments"]).decode() if job and job["arguments"] else None,
         "Last run": _last_run(schedule) or "never",
     }
-    note = "No live worker knows its task, so it waits for one." if schedule.orphaned and schedule.enabled else None
+    note = "No live worker knows its task, so it waits for one." if schedule.state is ScheduleState.ORPHANED else None
     output.report(plain, details(fields), note)

@@ -18,6 +18,7 @@ from litestar_queues.jobs.options import JobTemplate
 from litestar_queues.jobs.retries import RunOptions
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import JobStatus, shown_status
+from litestar_queues.schedules.stored import in_schedules_zone
 from litestar_queues.times import to_datetime, to_datetime_or_none
 
 T = TypeVar("T")
@@ -125,8 +126,8 @@ class QueuedTaskRecord:
 
     @property
     def scheduled_for(self) -> datetime | None:
-        """The slot of a schedule that this job stands for, before jitter."""
-        return to_datetime_or_none(self._row.scheduled_for)
+        """The slot of a schedule that this job stands for, before jitter and in the schedule's zone."""
+        return None if (slot := self._row.scheduled_for) is None else in_schedules_zone(slot, self._row.metadata)
 
     @property
     def started_at(self) -> datetime | None:
@@ -144,6 +145,7 @@ class QueuedTaskRecord:
     def to_dict(self) -> dict[str, Any]:
         """Return plain JSON values for showing, with ``arguments`` by name and secret-looking values masked."""
         shown = {name: getattr(self, name) for name in _SHOWN}
+        shown["scheduled_for"] = to_datetime_or_none(self._row.scheduled_for)  # In UTC, like the other times.
         shown["arguments"] = self._arguments_by_name()
         shown["result"] = self._shown_result()
         shown["metadata"] = unmarked(_read(self._row.metadata, dict[str, Any], {}))

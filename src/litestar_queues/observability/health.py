@@ -11,7 +11,7 @@ from litestar_queues.cloud.health import find_stuck
 from litestar_queues.errors import ConfigurationError, StoreError
 from litestar_queues.formatting import in_words, printable, relative
 from litestar_queues.jobs.reports import WorkerInfo
-from litestar_queues.schedules.config import Timetable
+from litestar_queues.schedules.stored import stored_timetable
 from litestar_queues.store.claiming import pauses
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.processes import recovery, registry
@@ -20,7 +20,6 @@ from litestar_queues.store.schedules.declarations import FLIPS_FORGOTTEN_AFTER
 from litestar_queues.store.store import Store
 from litestar_queues.times import SECOND, micros, to_datetime
 
-OVERDUE_AFTER = 300.0
 _MOST_OF_A_KIND = 20
 _FAILURES_IN_A_ROW = 3
 # A rollback, a second try and a second rollback make three.
@@ -207,7 +206,7 @@ class _HealthCheck:
 
 def _fault_in(timing: str) -> str | None:
     try:
-        Timetable.stored(timing)
+        stored_timetable(timing)
     except ConfigurationError as error:
         return printable(str(error))
     return None

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from litestar_queues.schedules.config import Timetable
+from litestar_queues.schedules.timetable import Timetable
 
 _read = msgspec.json.Decoder(list[tuple[int, int]]).decode
 

@@ -1,83 +1,110 @@
-"""Time zones, and the instants at which a cron expression fires in one."""
+"""Time zones as people name them."""
 
-import threading
-from bisect import bisect_left
-from datetime import UTC, datetime, timedelta
-from functools import cache, lru_cache
-from zoneinfo import ZoneInfo, available_timezones
-
-from croniter import croniter
+import re
+from datetime import timedelta, tzinfo
+from difflib import get_close_matches
+from functools import cache
+from zoneinfo import available_timezones
 
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.formatting import brief, suggestion
-from litestar_queues.schedules.cron import Cron, parse_cron
-from litestar_queues.times import to_datetime
-from litestar_queues.validation import to_timestamp
+from litestar_queues.formatting import brief
 
-_croniter_lock = threading.Lock()
+# Abbreviations with one meaning, in places whose clocks do not change.
+_SURE = {
+    "z": "UTC",
+    "jst": "Asia/Tokyo",
+    "kst": "Asia/Seoul",
+    "hkt": "Asia/Hong_Kong",
+    "sgt": "Asia/Singapore",
+    "pkt": "Asia/Karachi",
+    "wib": "Asia/Jakarta",
+    "msk": "Europe/Moscow",
+    "sast": "Africa/Johannesburg",
+    "eat": "Africa/Nairobi",
+    "wat": "Africa/Lagos",
+    "awst": "Australia/Perth",
+}
+# The others name half of a year, or several places.
+_LIKELY = {
+    "pst pdt pt pacific": ["America/Los_Angeles"],
+    "mdt mt mountain": ["America/Denver"],
+    "cst": ["America/Chicago", "Asia/Shanghai"],
+    "cdt ct central": ["America/Chicago"],
+    "edt et eastern": ["America/New_York"],
+    "akst akdt": ["America/Anchorage"],
+    "ast adt": ["America/Halifax", "Asia/Riyadh"],
+    "nst ndt": ["America/St_Johns"],
+    "brt": ["America/Sao_Paulo"],
+    "bst": ["Europe/London"],
+    "west": ["Europe/Lisbon"],
+    "cest mez mesz": ["Europe/Berlin"],
+    "eest": ["Europe/Athens"],
+    "ist": ["Asia/Kolkata", "Europe/Dublin", "Asia/Jerusalem"],
+    "gst": ["Asia/Dubai"],
+    "aest aedt": ["Australia/Sydney", "Australia/Brisbane"],
+    "acst acdt": ["Australia/Adelaide", "Australia/Darwin"],
+    "nzst nzdt": ["Pacific/Auckland"],
+}
+# By minutes east of UTC. The Etc zones have POSIX's sign, which is the opposite of everyone else's.
+_FIXED = {hours * 60: f"Etc/GMT{-hours:+}" if hours else "UTC" for hours in range(-12, 15)} | {
+    -570: "Pacific/Marquesas",
+    210: "Asia/Tehran",
+    270: "Asia/Kabul",
+    330: "Asia/Kolkata",
+    345: "Asia/Kathmandu",
+    390: "Asia/Yangon",
+    525: "Australia/Eucla",
+    570: "Australia/Darwin",
+}
+_OFFSET = re.compile(r"(?P<base>utc|gmt)?_?(?P<sign>[+-])_?(?P<hours>[0-9]{1,2})(?::?(?P<minutes>[0-5][0-9]))?")
 
 
 def zone_name(value: object) -> str:
-    """Return a zone's IANA name, whatever its letter case."""
-    if value is UTC or value == "UTC":
+    """Return the IANA name of a zone, which may be a ``tzinfo`` of any library, or an offset such as ``UTC+8``."""
+    if value == "UTC":
         return "UTC"
-    text = value.key if isinstance(value, ZoneInfo) else value
-    name = _zone_names().get(text.strip().replace(" ", "_").lower()) if isinstance(text, str) else None
-    if name is None:
-        hint = suggestion(str(text)[:100], _zone_names().values())
-        raise ConfigurationError(f"timezone must be an IANA name such as 'Europe/Berlin', not {brief(value)}.{hint}")
-    return name
+    given = _name_of(value) if isinstance(value, tzinfo) else value
+    text = given.strip().replace(" ", "_").lower()[:100] if isinstance(given, str) else ""
+    if name := _zone_names().get(text) or _SURE.get(text) or (text.startswith(("utc", "gmt")) and _at_offset(text)):
+        return name
+    likely = " or ".join(map(repr, _likely_zones(text)))
+    hint = f" Did you mean {likely}?" if likely else ""
+    raise ConfigurationError(f"timezone must be an IANA name such as 'Europe/Berlin', not {brief(value)}.{hint}")
+
+
+def zone_label(name: str) -> str:
+    """Return a zone's name for people, who would read ``Etc/GMT-8`` as west of Greenwich."""
+    return f"UTC{-int(found[1]):+}" if (found := re.fullmatch(r"Etc/GMT([+-][0-9]+)", name)) else name
+
+
+def _name_of(zone: tzinfo) -> object:
+    if name := getattr(zone, "key", None) or getattr(zone, "zone", None):  # zoneinfo's, and pytz's
+        return name
+    if path := re.fullmatch(r"tzfile\('(?:.*zoneinfo/)?(.+)'\)", repr(zone)):  # dateutil shows the name only here.
+        return path[1]
+    offset = None if repr(zone) == "tzlocal()" else zone.utcoffset(None)
+    return None if offset is None or offset % timedelta(minutes=1) else _FIXED.get(offset // timedelta(minutes=1))
+
+
+def _at_offset(text: str) -> str | None:
+    if found := _OFFSET.fullmatch(text):
+        return _FIXED.get(int(f"{found['sign']}1") * (int(found["hours"]) * 60 + int(found["minutes"] or 0)))
+    return None
+
+
+def _likely_zones(text: str) -> list[str]:
+    if _OFFSET.fullmatch(text):
+        return [zone_label(name)] if (name := _at_offset(text)) else []
+    for abbreviations, zones in _LIKELY.items():
+        if text.removesuffix("_time").removesuffix("_standard") in abbreviations.split():
+            return zones
+    names = _zone_names()
+    cities = {key.rpartition("/")[2]: name for key, name in sorted(names.items()) if "/" in key and "etc/" not in key}
+    nearest = [cities[each] for each in get_close_matches(text.rpartition("/")[2], cities, n=1, cutoff=0.8)]
+    return nearest or [names[each] for each in get_close_matches(text, names, n=1, cutoff=0.9)]
 
 
 @cache
 def _zone_names() -> dict[str, str]:
     # "localtime" would mean something else on each machine.
     return {name.lower(): name for name in available_timezones() - {"localtime"}}
-
-
-@lru_cache(maxsize=16_384)
-def next_firing(expression: str, timezone: str, after: int) -> int:
-    """Return the first instant later than ``after`` at which the expression fires.
-
-    croniter sees only naive wall-clock times, because its own handling of zones runs fixed times twice in autumn.
-    """
-    cron, zone, start = parse_cron(expression), ZoneInfo(timezone), to_datetime(after)
-    local = start.astimezone(zone)
-    # During the first pass of a repeated hour, wall times that have gone by will come again.
-    wall = local.replace(tzinfo=None) - (_instant(local, zone, fold=1) - start)
-    firings: list[datetime] = []
-    while True:
-        wall = _next_wall_time(cron, wall)
-        instants = _instants(cron, wall, zone)
-        firings += [instant for instant in instants if instant > start]
-        if instants and instants[0] > start:
-            return to_timestamp(min(firings), "A schedule's next run")
-
-
-def _instants(cron: Cron, wall: datetime, zone: ZoneInfo) -> list[datetime]:
-    """Return when a matching wall time fires: once as a rule, and otherwise as a clock change demands."""
-    first, second = _instant(wall, zone, fold=0), _instant(wall, zone, fold=1)
-    if second < first:
-        return [] if cron.follows_clock else [_end_of_gap(second, first, zone)]
-    return [first, second] if cron.follows_clock else [first]
-
-
-def _instant(wall: datetime, zone: ZoneInfo, fold: int) -> datetime:
-    return wall.replace(tzinfo=zone, fold=fold).astimezone(UTC)
-
-
-def _end_of_gap(before: datetime, after: datetime, zone: ZoneInfo) -> datetime:
-    new_offset = after.astimezone(zone).utcoffset()
-    minutes = [before + timedelta(minutes=count) for count in range((after - before) // timedelta(minutes=1) + 1)]
-    return minutes[bisect_left(minutes, True, key=lambda each: each.astimezone(zone).utcoffset() == new_offset)]
-
-
-def _next_wall_time(cron: Cron, after: datetime) -> datetime:
-    after = after.replace(second=0, microsecond=0, fold=0)
-    with _croniter_lock:
-        return min(_iterator(each).get_next(datetime, start_time=after) for each in cron.alternatives)
-
-
-@lru_cache(maxsize=4096)
-def _iterator(expression: str) -> croniter:
-    return croniter(expression)

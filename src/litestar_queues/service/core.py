@@ -13,7 +13,8 @@ from litestar_queues.errors import ConfigurationError, QueueError
 from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.results import TaskResult
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.observability.health import OVERDUE_AFTER, HealthReport, check_health
+from litestar_queues.jobs.schedule_reports import OVERDUE_AFTER
+from litestar_queues.observability.health import HealthReport, check_health
 from litestar_queues.observability.insights import Insights
 from litestar_queues.service.blocking import BlockingService
 from litestar_queues.store.jobs import job_rows

@@ -10,10 +10,11 @@ from litestar_queues.errors import ConfigurationError
 from litestar_queues.jobs.options import check_options, options_text
 from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.results import TaskResult
-from litestar_queues.jobs.schedule_reports import ScheduleInfo
+from litestar_queues.jobs.schedule_reports import ScheduleInfo, ScheduleState
+from litestar_queues.schedules.wall_clock import bound
 from litestar_queues.service.core import ServiceCore
 from litestar_queues.store.db.database import Operation
-from litestar_queues.store.schedules import catalog
+from litestar_queues.store.schedules import catalog, listing
 from litestar_queues.store.schedules.precedence import OverridePolicy
 from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.schedules import ScheduleOptions
@@ -81,27 +82,41 @@ class ScheduleCalls(ServiceCore):
         options = task.options_text, options_text(task.overrides)
         return await self.store.change(lambda db: catalog.register(db, definitions, *options), session or task.session)
 
-    async def list_schedules(self, *, after: str | None = None, limit: int | None = None) -> list[ScheduleInfo]:
-        """Return the schedules in order of name: all, or up to ``limit`` whose names come after ``after``."""
-        start = _schedule_name(after) if after else ""
-        most = None if limit is None else validation.integer(limit, "limit", 1)
-        return await self.store.database.report(catalog.describe, after=start, limit=most)
+    async def list_schedules(
+        self,
+        *,
+        prefix: str | None = None,
+        task: Task[..., Any] | str | None = None,
+        state: ScheduleState | str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> list[ScheduleInfo]:
+        """Return the schedules that match, in order of name: all, or up to ``limit`` with names after ``after``."""
+        task_name = task.name if isinstance(task, Task) else task
+        return await self.store.database.report(
+            listing.find,
+            prefix=validation.name(prefix, "prefix") if prefix else "",
+            task_name=None if task_name is None else validation.name(task_name, "task"),
+            state=None if state is None else ScheduleState(validation.choice(state, "state", map(str, ScheduleState))),
+            after=_schedule_name(after) if after else "",
+            limit=validation.MAX_BIG_INTEGER if limit is None else validation.integer(limit, "limit", 1),
+        )
 
     async def get_schedule(self, name: str) -> ScheduleInfo | None:
-        found = await self.store.database.read(catalog.describe, names=[_schedule_name(name)])
+        found = await self.store.database.read(listing.describe, [_schedule_name(name)])
         return found[0] if found else None
 
-    async def pause_schedule(self, name: str) -> bool:
+    async def pause_schedule(self, name: str, *, session: "AsyncSession | Session | None" = None) -> bool:
         """Stop a schedule until it is resumed. A running occurrence finishes. Return ``False`` for an unknown name."""
-        return await self._on_schedule(catalog.pause, name)
+        return await self._on_schedule(catalog.pause, name, session)
 
-    async def resume_schedule(self, name: str) -> bool:
+    async def resume_schedule(self, name: str, *, session: "AsyncSession | Session | None" = None) -> bool:
         """Go on from the next future slot. Return ``False`` for an unknown name."""
-        return await self._on_schedule(catalog.resume, name)
+        return await self._on_schedule(catalog.resume, name, session)
 
-    async def delete_schedule(self, name: str) -> bool:
+    async def delete_schedule(self, name: str, *, session: "AsyncSession | Session | None" = None) -> bool:
         """Delete a schedule and cancel its waiting occurrence. Return ``False`` for an unknown name."""
-        return await self._on_schedule(catalog.remove, name)
+        return await self._on_schedule(catalog.remove, name, session)
 
     async def trigger_schedule(self, name: str) -> TaskResult[Any]:
         """Run a schedule's job once more, now, beside its occurrence."""
@@ -109,7 +124,7 @@ class ScheduleCalls(ServiceCore):
 
     async def backfill_schedule(self, name: str, start: datetime, end: datetime) -> list[TaskResult[Any]]:
         """Run a schedule's job for each of its past slots from ``start`` to ``end``, both included."""
-        first, last = validation.to_timestamp(start, "start"), validation.to_timestamp(end, "end")
+        first, last = bound(start, "start"), bound(end, "end")
         if last < first:
             raise ConfigurationError(f"A backfill's end ({end}) must not be before its start ({start}).")
         stored = await self._on_schedule(lambda db, name: catalog.backfill(db, name, first, last), name)
@@ -119,9 +134,9 @@ class ScheduleCalls(ServiceCore):
         found = await self.store.schedule_sync.declare(policy)
         return [self.record_of(row, found.now) for row in found.occurrences]
 
-    async def _on_schedule(self, operation: "Operation[[str], R]", name: str) -> R:
+    async def _on_schedule(self, operation: "Operation[[str], R]", name: str, session: object = None) -> R:
         checked = _schedule_name(name)
-        return await self.store.change(lambda db: operation(db, checked))
+        return await self.store.change(lambda db: operation(db, checked), session)
 
 
 def _schedule_name(name: object) -> str:

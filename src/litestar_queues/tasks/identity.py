@@ -1,7 +1,7 @@
 """What makes two definitions of a schedule the same, in every process and in every release.
 
 The fields of the first release are always spelt out, in their order. A field that came later is spelt out only when it
-is set, so adding one to ``ScheduleConfig`` or ``JobTemplate`` changes no stored text and no fingerprint.
+is set, so adding one to ``JobTemplate`` changes no stored text and no fingerprint.
 """
 
 import dataclasses
@@ -13,21 +13,9 @@ import msgspec
 
 from litestar_queues.encoding.signature import Signature
 from litestar_queues.jobs.options import JobTemplate
-from litestar_queues.schedules.config import ScheduleConfig
 
-_FIRST_TIMING_FIELDS = ("task_name", "cron", "interval", "timezone", "initial_delay", "jitter", "catch_up")
 _FIRST_TEMPLATE_FIELDS = 9
 _encode = msgspec.json.Encoder(enc_hook=str).encode
-
-
-def timing_text(config: ScheduleConfig) -> str:
-    """Return a timing as it is stored, and as occurrences carry it in their metadata."""
-    spelt = {name: getattr(config, name) for name in _FIRST_TIMING_FIELDS}
-    for field in sorted(msgspec.structs.fields(config), key=lambda each: each.name):
-        default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
-        if (value := getattr(config, field.name)) != default:
-            spelt[field.name] = value
-    return msgspec.json.encode(spelt).decode()
 
 
 def template_text(template: JobTemplate) -> str:

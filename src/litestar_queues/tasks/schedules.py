@@ -1,17 +1,17 @@
 """A task's schedule: the options that describe one, and its definition as it is stored."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from datetime import date, tzinfo
 from typing import Any, NamedTuple, TypedDict
-from zoneinfo import ZoneInfo
 
 import msgspec
 
 from litestar_queues.encoding.signature import Signature
 from litestar_queues.errors import ConfigurationError, PayloadError
-from litestar_queues.jobs.options import (
-    JobTemplate,
-)
+from litestar_queues.jobs.options import JobTemplate
 from litestar_queues.schedules.config import CatchUp, ScheduleConfig
+from litestar_queues.schedules.exclusions import IfExcluded
+from litestar_queues.schedules.stored import timing_text
 from litestar_queues.tasks import identity
 from litestar_queues.times import Duration
 
@@ -19,9 +19,16 @@ from litestar_queues.times import Duration
 class TimingOptions(TypedDict, total=False):
     """When a schedule fires. See ``ScheduleConfig``."""
 
-    cron: str | None
+    cron: str | Collection[str] | None
     interval: Duration | None
-    timezone: str | ZoneInfo
+    rrule: str | None
+    timezone: str | tzinfo
+    start_at: date | str | None
+    end_at: date | str | None
+    max_runs: int | None
+    exclude: Collection[date | str]
+    holidays: str | None
+    if_excluded: IfExcluded
     initial_delay: Duration
     jitter: Duration
     catch_up: CatchUp
@@ -67,6 +74,6 @@ def define_schedule(
             f"args must be a tuple and kwargs a dict, not {type(args).__name__} and {type(kwargs).__name__}. "
             "Write one argument as args=(value,)."
         )
-    timing, payload = identity.timing_text(config), signature.encode(args, kwargs)
+    timing, payload = timing_text(config), signature.encode(args, kwargs)
     fingerprint = identity.fingerprint(timing, template, payload, signature)
     return ScheduleDefinition(name, timing, template, payload, fingerprint, signature)

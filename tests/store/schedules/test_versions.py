@@ -11,8 +11,8 @@ import pydantic
 import pytest
 
 from litestar_queues import QueueMaintenanceService, ScheduleConfig, WorkerConfig, task
+from litestar_queues.schedules.stored import timing_text
 from litestar_queues.tasks.definition import imported_tasks
-from litestar_queues.tasks.identity import timing_text
 from litestar_queues.testing import QueueTester
 from tests.support.probes import HOUR, JOBS, MINUTE, Probe, move_clock, occurrence, service_on
 from tests.support.queue import drain, run_sql
@@ -86,12 +86,12 @@ def test_order_counts_in_a_list_and_not_in_a_set_at_any_depth(kind):
 
 def test_a_new_timing_field_changes_nothing_until_it_is_set():
     class Later(ScheduleConfig, frozen=True, kw_only=True):
-        start_at: str | None = None
-        exclude: list[str] = []  # noqa: RUF012
+        region: str | None = None
+        tags: tuple[str, ...] = ()
 
     today = timing_text(ScheduleConfig(task_name="tick", **JULY))
     assert timing_text(Later(task_name="tick", **JULY)) == today
-    assert timing_text(Later(task_name="tick", exclude=["2030-07-01"], **JULY)) != today
+    assert timing_text(Later(task_name="tick", tags=("a",), **JULY)) != today
 
 
 def regional(regions, **timing):

@@ -120,7 +120,8 @@ schedules = Table(
     Column("declared", Boolean, nullable=False),
     Column("paused", Boolean, nullable=False),
     Column("deleted", Boolean, nullable=False),
-    # The slot of the active occurrence, and the latest slot whose occurrence has ended.
+    # The slot of the active occurrence, and the latest slot whose occurrence has ended. A finished schedule's
+    # slot is later than every time.
     Column("slot", BigInteger, nullable=False),
     Column("spent_slot", BigInteger),
     Column("last_run", BigInteger),
@@ -141,6 +142,8 @@ schedules = Table(
     # The latest time that the clock showed at a write, and the slots that ran while it was ahead.
     Column("written_at", BigInteger),
     Column("spent_early", Text),
+    # How many occurrences have run since it was first given max_runs.
+    Column("run_count", Integer),
 )
 Index(
     f"{schedules.name}_declared",

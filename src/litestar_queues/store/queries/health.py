@@ -10,10 +10,9 @@ from litestar_queues.store.db.tables import jobs, processes, schedules
 from litestar_queues.store.jobs.lanes import blocked_heads, is_newly_due, pending_heads
 from litestar_queues.store.processes.registry import is_lost
 from litestar_queues.store.schedules.occurrences import with_occurrences
-from litestar_queues.store.schedules.schedule_rows import EXISTS
+from litestar_queues.store.schedules.schedule_rows import NEEDS_OCCURRENCE
 
 _SAMPLE = 1000
-_ENABLED = and_(EXISTS, ~schedules.c.paused)
 # Retired ones too: that one version has no schedule may be the disagreement.
 _DECLARED = and_(in_namespace(schedules), schedules.c.declared)
 
@@ -51,22 +50,26 @@ def _schedules(limit: int, condition: ColumnElement[bool], *columns: Any) -> Any
 
 @statement(str)
 def find_timings(sql: Dialect) -> Any:
-    return select(schedules.c.timing).where(_ENABLED).distinct()
+    return select(schedules.c.timing).where(NEEDS_OCCURRENCE).distinct()
 
 
 @statement(tuple[str, str])
 def find_with_timings(sql: Dialect, *, timings: list[str], limit: int) -> Any:
-    return _schedules(limit, _ENABLED & as_filter(schedules.c.timing.in_(sql.values(timings))), schedules.c.timing)
+    return _schedules(
+        limit, NEEDS_OCCURRENCE & as_filter(schedules.c.timing.in_(sql.values(timings))), schedules.c.timing
+    )
 
 
 @statement(tuple[str, str])
 def find_orphaned(sql: Dialect, *, known_tasks: list[str], limit: int) -> Any:
-    return _schedules(limit, _ENABLED & schedules.c.task_name.not_in(sql.values(known_tasks)), schedules.c.task_name)
+    return _schedules(
+        limit, NEEDS_OCCURRENCE & schedules.c.task_name.not_in(sql.values(known_tasks)), schedules.c.task_name
+    )
 
 
 @statement(tuple[str, int])
 def find_failing(sql: Dialect, *, streak: int, limit: int) -> Any:
-    return _schedules(limit, _ENABLED & (schedules.c.failure_streak >= streak), schedules.c.failure_streak)
+    return _schedules(limit, NEEDS_OCCURRENCE & (schedules.c.failure_streak >= streak), schedules.c.failure_streak)
 
 
 @statement(tuple[str, int])
@@ -94,7 +97,7 @@ def find_overdue(sql: Dialect, *, before: int, tasks: list[str], except_queues: 
     should_start = or_(jobs.c.status.not_in([constant("running"), constant(BLOCKED)]), is_lost(sql))
     is_late = and_(jobs.c.scheduled_at <= before, jobs.c.queue.not_in(sql.values(except_queues)))
     has_stalled = and_(
-        _ENABLED,
+        NEEDS_OCCURRENCE,
         schedules.c.slot <= before,
         as_filter(schedules.c.task_name.in_(sql.values(tasks))),
         or_(jobs.c.id.is_(None), and_(or_(is_late, jobs.c.unfit_count > constant(0)), should_start)),

@@ -5,7 +5,7 @@ from collections import defaultdict
 from heapq import nlargest
 from typing import Any
 
-from sqlalchemy import Text, func, or_, select, true
+from sqlalchemy import ColumnElement, Text, func, or_, select, true
 
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.schedule_reports import Run, ScheduleView
@@ -13,12 +13,14 @@ from litestar_queues.jobs.states import shown_status
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs, schedules
-from litestar_queues.store.schedules import catalog
+from litestar_queues.store.schedules import listing
 from litestar_queues.store.schedules.occurrences import with_occurrences
 from litestar_queues.store.schedules.schedule_rows import EXISTS, is_named
 from litestar_queues.times import to_datetime, to_datetime_or_none
 
-STATES = {"all": true(), "failing": schedules.c.failure_streak > constant(0), "paused": schedules.c.paused}
+STATES: dict[str, ColumnElement[bool]] = {"all": true()} | {
+    state.value: is_in_it for state, is_in_it in listing.STATES_IN_ROW.items()
+}
 _LONGEST_ERROR = 300
 
 
@@ -41,7 +43,7 @@ async def view(db: Connection, names: list[str], runs: int) -> list[ScheduleView
                 latest[name][run.id] = run
     active = {name: (job_id, status) for name, job_id, status in await _select_active(db, names=names)}
     views = []
-    for info in await catalog.describe(db, names=names):
+    for info in await listing.describe(db, names):
         job_id, status = active.get(info.name, (None, None))
         newest = nlargest(runs, latest[info.name].values(), key=lambda run: (run.slot, run.id))
         views.append(ScheduleView(info, newest, job_id, is_running=status == "running"))

@@ -1,7 +1,6 @@
-"""Defining, pausing, deleting and reading schedules, and their extra runs."""
+"""Registering, pausing and deleting schedules, and their extra runs."""
 
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any
 
 import msgspec
@@ -11,20 +10,20 @@ from litestar_queues.errors import ConfigurationError, UnknownScheduleError
 from litestar_queues.formatting import suggestion
 from litestar_queues.jobs.rows import JobRow, NewJob
 from litestar_queues.jobs.schedule_reports import ScheduleInfo
-from litestar_queues.jobs.states import JobStatus
-from litestar_queues.schedules.config import StoredTiming, Timetable, checked_config
+from litestar_queues.schedules.stored import stored_timetable
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, in_namespace, statement
-from litestar_queues.store.db.tables import jobs, schedules
+from litestar_queues.store.db.tables import schedules
 from litestar_queues.store.jobs import enqueue, job_rows
-from litestar_queues.store.processes import registry
-from litestar_queues.store.schedules import occurrences, schedule_rows, task_options
-from litestar_queues.store.schedules.occurrences import is_its_occurrence
+from litestar_queues.store.schedules import listing, occurrences, schedule_rows, task_options
 from litestar_queues.store.schedules.redefinition import redefine
-from litestar_queues.store.schedules.schedule_rows import COLUMNS, EXISTS, RETIRED, ScheduleRow, is_named
+from litestar_queues.store.schedules.schedule_rows import (
+    EXISTS,
+    RETIRED,
+    ScheduleRow,
+)
 from litestar_queues.tasks.schedules import ScheduleDefinition
-from litestar_queues.times import to_datetime, to_datetime_or_none
-from litestar_queues.validation import MAX_BIG_INTEGER
+from litestar_queues.times import to_datetime
 
 MAX_BACKFILL = 10_000
 
@@ -54,7 +53,7 @@ async def register(
         if msgspec.structs.astuple(schedule) != before:
             changed.append(schedule)
     await occurrences.save(db, changed, now)
-    return await describe(db, names=list(by_name))
+    return await listing.describe(db, list(by_name))
 
 
 async def pause(db: Connection, name: str) -> bool:
@@ -70,7 +69,7 @@ async def resume(db: Connection, name: str) -> bool:
         if schedule.fingerprint == RETIRED:
             return False
         if not schedule.enabled and schedule.slot <= now:
-            schedule.slot = Timetable.stored(schedule.timing).first_from(now + 1, schedule.slot)
+            schedule.slot = stored_timetable(schedule.timing).first_from(now + 1, schedule.slot)
         schedule.paused = schedule.deleted = False
         return True
 
@@ -98,11 +97,11 @@ async def trigger(db: Connection, name: str) -> tuple[JobRow, int]:
 async def backfill(db: Connection, name: str, start: int, end: int) -> list[tuple[JobRow, int]]:
     """Store a job for each slot from ``start`` to ``end``, both included. Keys keep a repeat from doubling any."""
     schedule = await _require(db, name)
-    timetable = Timetable.stored(schedule.timing)
+    timetable = stored_timetable(schedule.timing)
     # Later slots belong to the schedule itself, which would run them again.
     end = min(end, await db.now(), schedule.slot - 1 if schedule.enabled else end)
     new: list[NewJob] = []
-    slot = timetable.first_from(start, schedule.slot)
+    slot = timetable.first_from(start, schedule.known_slot)
     while slot <= end:
         if len(new) == MAX_BACKFILL:
             raise ConfigurationError(
@@ -112,17 +111,6 @@ async def backfill(db: Connection, name: str, start: int, end: int) -> list[tupl
         new.append(NewJob(schedule.job_template, schedule.payload, f"backfill:{name}:{slot}", name, slot))
         slot = timetable.after(slot)
     return await enqueue.insert_keyed(db, new)
-
-
-async def describe(
-    db: Connection, *, names: list[str] | None = None, after: str = "", limit: int | None = None
-) -> list[ScheduleInfo]:
-    """Return schedules in order of name: those named, or those past ``after``."""
-    most = MAX_BIG_INTEGER if limit is None else limit
-    rows = await _select(db, names is not None, names=names or [], after=after, limit=most)
-    known = {name for _, tasks in await registry.live_workers(db) for name in tasks} if rows else set()
-    known.update(db.scope.tasks_on_call)
-    return [_info(schedule, due, known) for schedule, due in rows]
 
 
 async def unknown_schedule(db: Connection, name: str) -> UnknownScheduleError:
@@ -144,46 +132,9 @@ async def _require(db: Connection, name: str) -> ScheduleRow:
     raise await unknown_schedule(db, name)
 
 
-def _info(schedule: ScheduleRow, due: int | None, known_tasks: set[str]) -> ScheduleInfo:
-    config = problem = None
-    timing = StoredTiming()
-    try:
-        timing = StoredTiming.read(schedule.timing)
-        config = checked_config(timing, schedule.task_name)
-    except ConfigurationError as error:
-        problem = str(error)
-    return ScheduleInfo(
-        name=schedule.name,
-        task_name=schedule.task_name,
-        cron=timing.cron,
-        interval=timedelta(seconds=timing.interval) if timing.interval else None,
-        timezone=timing.timezone,
-        queue=schedule.job_template.queue,
-        enabled=schedule.enabled,
-        declared=bool(schedule.declared),
-        last_run=to_datetime_or_none(schedule.last_run),
-        last_status=JobStatus(schedule.last_status) if schedule.last_status else None,
-        next_run=to_datetime_or_none(due) if schedule.enabled else None,
-        orphaned=schedule.task_name not in known_tasks,
-        config=config,
-        problem=problem,
-    )
-
-
 @statement()
 def _delete_undeclared(sql: Dialect, *, name: str) -> Any:
     return delete(schedules).where(in_namespace(schedules), schedules.c.name == name, ~schedules.c.declared)
-
-
-def _with_due_time(due: int | None, *columns: Any) -> tuple[ScheduleRow, int | None]:
-    return ScheduleRow(*columns), due
-
-
-@statement(_with_due_time)
-def _select(sql: Dialect, by_name: bool, *, names: list[str], after: str, limit: int) -> Any:
-    wanted = is_named(sql, names) if by_name else schedules.c.name > after
-    due = select(jobs.c.scheduled_at).where(is_its_occurrence(jobs)).scalar_subquery()
-    return select(due, *COLUMNS).where(EXISTS, wanted).order_by(schedules.c.name).limit(limit)
 
 
 @statement(str)

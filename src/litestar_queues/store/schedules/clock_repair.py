@@ -14,8 +14,8 @@ from sqlalchemy import and_, or_, select
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import JobStatus
-from litestar_queues.schedules.config import Timetable
 from litestar_queues.schedules.spent import with_spent
+from litestar_queues.schedules.stored import stored_timetable
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs, schedules
@@ -68,13 +68,13 @@ async def rewind(db: Connection, names: list[str]) -> int:
 
 
 def _move_back(schedule: ScheduleRow, job: JobRow | None, spent: list[int], now: int) -> bool:
-    timetable, has_run = Timetable.stored(schedule.timing), schedule.spent_slot is not None
+    timetable, has_run = stored_timetable(schedule.timing), schedule.spent_slot is not None
     if has_run and timetable.catch_up == "all":
         return False  # Every slot before its own has run.
     if schedule.spent_slot and schedule.last_status != "expired":
         spent = [*spent, schedule.spent_slot]  # Retention may have removed the job.
     schedule.spent_early = with_spent(schedule.spent_early, spent, timetable, now)
-    slot = timetable.first_from(now + 1, schedule.slot) if has_run else timetable.first(now)
+    slot = timetable.first_from(now + 1, schedule.known_slot) if has_run else timetable.first(now)
     if slot >= ((job and job.scheduled_for) or schedule.slot):
         return False
     schedule.slot, schedule.spent_slot, schedule.displaced = slot, None, None

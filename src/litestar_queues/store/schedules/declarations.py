@@ -66,7 +66,7 @@ async def compare(db: Connection, code: Code) -> Comparison:
         is_same = schedule.is_defined_as(definition)
         if not is_same:
             found.overruled.add(schedule.name)
-        if not is_same or schedule.rollback_votes or (schedule.enabled and not job):
+        if not is_same or schedule.rollback_votes or (schedule.needs_occurrence and not job):
             found.unsettled.append(schedule.name)
         if definition is None:
             continue

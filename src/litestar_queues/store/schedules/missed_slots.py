@@ -9,9 +9,12 @@ from typing import Any
 import msgspec
 from sqlalchemy import and_, func, or_, select
 
+from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.schedules.config import Timetable
+from litestar_queues.schedules.recurrence import NEVER
 from litestar_queues.schedules.spent import first_unspent
+from litestar_queues.schedules.stored import stored_timetable, timing_in
+from litestar_queues.schedules.timetable import Timetable
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs, processes, schedules
@@ -26,16 +29,9 @@ _BETWEEN_JOBS = SECOND
 _SAMPLE = 1000
 
 
-class _Metadata(msgspec.Struct):
-    schedule: msgspec.Raw
-
-
 class _Served(msgspec.Struct):
     queues: Any
     tasks: list[str]
-
-
-_read_metadata = msgspec.json.Decoder(_Metadata).decode
 
 
 async def catch_up(db: Connection, occurrences: list[JobRow], now: int, *, was_paused: bool = False) -> list[JobRow]:
@@ -53,6 +49,9 @@ async def catch_up(db: Connection, occurrences: list[JobRow], now: int, *, was_p
         if timetable.catch_up == "skip" and (was_paused or not await _was_served(db, job, slot, workers)):
             slot = timetable.after(slot)
         slot = first_unspent(spent.get(job.schedule_name or ""), slot, timetable)
+        if slot == NEVER:  # Storing that ends the occurrence, and finishes its schedule.
+            job.scheduled_for, job.expires_at = NEVER, None
+            continue
         due = timetable.due_time(slot) if slot > now else slot
         job.expires_at = job.expires_at and job.expires_at + due - job.scheduled_at
         job.scheduled_for, job.scheduled_at = slot, due
@@ -61,11 +60,8 @@ async def catch_up(db: Connection, occurrences: list[JobRow], now: int, *, was_p
 
 async def after_pause(db: Connection, queue: str) -> None:
     """Move on the occurrences that skip the slots which passed while their queue was paused."""
-    waiting, now = await _lock_due(db, queue=queue), await db.now()
-    moved = await catch_up(db, waiting, now, was_paused=True)
-    for job in moved:
-        job.wait(now)
-    await transitions.rewrite(db, moved, now)
+    if moved := await catch_up(db, await _select_due(db, queue=queue), await db.now(), was_paused=True):
+        await transitions.apply_outcomes(db, [Outcome(job, OutcomeKind.SKIP) for job in moved])
 
 
 def _timetable_if_missed(job: JobRow, now: int) -> Timetable | None:
@@ -73,7 +69,7 @@ def _timetable_if_missed(job: JobRow, now: int) -> Timetable | None:
         return None
     slot = job.scheduled_for or job.scheduled_at
     try:
-        timetable = Timetable.stored(_read_metadata(job.metadata or "").schedule)
+        timetable = stored_timetable(timing_in(job.metadata))
         # Lateness that jitter caused never makes a slot count as missed.
         return timetable if timetable.caught_up(slot, now, lateness_allowed=job.scheduled_at - slot) != slot else None
     except UNREADABLE:
@@ -120,7 +116,7 @@ def _select_was_busy(sql: Dialect, *, queue: str, slot: int) -> Any:
 
 
 @statement(JobRow)
-def _lock_due(sql: Dialect, *, queue: str) -> Any:
+def _select_due(sql: Dialect, *, queue: str) -> Any:
     job = jobs.c
     is_due = and_(job.queue == queue, job.status != constant("running"), job.scheduled_at <= sql.now)
-    return select(*COLUMNS).where(IS_OCCURRENCE, as_filter(is_due)).with_for_update(skip_locked=True)
+    return select(*COLUMNS).where(IS_OCCURRENCE, as_filter(is_due))

@@ -1,4 +1,4 @@
-"""The invariant: an enabled schedule has exactly one active job, made from its stored definition."""
+"""The invariant: unless it is paused or finished, a schedule has exactly one active job, made from its definition."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,14 +11,15 @@ from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow, NewJob
 from litestar_queues.jobs.states import ENDINGS, JobStatus
-from litestar_queues.schedules.config import Timetable
+from litestar_queues.schedules.recurrence import NEVER
 from litestar_queues.schedules.spent import first_unspent
+from litestar_queues.schedules.stored import stored_timetable
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs, schedules
 from litestar_queues.store.jobs import enqueue, job_rows, transitions
 from litestar_queues.store.schedules import schedule_rows
-from litestar_queues.store.schedules.schedule_rows import EXISTS, UNREADABLE, ScheduleRow
+from litestar_queues.store.schedules.schedule_rows import NEEDS_OCCURRENCE, UNREADABLE, ScheduleRow
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ WITHDRAWN = "The schedule was"
 """How the error of an occurrence begins that its own schedule cancelled."""
 
 
-_ADVANCING = ("slot", "spent_slot", "last_run", "last_status", "failure_streak", "displaced", "written_at")
+_ADVANCING = ("slot", "spent_slot", "last_run", "last_status", "failure_streak", "displaced", "written_at", "run_count")
 
 # As a range of keys, so that an index finds all active occurrences.
 IS_OCCURRENCE = and_(
@@ -98,8 +99,9 @@ async def align(db: Connection, locked: Sequence[ScheduleRow], active: Iterable[
         try:
             if job and job.status != "running" and _revise(job, schedule, now):
                 changed.append(job)
-            if schedule.enabled and (job is None or job.finished_at):
-                new.append(_next_occurrence(schedule, now))
+            is_vacant = schedule.needs_occurrence and (job is None or job.finished_at)
+            if is_vacant and (following := _next_occurrence(schedule, now)):
+                new.append(following)
         except UNREADABLE as error:
             problems.append(f"The schedule {schedule.name!r} cannot go on here: {error}")
             logger.error("%s", problems[-1])
@@ -127,9 +129,17 @@ def _revise(job: JobRow, schedule: ScheduleRow, now: int) -> bool:
         job.finished_at = now
         schedule.note_ending(job)
         return True
+    if job.scheduled_for == NEVER:  # It was to skip its missed slots, and none follows them.
+        job.scheduled_for = min(schedule.slot, job.scheduled_at)
+        job.end(JobStatus.CANCELLED, now, f"{WITHDRAWN} at its end, and its last slots were missed.")
+        if job.metadata == schedule.job_template.metadata:
+            schedule.slot = NEVER
+        return True
     if not schedule.enabled or job.metadata != schedule.job_template.metadata:
         reason = "changed" if schedule.enabled else "paused" if schedule.exists else "removed"
         job.end(JobStatus.CANCELLED, now, f"{WITHDRAWN} {reason}.")
+        if job.started_at and (not schedule.enabled or schedule.slot > (job.scheduled_for or 0)):
+            schedule.note_run()  # It was waiting for a retry, and nothing will run its slot again.
         return True
     if job.retry_count or job.lost_count:
         return False
@@ -140,12 +150,17 @@ def _revise(job: JobRow, schedule: ScheduleRow, now: int) -> bool:
     return msgspec.structs.astuple(job) != before
 
 
-def _next_occurrence(schedule: ScheduleRow, now: int) -> NewJob:
-    timetable = Timetable.stored(schedule.timing)
+def _next_occurrence(schedule: ScheduleRow, now: int) -> NewJob | None:
+    """Move a schedule to its next slot and return the job for that, or finish it."""
+    timetable = stored_timetable(schedule.timing)
     slot = schedule.slot
     if schedule.spent_slot is not None and schedule.spent_slot >= slot:
         slot = timetable.after(schedule.spent_slot)
+    if timetable.max_runs and (schedule.run_count or 0) >= timetable.max_runs:
+        slot = NEVER
     schedule.slot = slot = first_unspent(schedule.spent_early, timetable.caught_up(slot, now), timetable)
+    if slot == NEVER:
+        return None
     template = schedule.job_template._replace(run_at=timetable.due_time(slot))
     return NewJob(template, schedule.payload, OCCURRENCE_PREFIX + schedule.name, schedule.name, slot)
 
@@ -158,7 +173,7 @@ def _write_payloads(sql: Dialect, *, rows: list[tuple[int, str]]) -> Any:
 @statement(str)
 def _select_vacant(sql: Dialect, *, after: str, limit: int) -> Any:
     """One pass over each of two indexes, which is several times quicker than a look-up per schedule."""
-    enabled = select(schedules.c.name).where(EXISTS, ~schedules.c.paused, schedules.c.name > after)
+    enabled = select(schedules.c.name).where(NEEDS_OCCURRENCE, schedules.c.name > after)
     name = func.substr(jobs.c.key, constant(len(OCCURRENCE_PREFIX) + 1))
     occupied = select(name).where(IS_OCCURRENCE)
     status = select(jobs.c.status).where(is_its_occurrence(jobs)).scalar_subquery()

@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, and_, select, true
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.jobs.options import JobTemplate
 from litestar_queues.jobs.rows import JobRow
+from litestar_queues.schedules.recurrence import NEVER
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, statement, types_of
 from litestar_queues.store.db.tables import schedules
@@ -46,6 +47,7 @@ class ScheduleRow(msgspec.Struct, gc=False):
     flipped_at: int | None = None
     written_at: int | None = None
     spent_early: str | None = None
+    run_count: int | None = None
 
     @property
     def exists(self) -> bool:
@@ -54,6 +56,19 @@ class ScheduleRow(msgspec.Struct, gc=False):
     @property
     def enabled(self) -> bool:
         return self.exists and not self.paused
+
+    @property
+    def is_finished(self) -> bool:
+        return self.slot == NEVER
+
+    @property
+    def needs_occurrence(self) -> bool:
+        return self.enabled and not self.is_finished
+
+    @property
+    def known_slot(self) -> int:
+        """Any one of its slots, from which those of an interval follow."""
+        return (self.spent_slot or 0) if self.is_finished else self.slot
 
     @property
     def job_template(self) -> JobTemplate:
@@ -69,9 +84,14 @@ class ScheduleRow(msgspec.Struct, gc=False):
     def note_time(self, time: int) -> None:
         self.written_at = max(self.written_at or 0, time)
 
+    def note_run(self) -> None:
+        if self.run_count is not None:
+            self.run_count += 1
+
     def note_ending(self, occurrence: JobRow) -> None:
         self.spent_slot, self.displaced = occurrence.scheduled_for, None
         if occurrence.started_at:
+            self.note_run()
             self.note_time(occurrence.scheduled_for or 0)  # It started, so the clock has shown its slot.
         if occurrence.started_at or occurrence.status == "expired":
             self.last_run, self.last_status = occurrence.started_at or occurrence.scheduled_at, occurrence.status
@@ -82,6 +102,8 @@ class ScheduleRow(msgspec.Struct, gc=False):
 FIELDS = ScheduleRow.__struct_fields__
 COLUMNS = [schedules.c[name] for name in FIELDS]
 EXISTS = and_(in_namespace(schedules), ~schedules.c.deleted, schedules.c.fingerprint != constant(RETIRED))
+IS_FINISHED = schedules.c.slot == constant(NEVER)
+NEEDS_OCCURRENCE = and_(EXISTS, ~schedules.c.paused, ~IS_FINISHED)
 
 
 def is_named(sql: Dialect, names: list[str]) -> ColumnElement[bool]:

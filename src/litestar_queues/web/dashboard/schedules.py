@@ -1,13 +1,11 @@
 """The list of schedules, one schedule, and what can be done to one."""
 
-from datetime import datetime, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from litestar import Response
 
-from litestar_queues.jobs.schedule_reports import ScheduleView
-from litestar_queues.observability.health import OVERDUE_AFTER
+from litestar_queues.jobs.schedule_reports import ScheduleState, ScheduleView
 from litestar_queues.web.dashboard import delays
 from litestar_queues.web.dashboard.context import RequestContext
 from litestar_queues.web.dashboard.timeline import Timeline
@@ -28,7 +26,6 @@ async def show_list(context: RequestContext) -> Response[Any]:
         "schedules",
         now=now,
         timeline=Timeline(now),
-        marks={each.info.name: _marks(each, now) for each in found},
         schedules=found[:_PAGE],
         search=text,
         state="" if state == "all" else state,
@@ -40,13 +37,12 @@ async def show_list(context: RequestContext) -> Response[Any]:
 async def show(context: RequestContext) -> Response[Any]:
     schedule = await context.service.insights.schedule(context.field("name"), runs=_RUNS_LISTED)
     info, now = schedule.info, await context.service.insights.now()
-    marks = _marks(schedule, now)
+    is_held_up = info.state in (ScheduleState.UNREADABLE, ScheduleState.ORPHANED, ScheduleState.OVERDUE)
     return context.render(
         "schedule",
         now=now,
         timeline=Timeline(now),
-        marks=marks,
-        delays=await delays.explain(context.service, info.queue, info.name) if marks and info.enabled else [],
+        delays=await delays.explain(context.service, info.queue, info.name) if is_held_up else [],
         schedule=schedule,
         zone=_zone_of(schedule),
     )
@@ -70,15 +66,3 @@ async def change(context: RequestContext) -> Response[Any]:
 
 def _zone_of(schedule: ScheduleView) -> str:
     return schedule.info.timezone if schedule.info.config else "UTC"
-
-
-def _marks(schedule: ScheduleView, now: datetime) -> list[str]:
-    info = schedule.info
-    is_late = info.next_run is None or now - info.next_run > timedelta(seconds=OVERDUE_AFTER)
-    marks = {
-        "paused": not info.enabled,
-        "unreadable": info.problem,
-        "orphaned": info.orphaned,
-        "overdue": info.enabled and is_late and not schedule.is_running,
-    }
-    return [mark for mark, applies in marks.items() if applies]

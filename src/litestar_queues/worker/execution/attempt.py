@@ -15,10 +15,10 @@ from litestar_queues.jobs.outcomes import OutcomeKind
 from litestar_queues.jobs.records import Progress, QueuedTaskRecord
 from litestar_queues.jobs.retries import RunOptions
 from litestar_queues.jobs.rows import JobRow
+from litestar_queues.schedules.stored import in_schedules_zone
 from litestar_queues.store.claiming.prefetching import StartPermit
 from litestar_queues.tasks.context import AttemptOutcome
 from litestar_queues.tasks.definition import Task
-from litestar_queues.times import to_datetime
 from litestar_queues.worker.execution.failures import LONGEST_ERROR
 
 if TYPE_CHECKING:
@@ -58,7 +58,8 @@ class Attempt:
 
     @property
     def scheduled_for(self) -> datetime:
-        return to_datetime(self.job.scheduled_for or self.job.scheduled_at)
+        job = self.job
+        return in_schedules_zone(job.scheduled_for or job.scheduled_at, job.metadata if job.schedule_name else None)
 
     @property
     def options(self) -> RunOptions:

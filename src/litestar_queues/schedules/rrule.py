@@ -1,0 +1,219 @@
+"""When a recurrence rule fires.
+
+dateutil walks from a rule's start, and on to the year 9999 if nothing matches. So it is asked only for the matching
+days of one year at a time. Whether a period is one of the rule's follows from its distance to the start, which costs
+the same however long ago that was.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import date, datetime, timedelta, tzinfo
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from dateutil import rrule as dateutil
+
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.schedules.recurrence import LAST_YEAR, NEVER
+from litestar_queues.schedules.rrule_syntax import RuleParts, Weekday, parse_rule
+from litestar_queues.schedules.wall_clock import DAY, TICK, midnight, reached_at, wall_time
+
+# The first of January, a Monday, at midnight: zero in every part that a rule may leave open.
+_ZERO = datetime(1900, 1, 1)  # noqa: DTZ001
+_DAY_SECONDS = 86_400
+_SECONDS_IN = {"HOURLY": 3600, "MINUTELY": 60, "SECONDLY": 1}
+# Every layout of a year comes again within this many.
+_CALENDAR_CYCLE = 40
+
+
+class _DayFilter(NamedTuple):
+    months: tuple[int, ...]
+    weeks: tuple[int, ...]
+    year_days: tuple[int, ...]
+    month_days: tuple[int, ...]
+    weekdays: tuple[Weekday, ...]
+    week_start: int
+
+
+class Rule:
+    """The times of a rule in a zone. ``parts`` has what the rule left open filled in from ``start``."""
+
+    def __init__(self, text: str, start_at: datetime | None, zone: tzinfo) -> None:
+        given, self._zone = parse_rule(text), zone
+        start = given.start or start_at
+        if start is None and (given.interval > 1 or given.count):
+            raise ConfigurationError(
+                f"A rule with {'COUNT' if given.count else 'INTERVAL'} counts from a start, so that no deploy shifts "
+                "it. Give start_at=, or a DTSTART line."
+            )
+        self.start = self._wall(start) if start else _ZERO
+        self.parts = parts = _filled_in(given, self.start)
+        self.exceptions = {self._wall(each) if isinstance(each, datetime) else each for each in given.exceptions}
+        self.until = self._wall(given.until) if isinstance(given.until, datetime) else given.until
+        self.key = repr((replace(parts, start=None, until=None, count=None, exceptions=()), self._phase()))
+        # Given the months, dateutil counts a numbered weekday within each of them.
+        months = parts.months or (tuple(range(1, 13)) if parts.frequency == "MONTHLY" else ())
+        self._filter = _DayFilter(
+            months, parts.weeks, parts.year_days, parts.month_days, parts.weekdays, parts.week_start
+        )
+        self._unit = _SECONDS_IN.get(parts.frequency, _DAY_SECONDS)
+        self._times: dict[object, Sequence[int]] = {}
+        self._offsets = self._offsets_in_unit()
+        self._end = self._last_counted(parts.count) if parts.count else self._until(parts.until)
+
+    def first_from(self, start: int, through: int) -> int:
+        wall: datetime | None = wall_time(start - 1, self._zone)
+        while wall and (wall := self.next_wall_time(wall)):
+            if (time := reached_at(wall, self._zone)) >= start:
+                return time
+        return NEVER
+
+    def next_wall_time(self, after: datetime) -> datetime | None:
+        for day, times in self._days_after(after):
+            for second in () if day in self.exceptions else times:
+                wall = midnight(day) + timedelta(seconds=second)
+                if self._end != NEVER and reached_at(wall, self._zone) > self._end:
+                    return None
+                if wall not in self.exceptions:
+                    return wall
+        return None
+
+    def _days_after(self, after: datetime) -> Iterator[tuple[date, Sequence[int]]]:
+        """Yield each day that has times later than ``after``, with those as seconds since midnight."""
+        after = max(after, self.start - TICK)
+        first, fired_in = after.date(), after.year
+        for year in range(first.year, LAST_YEAR + 1):
+            if self.parts.interval == 1 and year > fired_in + _CALENDAR_CYCLE:
+                return
+            days = _matching_days(self._filter, year)
+            for day in days[bisect_left(days, first) :]:
+                times = self._times_on(day)
+                if day == first:
+                    times = times[bisect_right(times, (after - midnight(day)).seconds) :]
+                if times:
+                    fired_in = year
+                    yield day, times
+
+    def _times_on(self, day: date) -> Sequence[int]:
+        parts = self.parts
+        if self._unit < _DAY_SECONDS:
+            return self._times_from((self._period(self.start) - self._period(midnight(day))) % parts.interval)
+        if parts.interval > 1 and (self._period(day) - self._period(self.start)) % parts.interval:
+            return ()
+        return self._picked_times(day) if parts.positions else self._offsets
+
+    def _times_from(self, first_period: int) -> Sequence[int]:
+        """Return a day's times, for a rule whose periods are shorter than a day."""
+        parts, unit = self.parts, self._unit
+        starts = range(first_period * unit, _DAY_SECONDS, parts.interval * unit)
+        if starts and first_period not in self._times:
+            times: Sequence[int] = starts
+            for size, count, wanted in ((3600, 24, parts.hours), (60, 60, parts.minutes), (1, 60, parts.seconds)):
+                if wanted and size >= unit:
+                    times = [each for each in times if each // size % count in wanted]
+            offsets = self._offsets
+            self._times[first_period] = times if offsets == [0] else [a + b for a, b in product(times, offsets)]
+        return self._times.get(first_period, ())
+
+    def _picked_times(self, day: date) -> Sequence[int]:
+        """Return those of a day's times that ``BYSETPOS`` picks from all the times of its period."""
+        years = (
+            range((day - 6 * DAY).year, (day + 6 * DAY).year + 1) if self.parts.frequency == "WEEKLY" else [day.year]
+        )
+        days, period = sum((_matching_days(self._filter, year) for year in years), ()), self._period(day)
+        first, end = bisect_left(days, period, key=self._period), bisect_right(days, period, key=self._period)
+        place = index, count = bisect_left(days, day) - first, end - first
+        if place not in self._times:
+            each_day = len(self._offsets)
+            picked = _pick(range(count * each_day), self.parts.positions)
+            self._times[place] = [self._offsets[each % each_day] for each in picked if each // each_day == index]
+        return self._times[place]
+
+    def _offsets_in_unit(self) -> Sequence[int]:
+        """Return the times within a day, or within a shorter period, in seconds."""
+        parts = self.parts
+        units = ((3600, parts.hours), (60, parts.minutes), (1, parts.seconds))
+        finer = [[size * each for each in values] for size, values in units if size < self._unit]
+        offsets = list(map(sum, product(*finer)))
+        return _pick(offsets, parts.positions) if parts.positions and self._unit < _DAY_SECONDS else offsets
+
+    def _period(self, time: date) -> int:
+        """Return the number of the period, such as the week, in which a day or a wall time lies."""
+        match self.parts.frequency:
+            case "YEARLY":
+                return time.year
+            case "MONTHLY":
+                return time.year * 12 + time.month
+            case "WEEKLY":
+                return (time.toordinal() - 1 - self.parts.week_start) // 7
+            case frequency if frequency in _SECONDS_IN and isinstance(time, datetime):
+                return (time - _ZERO) // timedelta(seconds=_SECONDS_IN[frequency])
+        return time.toordinal()
+
+    def _phase(self) -> int:
+        return self._period(self.start) % self.parts.interval
+
+    def _last_counted(self, count: int) -> int:
+        for day, times in self._days_after(_ZERO - TICK):
+            if count <= len(times):
+                return reached_at(midnight(day) + timedelta(seconds=times[count - 1]), self._zone)
+            count -= len(times)
+        return NEVER
+
+    def _until(self, until: date | None) -> int:
+        if until is None:
+            return NEVER
+        if not isinstance(until, datetime):
+            return reached_at(midnight(until + DAY), self._zone) - 1
+        return reached_at(until.replace(tzinfo=None), until.tzinfo or self._zone)
+
+    def _wall(self, time: date) -> datetime:
+        if not isinstance(time, datetime):
+            return midnight(time)
+        return (time.astimezone(self._zone) if time.tzinfo else time).replace(tzinfo=None, fold=0)
+
+
+def _filled_in(parts: RuleParts, start: datetime) -> RuleParts:
+    unit = _SECONDS_IN.get(parts.frequency, _DAY_SECONDS)
+    parts = replace(
+        parts,
+        hours=parts.hours or ((start.hour,) if unit > 3600 else ()),
+        minutes=parts.minutes or ((start.minute,) if unit > 60 else ()),
+        seconds=parts.seconds or ((start.second,) if unit > 1 else ()),
+    )
+    if parts.weekdays or parts.month_days or parts.year_days:
+        return parts
+    if parts.frequency == "WEEKLY" or parts.weeks:
+        return replace(parts, weekdays=(Weekday(start.weekday()),))
+    if parts.frequency == "YEARLY":
+        return replace(parts, month_days=(start.day,), months=parts.months or (start.month,))
+    return replace(parts, month_days=(start.day,)) if parts.frequency == "MONTHLY" else parts
+
+
+def _pick(items: Sequence[int], positions: Sequence[int]) -> list[int]:
+    return sorted({items[each - (each > 0)] for each in positions if abs(each) <= len(items)})
+
+
+@lru_cache(maxsize=2048)
+def _matching_days(wanted: _DayFilter, year: int) -> tuple[date, ...]:
+    weekdays = [dateutil.weekday(day, nth or None) for day, nth in wanted.weekdays] or list(dateutil.weekdays)
+    # dateutil would want a day to match both a plain weekday and a numbered one.
+    groups = [each for each in weekdays if each.n], [each for each in weekdays if not each.n]
+    rules = [
+        dateutil.rrule(
+            dateutil.YEARLY,
+            dtstart=date(year, 1, 1),
+            interval=date.max.year,
+            wkst=wanted.week_start,
+            bymonth=wanted.months or None,
+            byweekno=wanted.weeks or None,
+            byyearday=wanted.year_days or None,
+            bymonthday=wanted.month_days or None,
+            byweekday=group,
+        )
+        for group in groups
+        if group
+    ]
+    return tuple(sorted({time.date() for rule in rules for time in rule}))

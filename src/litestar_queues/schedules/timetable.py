@@ -1,0 +1,132 @@
+"""A schedule's slots: its recurrence, within its bounds, with the runs of excluded days skipped or moved."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import date, datetime
+from zoneinfo import ZoneInfo
+
+from litestar_queues.schedules.exclusions import Exclusions
+from litestar_queues.schedules.recurrence import NEVER, Interval, Recurrence
+from litestar_queues.schedules.wall_clock import DAY, TICK, midnight, reached_at, wall_time
+from litestar_queues.times import SECOND
+
+_MINUTE = 60 * SECOND
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timetable:
+    """Slots and durations are in microseconds. Where no slot is left, the answer is ``NEVER``.
+
+    An interval with no start runs through whichever slot it is given, which is why methods take one.
+    """
+
+    recurrence: Recurrence
+    zone: ZoneInfo
+    start: int
+    end: int
+    exclusions: Exclusions | None
+    max_runs: int | None
+    initial_delay: int
+    jitter: int
+    catch_up: str
+
+    @property
+    def key(self) -> str:
+        """Equal for two timetables that differ at most in their bounds and their excluded days."""
+        return f"{self.recurrence.key} {self.zone}"
+
+    def first(self, now: int) -> int:
+        """Return the first slot of a schedule that is stored now."""
+        if length := self._floating_interval:
+            slot = now + (self.initial_delay or length)
+            return self.first_from(slot, slot)
+        return self.after(now + self.initial_delay)
+
+    def first_in_place_of(self, old: "Timetable", old_slot: int, now: int) -> int:
+        """Return the first slot after one change more. From one interval to another, the time already waited counts."""
+        if self.initial_delay or not (self._floating_interval and old._floating_interval):
+            return self.first(now)
+        waiting_since = old_slot if old_slot <= now else min(now, old_slot - old._floating_interval)
+        slot = max(now, waiting_since + self._floating_interval)
+        return self.first_from(slot, slot)
+
+    def after(self, slot: int) -> int:
+        return self.first_from(slot + 1, slot)
+
+    def first_from(self, start: int, through: int) -> int:
+        """Return the first slot at or after ``start``. ``through`` is any slot."""
+        start = max(start, self.start)
+        if start > self.end:
+            return NEVER
+        slot = self.recurrence.first_from(start, through)
+        if exclusions := self.exclusions:
+            while slot <= self.end and exclusions.reason(day := self.day_of(slot)):
+                slot = self.recurrence.first_from(max(self.start_of(day + DAY), slot + 1), through)
+            slot = min([slot, *(moved for moved, _ in self.moved_runs(start, min(slot, self.end)))])
+        return slot if slot <= self.end else NEVER
+
+    def moved_runs(self, start: int, end: int) -> Iterator[tuple[int, date]]:
+        """For the excluded days whose runs move into a span, yield the first such run, and the day that it left.
+
+        It stops once the earliest run is among them.
+        """
+        exclusions = self.exclusions
+        if not (exclusions and (step := exclusions.step)):
+            return
+        first_day = self.day_of(start)
+        day = exclusions.working_day(first_day - DAY, -DAY) + DAY if step == DAY else first_day
+        while wall := self._first_wall_time(midnight(day), exclusions.working_day(self.day_of(end) + DAY, DAY)):
+            day = wall.date()
+            if exclusions.reason(day) and (target := exclusions.working_day(day, step)) >= first_day:
+                slot = self._first_moved(day, target, start)
+                if slot <= end:
+                    yield slot, day
+                    end = slot
+            day += DAY
+
+    def due_time(self, slot: int) -> int:
+        """Return a slot with its jitter, which stops short of the next slot."""
+        return slot + random.randrange(min(self.jitter, self.after(slot) - slot)) if self.jitter else slot
+
+    def caught_up(self, slot: int, now: int, lateness_allowed: int = 0) -> int:
+        """Return the slot to run: ``slot`` itself, unless it was missed because the one after it is due too."""
+        if self.catch_up == "all" or slot >= now or self.after(slot) > now - lateness_allowed:
+            return slot
+        return self.first_from(now + 1, slot) if self.catch_up == "skip" else self.newest_due(slot, now)
+
+    def newest_due(self, slot: int, now: int) -> int:
+        """Return the last slot up to ``now``, given one that is due. Halving spares a walk through a long outage."""
+        # Whole minutes let schedules that are late together share their look-ups.
+        none_after = now - now % _MINUTE + _MINUTE
+        while (following := self.after(slot)) <= now:
+            middle = (following + none_after) // 2
+            found = self.first_from(middle, slot)
+            slot, none_after = (found, none_after) if found <= now else (following, middle)
+        return slot
+
+    def day_of(self, slot: int) -> date:
+        return wall_time(slot, self.zone).date()
+
+    def start_of(self, day: date) -> int:
+        return reached_at(midnight(day), self.zone)
+
+    @property
+    def _floating_interval(self) -> int | None:
+        recurrence = self.recurrence
+        return recurrence.length if isinstance(recurrence, Interval) and recurrence.start is None else None
+
+    def _first_moved(self, day: date, target: date, start: int) -> int:
+        """Return the first run at or after ``start`` that a day's times make on another day."""
+        shift = target - day
+        earliest = max(midnight(day), wall_time(start - 1, self.zone) + TICK - shift)
+        while wall := self._first_wall_time(earliest, day):
+            if (slot := reached_at(wall + shift, self.zone)) >= start:
+                return slot
+            earliest = wall + TICK
+        return NEVER
+
+    def _first_wall_time(self, earliest: datetime, last_day: date) -> datetime | None:
+        """Return the recurrence's first time in a span. One outside the bounds does not move into them."""
+        wall = self.recurrence.next_wall_time(max(earliest - TICK, wall_time(self.start - 1, self.zone)))
+        return wall if wall and wall.date() <= last_day and reached_at(wall, self.zone) <= self.end else None
