@@ -45,6 +45,8 @@ def upgrade_jobs():
         'ALTER TABLE litestar_queues_jobs ADD was_admitted BOOLEAN CONSTRAINT "this worker is too old: upgrade '
         "litestar-queues\" CHECK (status <> 'running' OR prefetched IS NOT NULL)"
     )
+    add("jobs", parent_id=sa.BigInteger, context=sa.Text)
+    index("jobs", "active_children", "namespace", "parent_id", where="parent_id IS NOT NULL AND finished_at IS NULL")
     op.drop_index("litestar_queues_jobs_running")
     index("jobs", "running", "namespace", "limit_key", where="status = 'running'")
     in_line = ("namespace", "limit_key", "queue", "priority DESC", "scheduled_at", "id")

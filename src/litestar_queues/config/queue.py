@@ -1,11 +1,12 @@
 """The settings of a queue and its workers."""
 
 from collections.abc import Collection, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from litestar_queues import validation
 from litestar_queues.config.cloud import CloudRunJobsConfig, CloudTasksConfig, EndpointConfig
@@ -14,7 +15,8 @@ from litestar_queues.config.monitoring import AttemptHook, MetricsConfig, Tracin
 from litestar_queues.encoding.masking import add_secret_names
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import brief
-from litestar_queues.tasks.definition import Task
+from litestar_queues.tasks.definition import Task, check_follow_up
+from litestar_queues.tasks.propagation import check_variables
 from litestar_queues.tasks.registry import TaskSource
 from litestar_queues.times import Duration
 from litestar_queues.validation import Seconds
@@ -110,6 +112,8 @@ class QueueConfig:
         metrics: Turns on Prometheus metrics.
         tracing: Turns on OpenTelemetry traces.
         secret_names: More names whose values are masked wherever this process shows a job.
+        on_failure: A task that is enqueued with the id of each job that ends ``failed`` or ``expired``.
+        propagate: Context variables whose values go from the code that enqueues a job to its task.
     """
 
     queue_backend: QueueBackend = field(default=None, repr=False)
@@ -126,6 +130,8 @@ class QueueConfig:
     metrics: MetricsConfig | None = None
     tracing: TracingConfig | None = None
     secret_names: Sequence[str] = ()
+    on_failure: Task[..., Any] | None = None
+    propagate: Sequence[ContextVar[Any]] = ()
 
     def __post_init__(self) -> None:
         self.namespace = validation.name(self.namespace, "namespace")
@@ -140,6 +146,8 @@ class QueueConfig:
         validation.kinds(self, optional=True, metrics=MetricsConfig, tracing=TracingConfig)
         self.hooks = check_hooks(self.hooks)
         self.secret_names = add_secret_names(self.secret_names)
+        self.on_failure = check_follow_up(self.on_failure)
+        self.propagate = check_variables(self.propagate)
         if self.endpoints and isinstance(self.cloud, CloudTasksConfig):
             self.cloud.check_endpoints(self.endpoints)
         if isinstance(self.tasks, str | ModuleType | Task):

@@ -102,6 +102,7 @@ class JobTemplate(NamedTuple):
     metadata: str | None = None
     delay: int = 0
     run_at: int | None = None
+    context: str | None = None
 
     @staticmethod
     def build(task_name: str, checked: Mapping[str, Any]) -> "JobTemplate":
@@ -122,7 +123,7 @@ class JobTemplate(NamedTuple):
     def with_options(self, options: Mapping[str, Any]) -> "JobTemplate":
         """Return this template with other ``JobOptions``."""
         built = JobTemplate.build(self.task_name, options)
-        return built._replace(metadata=self.metadata, delay=self.delay, run_at=self.run_at)
+        return built._replace(metadata=self.metadata, delay=self.delay, run_at=self.run_at, context=self.context)
 
     def job_options(self) -> dict[str, Any]:
         """Return the ``JobOptions`` that build this template."""
@@ -137,8 +138,8 @@ class JobTemplate(NamedTuple):
 
 
 def options_text(checked: Mapping[str, Any]) -> str:
-    """Return the ``JobOptions`` among these as they are stored. Equal options give equal text."""
-    return msgspec.json.encode({name: checked[name] for name in sorted(checked.keys() & _JOB_OPTIONS)}).decode()
+    """Return those of the options that are stored with a task. Equal options give equal text."""
+    return msgspec.json.encode({name: checked[name] for name in sorted(checked.keys() & _STORED)}).decode()
 
 
 def check_options(given: Mapping[str, Any], allowed: frozenset[str]) -> dict[str, Any]:
@@ -160,7 +161,8 @@ def where_it_belongs(option: str) -> str:
     """Return a sentence that says where an option is given, or nothing for a name that is no option."""
     if option in CallOptions.__optional_keys__:
         return f" It goes in my_task.using({option}=...)."
-    return f" It goes in @task({option}=...)." if option in LimitOptions.__optional_keys__ else ""
+    is_of_task = option in LimitOptions.__optional_keys__ or option in ("retry_on", "on_failure")
+    return f" It goes in @task({option}=...)." if is_of_task else ""
 
 
 def _rate(value: object, option: str) -> Rate:
@@ -180,6 +182,15 @@ def _delay(value: object, option: str) -> float:
     return 0.0 if isinstance(amount, int | float) and amount < 0 else validation.seconds(value, option)
 
 
+def _exception_classes(value: object, option: str) -> tuple[type[BaseException], ...]:
+    classes = tuple(value) if isinstance(value, tuple | list | set | frozenset) else (value,)
+    for each in classes:
+        if not (isinstance(each, type) and issubclass(each, BaseException)):
+            given = f"the class {each.__name__}" if isinstance(each, type) else f"a {type(each).__name__}"
+            raise ConfigurationError(f"{option} takes exception classes, such as (ConnectionError,), not {given}.")
+    return classes
+
+
 def _key(value: object, option: str) -> str:
     key = validation.name(value, option, validation.MAX_KEY_LENGTH)
     if key.startswith(OCCURRENCE_PREFIX):
@@ -189,7 +200,7 @@ def _key(value: object, option: str) -> str:
     return key
 
 
-_JOB_OPTIONS = JobOptions.__optional_keys__
+_STORED = JobOptions.__optional_keys__ | {"on_failure"}
 _positive_seconds = partial(validation.seconds, positive=True)
 _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "queue": validation.name,
@@ -208,5 +219,6 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "rate_limit": _rate,
     "on_excess": partial(validation.choice, choices=("defer", "drop")),
     "retry_budget": _rate,
+    "retry_on": _exception_classes,
 }
 _OPTIONAL = _CHECKS.keys() - {"queue", "priority", "retries", "retry_backoff", "retry_max_delay", "on_excess"}

@@ -67,6 +67,7 @@ class QueuedTaskRecord:
         self.retry_count = row.retry_count
         self.error = row.error
         self.schedule_name = row.schedule_name
+        self.parent_id = row.parent_id
 
     def __repr__(self) -> str:
         return f"<QueuedTaskRecord {self.id} of {self.task_name!r}: {self.status}>"
@@ -210,7 +211,7 @@ _SHOWN_TO_CLIENTS = ("id", "status", "created_at", "scheduled_at", "started_at",
 _SHOWN = (
     *("id", "task_name", "status", "queue", "priority", "key", "schedule_name", "retry_count", "max_retries"),
     *("created_at", "scheduled_at", "scheduled_for", "started_at", "finished_at", "expires_at"),
-    *("error", "failures", "progress"),
+    *("parent_id", "error", "failures", "progress"),
 )
 
 

@@ -15,6 +15,8 @@ class RunOptions(msgspec.Struct, frozen=True):
     retry_backoff: float = 1.0
     retry_max_delay: float = 3600.0
     timeout: float | msgspec.UnsetType | None = msgspec.UNSET
+    on_failure: str | None = None
+    """The name of the task that follows a final failure."""
 
     @staticmethod
     @lru_cache(maxsize=4096)

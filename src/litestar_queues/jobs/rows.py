@@ -41,6 +41,8 @@ class JobRow(msgspec.Struct, gc=False, array_like=True):
     failures: str | None = None
     limit_key: str | None = None
     was_admitted: bool | None = None
+    parent_id: int | None = None
+    context: str | None = None
     status: str = "running"
     finished_at: int | None = None
     result: str | None = None

@@ -36,6 +36,9 @@ class BlockingService(Blocking):
         retry_job = _blocking(CommandCalls.retry_job)
         retry_jobs = _blocking(CommandCalls.retry_jobs)
         register_schedule = _blocking(ScheduleCalls.register_schedule)
+        pause_schedule = _blocking(ScheduleCalls.pause_schedule)
+        resume_schedule = _blocking(ScheduleCalls.resume_schedule)
+        delete_schedule = _blocking(ScheduleCalls.delete_schedule)
         list_schedules = _blocking(ScheduleCalls.list_schedules)
 
         @overload

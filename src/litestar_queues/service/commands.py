@@ -19,21 +19,23 @@ from litestar_queues.store.processes import registry
 from litestar_queues.store.queries import search
 
 if TYPE_CHECKING:
-    pass
+    from sqlalchemy.ext.asyncio import AsyncSession
+    from sqlalchemy.orm import Session
 
 _CHANGED_AT_ONCE = 500
 _CANCEL_WAIT = 2.0
 
 
 class CommandCalls(ServiceCore):
-    async def cancel_job(self, job_id: int | str) -> bool:
+    async def cancel_job(self, job_id: int | str, *, session: "AsyncSession | Session | None" = None) -> bool:
         """Cancel a job, and say whether that held: not if it had ended, or ended by itself meanwhile.
 
-        A running job ends once its attempt has stopped, which this waits for up to two seconds.
+        A running job ends once its attempt has stopped, which this waits for up to two seconds. With ``session``
+        nothing happens before the commit, so it does not wait, and says whether the job was active.
         """
         ids = [validation.job_id(job_id)]
-        cancelled = await self.store.change(lambda db: commands.cancel(db, ids))
-        if cancelled and cancelled[0].finished_at is None:
+        cancelled = await self.store.change(lambda db: commands.cancel(db, ids), session)
+        if session is None and cancelled and cancelled[0].finished_at is None:
             with suppress(TimeoutError):
                 ended = await asyncio.wait_for(self.wait_for_job(job_id), _CANCEL_WAIT)
                 return ended is None or ended.status == "cancelled"

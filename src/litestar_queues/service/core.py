@@ -21,6 +21,7 @@ from litestar_queues.store.jobs import job_rows
 from litestar_queues.store.store import Store
 from litestar_queues.tasks.context import Enqueuer, open_services
 from litestar_queues.tasks.definition import Task
+from litestar_queues.tasks.follow_ups import check_takes_job_id
 from litestar_queues.tasks.registry import TaskRegistry
 from litestar_queues.times import Duration
 
@@ -54,7 +55,7 @@ class ServiceCore:
     async def __aenter__(self) -> Self:
         if self._store:
             raise QueueError("This queue service is already open. Make another for a second use at the same time.")
-        self.tasks = TaskRegistry(self.config.tasks)
+        self.tasks = _tasks_of(self.config)
         if self._platform:
             self._platform.check(self.tasks.by_name.values())
         self._store = await Store.open(self.config, self.tasks)
@@ -133,3 +134,17 @@ class ServiceCore:
         """Report what needs attention. A store that cannot be reached is a problem in the report, not an error."""
         patience = validation.seconds(overdue_after, "overdue_after")
         return await check_health(self.store, overdue_after=patience, in_cloud=bool(self.config.cloud))
+
+
+def _tasks_of(config: QueueConfig) -> TaskRegistry:
+    """Return the listed tasks together with those that follow their failures, which workers must run too."""
+    tasks = TaskRegistry(config.tasks)
+    if config.on_failure:
+        check_takes_job_id(config.on_failure)
+    named = [config.on_failure, *(each.on_failure for each in tasks.by_name.values())]
+    follow_ups = []
+    for each in named:
+        while each:
+            follow_ups.append(each := tasks.resolve(each))
+            each = each.on_failure
+    return TaskRegistry([*config.tasks, *follow_ups]) if follow_ups and config.tasks is not None else tasks

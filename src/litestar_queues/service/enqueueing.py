@@ -16,6 +16,7 @@ from litestar_queues.store.db.database import Access
 from litestar_queues.store.jobs import enqueue
 from litestar_queues.store.schedules import task_options
 from litestar_queues.tasks.definition import Task
+from litestar_queues.tasks.propagation import capture
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession
@@ -42,6 +43,8 @@ class EnqueueCalls(ServiceCore):
         task = self._resolve(task)
         if task.is_stand_in:
             task = await self._with_stored_options(task)
+        if self.config.propagate:
+            task = task.with_template(task.template._replace(context=capture(self.config.propagate)))
         job = NewJob(task.template, task.signature.encode(args, kwargs), task.key)
         if task.session is not None:
             return (await self._insert_all(task, [job.payload], task.session))[0]
@@ -69,6 +72,8 @@ class EnqueueCalls(ServiceCore):
         task = self._resolve(task)
         if task.is_stand_in:
             task = await self._with_stored_options(task)
+        if self.config.propagate:
+            task = task.with_template(task.template._replace(context=capture(self.config.propagate)))
         payloads = task.signature.encode_many(calls)
         if task.key is not None and len(payloads) > 1:
             raise ConfigurationError(

@@ -14,6 +14,7 @@ from litestar_queues.jobs.schedule_reports import ScheduleInfo, ScheduleState
 from litestar_queues.schedules.wall_clock import bound
 from litestar_queues.service.core import ServiceCore
 from litestar_queues.store.db.database import Operation
+from litestar_queues.store.follow_ups import store_alert
 from litestar_queues.store.schedules import catalog, listing
 from litestar_queues.store.schedules.precedence import OverridePolicy
 from litestar_queues.tasks.definition import Task
@@ -132,6 +133,8 @@ class ScheduleCalls(ServiceCore):
 
     async def _declare(self, policy: OverridePolicy | None) -> list[QueuedTaskRecord]:
         found = await self.store.schedule_sync.declare(policy)
+        if self.tasks.by_name:
+            await store_alert(self.store.database, self.config.on_failure.name if self.config.on_failure else None)
         return [self.record_of(row, found.now) for row in found.occurrences]
 
     async def _on_schedule(self, operation: "Operation[[str], R]", name: str, session: object = None) -> R:

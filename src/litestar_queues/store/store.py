@@ -1,5 +1,6 @@
 """An open database, with the parts that keep state between operations."""
 
+from functools import partial
 from typing import Self, TypeVar
 
 from litestar_queues.config.queue import QueueConfig
@@ -11,6 +12,7 @@ from litestar_queues.store.db.location import open_database
 from litestar_queues.store.db.migrations import StoredSchema, ensure_schema
 from litestar_queues.store.db.sessions import Sessions
 from litestar_queues.store.db.sqlite.database import SqliteDatabase
+from litestar_queues.store.follow_ups import FollowUps, store_alert
 from litestar_queues.store.jobs.batcher import EnqueueBatcher
 from litestar_queues.store.jobs.outbox import NoteWaiting, Outbox
 from litestar_queues.store.jobs.waiting import Waiters
@@ -34,11 +36,12 @@ class Store:
         self.heartbeat = Heartbeat(database, self.lease)
         self.schedule_sync = ScheduleSync(database, tasks, None if config.cloud else self.heartbeat)
         self.waiters = Waiters(database)
-        self._sessions = Sessions(database)
+        self.sessions = Sessions(database)
 
     @classmethod
     async def open(cls, config: QueueConfig, tasks: TaskRegistry) -> Self:
-        database = open_database(config.queue_backend, Scope(config.namespace, followers=FOLLOWERS))
+        followers = (*FOLLOWERS, partial(FollowUps, tasks=tasks, alert=config.on_failure))
+        database = open_database(config.queue_backend, Scope(config.namespace, followers=followers))
         try:
             if config.cloud:
                 if isinstance(database, SqliteDatabase):
@@ -48,7 +51,10 @@ class Store:
                     )
                 database.scope.tasks_on_call = tasks.by_name
                 database = Outbox(database)
-            return cls(database, await ensure_schema(database, migrate=config.auto_migrate), config, tasks)
+            schema = await ensure_schema(database, migrate=config.auto_migrate)
+            if config.on_failure:
+                await store_alert(database, config.on_failure.name)
+            return cls(database, schema, config, tasks)
         except BaseException:
             await database.close()
             raise
@@ -63,7 +69,7 @@ class Store:
     async def change(self, work: Work[T], session: object = None, access: Access = Access.TRANSACTION) -> T:
         """Run a write that may give workers something to do, in the caller's transaction if there is a session."""
         if session is not None:
-            return await self._sessions.run(session, work)
+            return await self.sessions.run(session, work)
         result = await self.database.run(work, access)
         self.database.wake()
         self.waiters.nudge()

@@ -1,10 +1,12 @@
 """The ``@task`` decorator and the ``Task`` that it makes."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, update_wrapper
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+from weakref import WeakSet
 
 from litestar_queues import validation
 from litestar_queues.encoding.codec import merge_metadata
@@ -24,6 +26,7 @@ from litestar_queues.jobs.options import (
 from litestar_queues.schedules.config import ScheduleConfig
 from litestar_queues.tasks.context import running_service
 from litestar_queues.tasks.declarations import Declaration
+from litestar_queues.tasks.follow_ups import check_takes_same_arguments
 from litestar_queues.tasks.schedules import ScheduleDefinition, ScheduleOptions, define_schedule, timing_options
 
 if TYPE_CHECKING:
@@ -37,9 +40,13 @@ T = TypeVar("T")
 class TaskOptions(JobOptions, LimitOptions, ScheduleOptions, total=False):
     """Everything that ``@task`` takes."""
 
+    retry_on: type[BaseException] | Sequence[type[BaseException]] | None
+    on_failure: "Task[..., Any] | None"
+
 
 imported_tasks: dict[Declaration, "Task[..., Any]"] = {}
 """Every task of this process, oldest first. Importing a module again replaces its tasks."""
+_declared_as: defaultdict[str, WeakSet[Declaration]] = defaultdict(WeakSet)
 
 
 class Task(Generic[P, R]):
@@ -60,6 +67,10 @@ class Task(Generic[P, R]):
         checked = check_options(options, TaskOptions.__optional_keys__)
         self.origin = Declaration(function, checked)
         self._job_options = _pick(checked, JobOptions.__optional_keys__)
+        self.retry_on: tuple[type[BaseException], ...] | None = checked.get("retry_on")
+        self.on_failure = check_follow_up(checked.get("on_failure"))
+        if self.on_failure:
+            self._job_options["on_failure"] = self.on_failure.name
         self.options_text = options_text(self._job_options)
         self.overrides: dict[str, Any] = {}
         """The job options that ``using`` set."""
@@ -122,8 +133,10 @@ class Task(Generic[P, R]):
         return self.define_schedule(self.name, self._schedule_options) if self.schedule else None
 
     def check(self) -> None:
-        """Raise if the signature, or the arguments of the declared schedule, cannot work."""
+        """Raise if the signature, the arguments of the declared schedule, or the follow-up cannot work."""
         _ = self.signature, self.declaration
+        if self.on_failure:
+            check_takes_same_arguments(self, self.on_failure)
 
     def define_schedule(self, name: str, options: Mapping[str, Any]) -> ScheduleDefinition:
         return define_schedule(self.template, self.signature, name, options)
@@ -144,9 +157,10 @@ class _Decorator:
         # Annotations may name classes that the module defines further down. Opening a service checks again.
         with suppress(UnresolvedAnnotationError):
             made.check()
-        for earlier in [each for each in list(imported_tasks.values()) if each.name == made.name]:
-            if made.origin.replaces(earlier.origin, made.name):
-                del imported_tasks[earlier.origin]
+        for earlier in list(_declared_as[made.name]):
+            if earlier in imported_tasks and made.origin.replaces(earlier, made.name):
+                del imported_tasks[earlier]
+        _declared_as[made.name].add(made.origin)
         imported_tasks[made.origin] = made
         return made
 
@@ -159,6 +173,15 @@ def task(name: Any = None, **options: Any) -> Any:
     """Make a function a task, as ``@task`` or ``@task("name", ...)``. The name defaults to the function's."""
     is_bare = callable(name) or isinstance(name, classmethod)
     return _Decorator(None, options)(name) if is_bare else _Decorator(name, options)
+
+
+def check_follow_up(given: object) -> Task[..., Any] | None:
+    """Return what was given as ``on_failure``, if it is a task as it was declared."""
+    if given is not None and not isinstance(given, Task):
+        raise ConfigurationError(f"on_failure must be a function that has @task, not a {type(given).__name__}.")
+    if given and given._declared:
+        raise ConfigurationError(f"on_failure takes {given.name!r} without using(). Put the options in its @task.")
+    return given
 
 
 def _check_function(function: Callable[..., Any]) -> None:

@@ -69,6 +69,10 @@ jobs = Table(
     Column("limit_key", Name),
     # It has had an attempt, or been about to, so a rate never drops it.
     Column("was_admitted", Boolean),
+    # The job whose failure it follows.
+    Column("parent_id", BigInteger),
+    # The caller's values of the propagated context variables, as JSON.
+    Column("context", Text),
     sqlite_autoincrement=True,
 )
 
@@ -100,6 +104,7 @@ _index("filed", *_filed, where=f"status || '' NOT IN {UNFILED}")
 _index("active_key", _job.key, where="key IS NOT NULL AND finished_at IS NULL", unique=True)
 _index("finished_key", _job.key, where="key IS NOT NULL AND finished_at IS NOT NULL")
 _index("by_schedule", _job.schedule_name, _job.id, where="schedule_name IS NOT NULL")
+_index("active_children", _job.parent_id, where="parent_id IS NOT NULL AND finished_at IS NULL")
 _index("expiring", _job.expires_at, where="expires_at IS NOT NULL AND finished_at IS NULL")
 _index("own_ttl", _job.finished_at + _job.result_ttl, where="result_ttl IS NOT NULL AND finished_at IS NOT NULL")
 # Jobs that were enqueued by name before any process had stored their task's options.

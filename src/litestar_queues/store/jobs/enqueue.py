@@ -19,7 +19,7 @@ from litestar_queues.store.jobs.transitions import note_waiting
 _TEMPLATE: dict[str, ColumnType] = dict(
     zip(
         JobTemplate._fields,
-        (Text, Text, Integer, Text, BigInteger, BigInteger, Text, BigInteger, BigInteger),
+        (Text, Text, Integer, Text, BigInteger, BigInteger, Text, BigInteger, BigInteger, Text),
         strict=True,
     )
 )
@@ -58,6 +58,12 @@ def is_one_statement(payloads: Sequence[str], limits: Limits) -> bool:
 async def insert_mixed(db: Connection, new: Sequence[NewJob]) -> tuple[list[int], int]:
     """Store any jobs whose keys are known to be free. Return their ids, in order, and the time."""
     return await _ids_and_time(db, await _insert_mixed(db, rows=_flatten(new)), new)
+
+
+async def insert_follow_ups(db: Connection, new: Sequence[tuple[JobTemplate, str | None, int]]) -> None:
+    """Store jobs, given the template, payload and parent's id of each. With no payload, it has its parent's."""
+    rows: list[tuple[object, ...]] = [(*template, payload, parent_id) for template, payload, parent_id in new]
+    await _ids_and_time(db, await _insert_follow_ups(db, rows=rows), new)
 
 
 async def insert_keyed(db: Connection, new: Sequence[NewJob]) -> list[tuple[JobRow, int]]:
@@ -145,6 +151,13 @@ def _insert_alike(
 @statement(_Inserted)
 def _insert_mixed(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
     return sql.returning_ids(_insert(sql, dict(sql.rows(**_TEMPLATE, **_REST).c.items())))
+
+
+@statement(_Inserted)
+def _insert_follow_ups(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
+    given, parent = dict(sql.rows(**_TEMPLATE, payload=Text, parent_id=BigInteger).c.items()), jobs.alias("parent")
+    inherited = select(parent.c.payload).where(parent.c.id == given["parent_id"]).scalar_subquery()
+    return sql.returning_ids(_insert(sql, given | {"payload": func.coalesce(given["payload"], inherited)}))
 
 
 @statement(lambda *row: JobRow(*row[:-1]))

@@ -49,7 +49,10 @@ def _remove_old(sql: Dialect, /, *endings: str, limit: int, ended_by: int, **kep
         for ending in endings
     ]
     finished = select(old.c.id).where(in_namespace(old), old.c.finished_at.is_not(None))
-    finished = finished.where(as_filter(old.c.finished_at <= ended_by))
+    child = jobs.alias("child")
+    is_needed = select(child.c.id).where(in_namespace(child), child.c.parent_id == old.c.id)
+    is_needed = is_needed.where(child.c.parent_id.is_not(None), child.c.finished_at.is_(None))
+    finished = finished.where(as_filter(old.c.finished_at <= ended_by), as_filter(~is_needed.exists()))
     batches = [
         finished.where(is_old).order_by(order).limit(limit).with_for_update(skip_locked=True).subquery()
         for order, is_old in kinds

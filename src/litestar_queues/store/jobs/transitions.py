@@ -27,7 +27,7 @@ from litestar_queues.store.db.statements import Dialect, constant, param, statem
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import job_rows
 
-_UNCHANGING = {"task_name", "created_at", "payload", "metadata", "schedule_name"}
+_UNCHANGING = {"task_name", "created_at", "payload", "metadata", "schedule_name", "parent_id", "context"}
 _CHANGING = [name for name in JobRow.__struct_fields__ if name not in _UNCHANGING]
 _changing_fields = attrgetter(*_CHANGING)
 _NEXT_FENCE = {"fence": jobs.c.fence + constant(1)}

@@ -1,0 +1,96 @@
+"""The jobs that follow a final failure: the task's own ``on_failure``, and the queue's alert.
+
+Any process may write an ending, so what its own code does not say is read from the job and the stored task options.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy import delete, select
+
+from litestar_queues.jobs.options import JobTemplate
+from litestar_queues.jobs.retries import RunOptions
+from litestar_queues.jobs.rows import JobRow
+from litestar_queues.jobs.states import JobStatus
+from litestar_queues.store.db.database import Connection, Database
+from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, statement
+from litestar_queues.store.db.tables import task_options
+from litestar_queues.store.jobs.enqueue import insert_follow_ups
+from litestar_queues.store.jobs.transitions import Follower
+from litestar_queues.store.schedules.task_options import lacking_options
+from litestar_queues.tasks.definition import Task
+from litestar_queues.tasks.registry import TaskRegistry
+
+# The queue's own options are stored beside those of tasks, under a name that no task can have.
+_QUEUE = " queue"
+
+
+class FollowUps(Follower):
+    def __init__(self, db: Connection, tasks: TaskRegistry, alert: Task[..., Any] | None) -> None:
+        super().__init__(db)
+        self._tasks = tasks
+        self._alert = alert
+
+    async def follow(self, jobs: Sequence[JobRow], now: int) -> None:
+        failed = [job for job in jobs if job.status in (JobStatus.FAILED, JobStatus.EXPIRED)]
+        if not failed:
+            return
+        stored = await self._stored({_QUEUE, *(job.task_name for job in failed)})
+        alert = self._alert.name if self._alert else RunOptions.stored(stored.get(_QUEUE)).on_failure
+        wanted: list[tuple[str, str | None, JobRow]] = []
+        for job in (job for job in failed if job.task_name != alert):
+            if name := self._follow_up_of(job, stored.get(job.task_name)):
+                wanted.append((name, None, job))
+            if alert:
+                wanted.append((alert, f"[[{job.id}],{{}}]", job))
+        if wanted:
+            templates = await self._templates({name for name, _, _ in wanted})
+            new = [(templates[name]._replace(context=job.context), payload, job.id) for name, payload, job in wanted]
+            await insert_follow_ups(self.db, new)
+
+    def _follow_up_of(self, job: JobRow, stored: str | None) -> str | None:
+        task = self._tasks.find(job.task_name)
+        return RunOptions.stored(job.options, task.template.options if task else stored).on_failure
+
+    async def _templates(self, names: set[str]) -> dict[str, JobTemplate]:
+        stored = await self._stored(names)
+
+        def template_of(name: str) -> JobTemplate:
+            if task := self._tasks.find(name):
+                return task.template
+            if name in stored:
+                return JobTemplate.build(name, msgspec.json.decode(stored[name]))
+            return lacking_options(JobTemplate(name), {})
+
+        return {name: template_of(name) for name in names}
+
+    async def _stored(self, names: set[str]) -> dict[str, str]:
+        """Return the stored options of those tasks that this process does not have."""
+        unknown = [name for name in names if not self._tasks.find(name)]
+        return dict(await _select_options(self.db, names=unknown)) if unknown else {}
+
+
+async def store_alert(database: Database, name: str | None) -> None:
+    """Tell processes that have no settings of their own which task takes alerts, or that none does."""
+    options = name and msgspec.json.encode({"on_failure": name}).decode()
+    if dict(await database.read(_select_options, names=[_QUEUE])).get(_QUEUE) != options:
+        await database.write(lambda db: _write_options(db, options=options) if options else _delete_options(db))
+
+
+@statement(tuple[str, str])
+def _select_options(sql: Dialect, *, names: list[str]) -> Any:
+    is_named = sql.among(task_options.c.task_name, sql.values(names))
+    return select(task_options.c.task_name, task_options.c.options).where(in_namespace(task_options), is_named)
+
+
+@statement()
+def _write_options(sql: Dialect, *, options: str) -> Any:
+    row = {"task_name": constant(_QUEUE), "namespace": NAMESPACE, "options": options, "rollback_votes": constant(0)}
+    insert = sql.insert(task_options).values(row)
+    return insert.on_conflict_do_update(index_elements=task_options.primary_key, set_={"options": options})
+
+
+@statement()
+def _delete_options(sql: Dialect) -> Any:
+    return delete(task_options).where(in_namespace(task_options), task_options.c.task_name == constant(_QUEUE))
