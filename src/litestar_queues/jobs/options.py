@@ -161,7 +161,7 @@ def where_it_belongs(option: str) -> str:
     """Return a sentence that says where an option is given, or nothing for a name that is no option."""
     if option in CallOptions.__optional_keys__:
         return f" It goes in my_task.using({option}=...)."
-    is_of_task = option in LimitOptions.__optional_keys__ or option in ("retry_on", "on_failure")
+    is_of_task = option in LimitOptions.__optional_keys__ or option in ("retry_on", "on_failure", "executor")
     return f" It goes in @task({option}=...)." if is_of_task else ""
 
 
@@ -219,6 +219,7 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "rate_limit": _rate,
     "on_excess": partial(validation.choice, choices=("defer", "drop")),
     "retry_budget": _rate,
+    "executor": partial(validation.choice, choices=("process",)),
     "retry_on": _exception_classes,
 }
 _OPTIONAL = _CHECKS.keys() - {"queue", "priority", "retries", "retry_backoff", "retry_max_delay", "on_excess"}

@@ -1,6 +1,7 @@
 """The life of a service, and what all its calls share."""
 
 import asyncio
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from litestar_queues import validation
@@ -42,6 +43,7 @@ class ServiceCore:
         self._store: Store | None = None
         self._metrics: Metrics | None = None
         self._stored_options: dict[str, tuple[float, dict[str, Any]]] = {}
+        self.on_close: set[Callable[[], None]] = set()
         self.hooks: list[AttemptHook] = [*self.config.hooks]
         if self.config.tracing:
             from litestar_queues.observability.tracing import Tracing
@@ -70,6 +72,8 @@ class ServiceCore:
         return self
 
     async def __aexit__(self, *error: object) -> None:
+        while self.on_close:
+            self.on_close.pop()()
         metrics, self._metrics = self._metrics, None
         if metrics:
             self.hooks.remove(metrics.around_attempt)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, update_wrapper
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, Self, TypeVar, Unpack, overload
 from weakref import WeakSet
 
 from litestar_queues import validation
@@ -27,6 +27,7 @@ from litestar_queues.schedules.config import ScheduleConfig
 from litestar_queues.tasks.context import running_service
 from litestar_queues.tasks.declarations import Declaration
 from litestar_queues.tasks.follow_ups import check_takes_same_arguments
+from litestar_queues.tasks.homes import home_of_task
 from litestar_queues.tasks.schedules import ScheduleDefinition, ScheduleOptions, define_schedule, timing_options
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ T = TypeVar("T")
 
 class TaskOptions(JobOptions, LimitOptions, ScheduleOptions, total=False):
     """Everything that ``@task`` takes."""
+
+    executor: Literal["process"] | None
 
     retry_on: type[BaseException] | Sequence[type[BaseException]] | None
     on_failure: "Task[..., Any] | None"
@@ -66,6 +69,8 @@ class Task(Generic[P, R]):
         self.is_async = inspect.iscoroutinefunction(function)
         checked = check_options(options, TaskOptions.__optional_keys__)
         self.origin = Declaration(function, checked)
+        self.home = home_of_task(function, self.name) if checked.get("executor") else None
+        """The module that a child process imports to run it. Only a task with ``executor="process"`` has one."""
         self._job_options = _pick(checked, JobOptions.__optional_keys__)
         self.retry_on: tuple[type[BaseException], ...] | None = checked.get("retry_on")
         self.on_failure = check_follow_up(checked.get("on_failure"))

@@ -82,7 +82,7 @@ class ActiveJobs:
         if tasks is self._tasks:
             return False
         self.worker = replace(self.worker, tasks={name: task.limits for name, task in tasks.items()})
-        self._tasks, self.sync_tasks = tasks, [name for name, task in tasks.items() if not task.is_async]
+        self._tasks, self.sync_tasks = tasks, [name for name, task in tasks.items() if not (task.is_async or task.home)]
         return True
 
     @property

@@ -27,13 +27,22 @@ class Unfit(Exception):
     """Stands for its cause: the job's arguments do not fit this version of its task."""
 
 
+class Classified(Exception):
+    """Stands for its cause, which a child process raised and has already classified."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
 def cause_of(error: BaseException) -> BaseException:
-    is_wrapper = type(error) in (NonRetryable, Unfit)
+    is_wrapper = type(error) in (NonRetryable, Unfit, Classified)
     return error.__cause__ if is_wrapper and error.__cause__ is not None else error
 
 
 def classify_failure(job: JobRow, error: BaseException, options: RunOptions, retry_budget: Rate | None) -> Outcome:
     """Decide what a failed attempt means: another try if one is left, and otherwise the end."""
+    if type(error) is Classified:
+        return error.outcome
     leaves = list(_leaves(error))
     fail, retry = (next((each for each in leaves if issubclass(type(each), kind)), None) for kind in (Fail, Retry))
     decisive = next(each for each in (fail, retry, cause_of(error)) if each is not None)
@@ -78,6 +87,6 @@ def _traceback(error: BaseException) -> str:
 
 def _from_the_task(frames: TracebackType | None) -> TracebackType | None:
     """Leave out the worker's own frames, which are the same for every failure and slow to format."""
-    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
+    while frames and frames.tb_next and str(frames.tb_frame.f_globals.get("__package__")).startswith(__package__):
         frames = frames.tb_next
     return frames

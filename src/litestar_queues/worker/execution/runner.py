@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from litestar_queues.errors import PayloadError
 from litestar_queues.formatting import in_words, printable
 from litestar_queues.jobs.outcomes import CANCEL_REASON, Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow
@@ -22,9 +21,11 @@ from litestar_queues.times import SECOND
 from litestar_queues.worker import signals
 from litestar_queues.worker.execution.attempt import Attempt
 from litestar_queues.worker.execution.dependencies import Injector
-from litestar_queues.worker.execution.failures import NonRetryable, Unfit, cause_of, classify_failure
+from litestar_queues.worker.execution.failures import cause_of, classify_failure
 from litestar_queues.worker.execution.hooks import OpenHooks
+from litestar_queues.worker.execution.processes.pool import ProcessPool
 from litestar_queues.worker.execution.threads import TaskThreads, ThreadCall
+from litestar_queues.worker.execution.values import decode_arguments, encode_result
 
 if TYPE_CHECKING:
     from litestar import Litestar
@@ -54,6 +55,7 @@ class Runner:
         self._injector = Injector(service, app)
         self._injector.check(service.tasks.by_name.values())
         self._threads = TaskThreads()
+        self._processes = ProcessPool(service, app, on_begin=lambda attempt: self._set_timers([attempt]))
         self._on_outcome = on_outcome
         self._default_timeout = default_timeout
         self._stall_limit = service.config.worker.longest_stall
@@ -96,6 +98,7 @@ class Runner:
         await wait_for_stops()
         for attempt in list(self.attempts):
             self.abandon(attempt)
+        self._processes.close()
 
     def abandon(self, attempt: Attempt) -> None:
         """Give up on an attempt that was told to stop and has not."""
@@ -137,12 +140,9 @@ class Runner:
         signature = attempt.task.signature
         if attempt.stop_reason:
             raise asyncio.CancelledError
-        try:
-            args, kwargs = signature.decode(attempt.job.payload)
-        except PayloadError as error:
-            raise Unfit from error
-        except msgspec.DecodeError as error:
-            raise NonRetryable from error
+        if attempt.task.home:
+            return await self._processes.run(attempt)
+        args, kwargs = decode_arguments(attempt)
         if not signature.dependencies:
             return await self._call(attempt, args, kwargs)
 
@@ -167,13 +167,7 @@ class Runner:
         # Work that is done in spite of a shutdown counts. After a timeout, a cancel or a lost lease it is too late.
         if attempt.stop_reason and (attempt.stop_reason is not OutcomeKind.RELEASED or attempt not in self.attempts):
             raise asyncio.CancelledError
-        if result is None:
-            return None
-        stored, why_not = task.signature.result.keep(result)
-        if why_not:
-            message = "Job %d of %r completed, but its result was not kept. %s"
-            logger.error(message, attempt.job.id, task.name, why_not, extra=fields_of(attempt.job))
-        return stored
+        return None if result is None else encode_result(attempt, result)
 
     def _outcome_of(self, attempt: Attempt, error: BaseException) -> Outcome:
         reason = attempt.stop_reason
@@ -202,7 +196,7 @@ class Runner:
         for attempt in self.attempts.intersection(started):
             timeout = attempt.options.timeout
             timeout = self._default_timeout if timeout is msgspec.UNSET else timeout
-            if timeout is not None and attempt.timer is None:
+            if timeout is not None and attempt.timer is None and not attempt.awaits_child:
                 error = TimeoutError(f"the attempt ran past its timeout of {in_words(timeout)}")
                 attempt.timer = self._loop.call_later(timeout, self.stop, attempt, error)
 

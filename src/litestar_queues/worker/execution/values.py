@@ -1,0 +1,30 @@
+"""An attempt's arguments on their way in, and its result on the way out."""
+
+import logging
+from typing import Any
+
+import msgspec
+
+from litestar_queues.errors import PayloadError
+from litestar_queues.observability.logs import fields_of
+from litestar_queues.worker.execution.attempt import Attempt
+from litestar_queues.worker.execution.failures import NonRetryable, Unfit
+
+logger = logging.getLogger(__name__)
+
+
+def decode_arguments(attempt: Attempt) -> tuple[list[Any], dict[str, Any]]:
+    try:
+        return attempt.task.signature.decode(attempt.job.payload)
+    except PayloadError as error:
+        raise Unfit from error
+    except msgspec.DecodeError as error:
+        raise NonRetryable from error
+
+
+def encode_result(attempt: Attempt, result: object) -> str | None:
+    stored, why_not = attempt.task.signature.result.keep(result)
+    if why_not:
+        message = "Job %d of %r completed, but its result was not kept. %s"
+        logger.error(message, attempt.job.id, attempt.task.name, why_not, extra=fields_of(attempt.job))
+    return stored
