@@ -30,6 +30,7 @@ RULES = {
     "MONTHLY;BYDAY=FR;BYMONTHDAY=13": "At 00:00, on day 13 of the month, if that falls on Friday",
     "MONTHLY;BYMONTHDAY=28,29,30;BYSETPOS=-1": "At 00:00, on days 28 through 30 of the month, "
     "but only the last of those times in each month",
+    "DAILY;BYMONTHDAY=1;BYDAY=SA,SU": "At 00:00, on day 1 of the month, if that falls on Saturday or Sunday",
     "YEARLY": "At 00:00, on day 1 of the month, only in January",
     "YEARLY;BYDAY=22MO": "At 00:00, on the 22nd Monday of the year",
     "YEARLY;BYWEEKNO=20;BYDAY=MO": "At 00:00, only on Monday, in week 20 of the year",

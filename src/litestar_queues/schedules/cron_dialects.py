@@ -4,7 +4,17 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from litestar_queues.schedules.cron_fields import DAYS, HOURS, MINUTES, MONTHS, SECONDS, WEEKDAYS, Field, Mistake
+from litestar_queues.schedules.cron_fields import (
+    DAYS,
+    FIELDS,
+    HOURS,
+    MINUTES,
+    MONTHS,
+    SECONDS,
+    WEEKDAYS,
+    Field,
+    Mistake,
+)
 
 _SPECIAL_DAY = re.compile(r"l(?:-(?P<before>[0-9]{1,2}))?|(?P<nearest>l|[0-9]{1,2})w")
 _SPECIAL_WEEKDAY = re.compile(r"(?P<day>[0-7]|[a-z]{3})(?:l|#(?P<nth>[1-5]))|l(?P<last>[0-7])")
@@ -32,6 +42,8 @@ def refuse_other_dialects(fields: Sequence[str]) -> None:
     with suppress(Mistake):
         if "*" in (five[2], five[4]):
             rule = as_rule(five, second, _QUARTZ_WEEKDAYS if is_quartz else WEEKDAYS)
+    if not is_special and not _is_valid([second, *five]):
+        raise Mistake(f"{cause}; write five fields (minute, hour, day, month, weekday), and give years as end_at=")
     if second.strip("0") == "" and not is_special and not is_quartz:
         remedy = f"write {' '.join(five)!r}" + (f", or rrule={rule!r}" if rule else "")
     elif rule:
@@ -68,6 +80,12 @@ def as_rule(five: Sequence[str], second: str = "0", weekdays: Field = WEEKDAYS) 
         del times[unit]
     parts |= {unit: values for unit, values in times.items() if values != (0,)}
     return ";".join([f"FREQ={frequency}", *(f"BY{name}={','.join(map(str, each))}" for name, each in parts.items())])
+
+
+def _is_valid(six: Sequence[str]) -> bool:
+    with suppress(Mistake):
+        return all(field.expand(text) for field, text in zip((SECONDS, *FIELDS), six, strict=True))
+    return False
 
 
 def _month_days(term: str) -> Sequence[int]:

@@ -44,7 +44,7 @@ class Field:
             raise Mistake(f"the step in {term[:20]!r} must be from 1 to {longest}; for other periods use interval=")
         first = self.number(parts["first"]) if parts["first"] else self.least
         is_open = not parts["first"] or parts["step"]
-        last = self.number(parts["last"]) if parts["last"] else self.most if is_open else first
+        last = self.number(parts["last"]) if parts["last"] else max(first, self.most) if is_open else first
         size = len(self.values)
         if last < first:
             last += size

@@ -124,7 +124,7 @@ def _rule_days(parts: RuleParts) -> str:
         also = f" and on every {_spans(plain, _WEEKDAYS.__getitem__)}" if plain else ""
         weekdays = f"on {numbered} of the {whole}{also}"
     if weekdays and any(dates):
-        weekdays = f"if that falls on {weekdays.removeprefix('only ').removeprefix('on ')}"
+        weekdays = f"if that falls on {weekdays.removeprefix('only ').removeprefix('on ')}".replace(" and ", " or ")
     return _clauses(", if that falls ".join(filter(None, dates)), weekdays, _counted(parts.weeks, "in", "week", "year"))
 
 
