@@ -74,7 +74,7 @@ def store_table(store, rows):
         [
             f"{row.letter}. {row.workload.title} ({row.workload.jobs:,}), {UNITS[row.figure]}",
             *map(row.cell, names),
-            *map(row.kind, ours),
+            *map(row.verdict, ours),
             *([row.goal()] if ours else []),
         ]
         for row in rows
