@@ -6,7 +6,7 @@ adding a field to ``ScheduleConfig`` changes no stored text. No process follows 
 
 import re
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta, timezone
 from functools import lru_cache
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -47,7 +47,11 @@ def in_schedules_zone(time: int, metadata: str | None) -> datetime:
     """Return a time in the zone of the schedule that a job's metadata names, or in UTC if it names none."""
     with suppress(msgspec.DecodeError, ZoneInfoNotFoundError, ValueError):
         if metadata and (zone := msgspec.json.decode(timing_in(metadata), type=Outline).timezone) != "UTC":
-            return to_datetime(time).astimezone(ZoneInfo(zone))
+            local = to_datetime(time).astimezone(ZoneInfo(zone))
+            offset = local.utcoffset() or timedelta()
+            # Python finds the two passes of a repeated hour equal, and neither equal to the same instant in UTC.
+            is_repeated = local.replace(fold=1 - local.fold).utcoffset() != offset
+            return local.astimezone(timezone(offset, local.tzname() or zone)) if is_repeated else local
     return to_datetime(time)
 
 

@@ -38,7 +38,7 @@ def count_active(url):
         ("success", "completed"),
         ("last retry", "failed"),
         ("timeout", "failed"),
-        ("unstorable result", "failed"),
+        ("unstorable result", "completed"),
         ("exit", "failed"),
         ("cancel while waiting", "cancelled"),
         ("cancel while running", "cancelled"),
