@@ -29,7 +29,7 @@ from litestar_queues.service import QueueService
 from litestar_queues.store.db.tables import include_name
 from litestar_queues.tasks.context import JobContext, current_job
 from litestar_queues.tasks.definition import Task, task
-from litestar_queues.tasks.exceptions import Fail, Retry
+from litestar_queues.tasks.exceptions import Fail, Retry, Snooze
 from litestar_queues.web.signatures import make_secret, signed_headers
 from litestar_queues.worker.maintenance import PhaseSummary, QueueMaintenanceService
 from litestar_queues.worker.worker import Worker
@@ -65,6 +65,7 @@ __all__ = [
     "ScheduleInfo",
     "ScheduleState",
     "SchemaError",
+    "Snooze",
     "Statistics",
     "StoreBusyError",
     "StoreError",

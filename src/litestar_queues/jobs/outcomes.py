@@ -24,6 +24,8 @@ class OutcomeKind(StrEnum):
     CANCELLED = "cancelled"
     EXPIRED = "expired"
     RETRY = "retry"
+    SNOOZED = "snoozed"
+    """The task asked to run again later, which costs nothing."""
     RELEASED = "released"
     """The job waits again, at no cost."""
     LOST = "lost"
@@ -71,11 +73,13 @@ class Outcome(msgspec.Struct, gc=False):
             job.end(JobStatus(kind.value), now, self.error)
             job.result, job.started_at = self.result, None if kind is OutcomeKind.EXPIRED else job.started_at
             return
-        if kind is OutcomeKind.RETRY or self.was_started:
+        if kind in (OutcomeKind.RETRY, OutcomeKind.SNOOZED) or self.was_started:
             job.expires_at = None
         if kind is OutcomeKind.RETRY:
             job.retry_count, job.lost_count, job.unfit_count = job.retry_count + 1, 0, None
             job.scheduled_at, job.error = now + self.delay, self.error
+        elif kind is OutcomeKind.SNOOZED:
+            job.scheduled_at, job.lost_count, job.unfit_count = now + self.delay, 0, None
         elif kind is OutcomeKind.LOST and self.was_started:
             job.lost_count += 1
         else:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from litestar_queues.jobs.records import QueuedTaskRecord
     from litestar_queues.jobs.results import TaskResult
 
-AttemptOutcome: TypeAlias = Literal["completed", "retry", "failed", "cancelled", "interrupted"]
+AttemptOutcome: TypeAlias = Literal["completed", "retry", "snoozed", "failed", "cancelled", "interrupted"]
 
 
 class Enqueuer(Protocol):
@@ -23,6 +23,10 @@ class JobContext(Protocol):
     @property
     def record(self) -> "QueuedTaskRecord":
         """The job as it stood when this attempt began."""
+
+    @property
+    def parent(self) -> "QueuedTaskRecord | None":
+        """In an ``on_failure`` task, the job that failed, as it stood when this attempt began."""
 
     @property
     def attempt(self) -> int:

@@ -1,12 +1,17 @@
 """Operations inside a caller's own SQLAlchemy transaction."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
+from functools import partial
+from inspect import iscoroutinefunction
+from math import ceil
 from typing import Any, TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection as CoreConnection
-from sqlalchemy import Engine, inspect
-from sqlalchemy.exc import StatementError
+from sqlalchemy import Engine, false, func, inspect, select, update
+from sqlalchemy.exc import OperationalError, StatementError, UnboundExecutionError
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, scoped_session
 
@@ -21,7 +26,9 @@ from litestar_queues.store.db.tables import jobs, meta, metadata
 T = TypeVar("T")
 
 _DIALECTS = {"postgresql": POSTGRES, "sqlite": SQLITE}
-_NO_PRIVILEGE = "42501"
+_NO_PRIVILEGE, _CONCURRENT_UPDATE = "42501", "40001"
+_EMPTY_WRITE = update(meta).where(false()).values(version=meta.c.version)
+_NO_SCHEMA_MAP = {"schema_translate_map": None}
 
 
 class _SessionConnection(Connection):
@@ -39,7 +46,7 @@ class _SessionConnection(Connection):
             result = self._connection.execute(compiled.core, given, execution_options=self._options)
         except StatementError as error:
             error.hide_parameters = True
-            if self._schema and _NO_PRIVILEGE in (getattr(error.orig, name, None) for name in ("sqlstate", "pgcode")):
+            if self._schema and _has_state(error, _NO_PRIVILEGE):
                 raise self._missing_grants(self._schema) from error
             raise
         return result.all() if result.returns_rows else []
@@ -60,6 +67,10 @@ class _SessionConnection(Connection):
         )
 
 
+class CannotJoin(Exception):
+    """A session's role or isolation level keeps it from the queue's rows. Its transaction is as it was."""
+
+
 class Sessions:
     """Runs operations in sessions, once it is sure that a session is on the queue's database."""
 
@@ -67,9 +78,22 @@ class Sessions:
         self._database = database
         self._identity: tuple[str, str] | None = None
         self._schema: str | None = None
-        self._checked: WeakSet[Engine] = WeakSet()
+        self._is_ours: WeakKeyDictionary[Engine, bool] = WeakKeyDictionary()
 
     async def run(self, session: object, work: Work[T]) -> T:
+        return await self._call(session, partial(self._run, work=work))
+
+    async def has_writes(self, session: AsyncSession | Session) -> bool:
+        """Flush a session, and say whether its transaction has written to the queue's database."""
+        return session.in_transaction() and await self._call(session, self._has_writes)
+
+    async def run_last(self, session: object, work: Work[T], patience: float) -> T:
+        """Do the last work before a commit. If none comes within ``patience`` seconds, the server rolls back."""
+        if self._schema is None:
+            return await self.run(session, work)
+        return await self._call(session, partial(self._run_last, work=work, patience=patience))
+
+    async def _call(self, session: object, call: Callable[[Session], T]) -> T:
         if isinstance(session, async_scoped_session | scoped_session):
             session = session()
         if not isinstance(session, AsyncSession | Session):
@@ -78,24 +102,92 @@ class Sessions:
             [self._schema] = await self._database.read(_schema_of_tables)
             self._identity = await self._database.read(_identify)
         if isinstance(session, AsyncSession):
-            return await session.run_sync(self._run, work)
-        return await asyncio.to_thread(self._run, session, work)
+            return await session.run_sync(call)
+        return await asyncio.to_thread(call, session)
 
     def _run(self, session: Session, work: Work[T]) -> T:
-        core = session.connection()
-        is_same_kind = core.dialect.name == ("postgresql" if self._schema else "sqlite")
-        connection = _SessionConnection(self._database.scope, core, self._schema) if is_same_kind else None
-        if connection is None or (
-            core.engine not in self._checked and run_to_end(_identify(connection)) != self._identity
-        ):
+        core = _writing_connection(session)
+        if not self._is_on_our_database(core):
             is_private = isinstance(self._database, SqliteDatabase) and self._database.path is None
             remedy = "a SQLite file or PostgreSQL that both use" if is_private else "the session's engine or config"
             raise ConfigurationError(
                 f"This session is on another database than the queue, which is in {self._database.label}. "
                 f"Give QueueConfig(queue_backend=) {remedy}, or leave session= out."
             )
-        self._checked.add(core.engine)
-        return run_to_end(self._database.in_session(session, work)(connection))
+        if not self._schema and not _has_begun(core):
+            # SQLite's driver begins only at a write, and until then what an operation has read could change.
+            core.execute(_EMPTY_WRITE, execution_options=_NO_SCHEMA_MAP)
+        return run_to_end(self._database.in_session(session, work)(self._wrap(core)))
+
+    def _run_last(self, session: Session, work: Work[T], patience: float) -> T:
+        core = _writing_connection(session)
+        # A frozen process would otherwise keep its job's row locked, and so keep the job from being recovered.
+        core.execute(select(func.set_config("idle_in_transaction_session_timeout", str(ceil(patience * 1000)), True)))
+        try:
+            with core.begin_nested():
+                return self._run(session, work)
+        except ConfigurationError as error:
+            raise CannotJoin(str(error)) from error
+        except StatementError as error:
+            if _has_state(error, _CONCURRENT_UPDATE):
+                raise CannotJoin("Use PostgreSQL's default isolation level, READ COMMITTED.") from error
+            raise
+
+    def _has_writes(self, session: Session) -> bool:
+        session.flush()
+        try:
+            core = _writing_connection(session)
+        except UnboundExecutionError:  # Each of its tables has an engine of its own.
+            return False
+        if not self._is_same_kind(core) or self._is_ours.get(core.engine) is False:
+            return False
+        if not self._schema:
+            return _has_begun(core) and self._is_on_our_database(core) and _can_write(core)
+        if core.scalar(select(func.txid_current_if_assigned())) is None:
+            return False
+        try:
+            with nullcontext() if core.engine in self._is_ours else core.begin_nested():
+                return self._is_on_our_database(core)
+        except ConfigurationError:  # The tables are there, and `run_last` reports the missing right.
+            return True
+
+    def _is_on_our_database(self, core: CoreConnection) -> bool:
+        if core.engine not in self._is_ours:
+            is_ours = self._is_same_kind(core) and run_to_end(_identify(self._wrap(core))) == self._identity
+            self._is_ours[core.engine] = is_ours
+        return self._is_ours[core.engine]
+
+    def _is_same_kind(self, core: CoreConnection) -> bool:
+        return core.dialect.name == ("postgresql" if self._schema else "sqlite")
+
+    def _wrap(self, core: CoreConnection) -> Connection:
+        return _SessionConnection(self._database.scope, core, self._schema)
+
+
+def call_on(method: Callable[[], Any]) -> Awaitable[Any]:
+    """Call a method of a session, async or sync, without blocking the loop."""
+    return method() if iscoroutinefunction(method) else asyncio.to_thread(method)
+
+
+def _writing_connection(session: Session) -> CoreConnection:
+    """A session that routes reads to replicas goes by the kind of statement."""
+    return session.connection(bind_arguments={"clause": _EMPTY_WRITE})
+
+
+def _has_begun(sqlite: CoreConnection) -> bool:
+    return bool(getattr(sqlite.connection.driver_connection, "in_transaction", True))
+
+
+def _can_write(sqlite: CoreConnection) -> bool:
+    """A transaction that has written holds the lock. One that has only read may be too old to get it."""
+    with suppress(OperationalError):
+        sqlite.execute(_EMPTY_WRITE, execution_options=_NO_SCHEMA_MAP)
+        return True
+    return False
+
+
+def _has_state(error: StatementError, state: str) -> bool:
+    return state in (getattr(error.orig, name, None) for name in ("sqlstate", "pgcode"))
 
 
 async def _identify(db: Connection) -> tuple[str, str] | None:

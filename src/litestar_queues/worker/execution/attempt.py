@@ -34,6 +34,8 @@ class Attempt:
     running: asyncio.Task[Any]
     context: Context
     hooks: "OpenHooks | None" = None
+    parent: QueuedTaskRecord | None = None
+    is_abandoned = False
     has_begun = False
     is_start_saved = True
     thread: "ThreadCall | None" = None
@@ -71,6 +73,11 @@ class Attempt:
     def is_unsaved(self) -> bool:
         """Whether the store has yet to hear of its start or its progress."""
         return self.progress != self.saved_progress or not self.is_start_saved
+
+    def check_in_time(self) -> None:
+        """Work that is done in spite of a shutdown counts. After a timeout, a cancel or a lost lease it is too late."""
+        if self.stop_reason and (self.stop_reason is not OutcomeKind.RELEASED or self.is_abandoned):
+            raise asyncio.CancelledError
 
     def report_progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         if not all(isinstance(each, int | float) and math.isfinite(each) for each in (done, total or 0)):

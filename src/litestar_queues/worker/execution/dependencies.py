@@ -2,11 +2,11 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
 from functools import cache, partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 from advanced_alchemy.config.common import GenericSQLAlchemyConfig
@@ -21,12 +21,19 @@ from litestar_queues.encoding.needs import Need, need_of
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import suggestion
 from litestar_queues.service import QueueService
+from litestar_queues.store.db.sessions import call_on
 from litestar_queues.tasks.definition import Task
 
 if TYPE_CHECKING:
     from litestar import Litestar
 
 T = TypeVar("T")
+
+
+class _Cleanup(NamedTuple):
+    generators: AsyncExitStack
+    closing: AsyncExitStack
+    sessions: list[Any]
 
 
 class Injector:
@@ -46,11 +53,22 @@ class Injector:
         for task in tasks:
             self._check(task.signature.dependencies, [f"Task {task.name!r}"])
 
-    async def call(self, needs: Mapping[str, Need], work: Callable[[dict[str, Any]], Awaitable[T]]) -> T:
-        """Do work with dependencies, then clean them up. Sessions commit if it succeeds, and otherwise roll back."""
+    async def call(
+        self,
+        needs: Mapping[str, Need],
+        work: Callable[[dict[str, Any]], Awaitable[T]],
+        commit: Callable[[Sequence[Any], T], Awaitable[None]] | None = None,
+    ) -> T:
+        """Do work with dependencies, then clean them up. If all that succeeds, sessions commit, and else roll back."""
         self._check(needs, ["A task"])
-        async with AsyncExitStack() as cleanup:
-            return await work(await self._fill(needs, dict(self._given), cleanup))
+        async with AsyncExitStack() as closing:
+            async with AsyncExitStack() as generators:
+                cleanup = _Cleanup(generators, closing, [])
+                result = await work(await self._fill(needs, dict(self._given), cleanup))
+            # Last, because a commit may end the job, and then nothing that was left undone would be tried again.
+            if cleanup.sessions:
+                await (commit or _commit_each)(cleanup.sessions, result)
+            return result
 
     def _is_provided(self, name: str) -> bool:
         return name in self._given or name in self._providers
@@ -92,7 +110,7 @@ class Injector:
             needs["scope"] = Need(None, default={})
         return needs
 
-    async def _fill(self, needs: Mapping[str, Need], made: dict[str, Any], cleanup: AsyncExitStack) -> dict[str, Any]:
+    async def _fill(self, needs: Mapping[str, Need], made: dict[str, Any], cleanup: _Cleanup) -> dict[str, Any]:
         filled = {}
         for name, need in needs.items():
             if name not in made and name in self._providers:
@@ -100,7 +118,7 @@ class Injector:
             filled[name] = self._convert(made[name], need.kind) if name in made else need.default
         return filled
 
-    async def _make(self, name: str, made: dict[str, Any], cleanup: AsyncExitStack) -> Any:
+    async def _make(self, name: str, made: dict[str, Any], cleanup: _Cleanup) -> Any:
         provider = self._providers[name]
         arguments = await self._fill(self._needs(name), made, cleanup)
         if config := _session_config(_function_of(provider)):
@@ -108,12 +126,15 @@ class Injector:
             if config.session_maker_app_state_key not in made["state"]:
                 config.update_app_state(self._app)
             own_scope: dict[str, Any] = {"scope": {}} if "scope" in arguments else {}
-            return await cleanup.enter_async_context(_transaction(await provider(**arguments | own_scope)))
+            session = await provider(**arguments | own_scope)
+            cleanup.sessions.append(session)
+            cleanup.closing.push_async_callback(call_on, session.close)
+            return session
         value = await provider(**arguments)
         if not (provider.has_async_generator_dependency or provider.has_sync_generator_dependency):
             return value
         first = await anext(value) if provider.has_async_generator_dependency else next(value)
-        cleanup.push_async_exit(partial(_resume, value))
+        cleanup.generators.push_async_exit(partial(_resume, value))
         return first
 
     def _convert(self, value: Any, kind: type | None) -> Any:
@@ -158,13 +179,6 @@ async def _resume(
             raise
 
 
-@asynccontextmanager
-async def _transaction(session: Any) -> AsyncIterator[Any]:
-    def finish(step: Callable[[], Any]) -> Awaitable[Any]:
-        return step() if inspect.iscoroutinefunction(step) else asyncio.to_thread(step)
-
-    try:
-        yield session
-        await finish(session.commit)
-    finally:
-        await finish(session.close)
+async def _commit_each(sessions: Sequence[Any], result: object) -> None:
+    for session in sessions:
+        await call_on(session.commit)

@@ -4,15 +4,16 @@ import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from types import TracebackType
+from typing import Any
 
 from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import storable
-from litestar_queues.jobs.options import Rate
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.jobs.retries import RunOptions
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.tasks.exceptions import Fail, Retry
+from litestar_queues.tasks.definition import Task
+from litestar_queues.tasks.exceptions import Fail, Retry, Snooze
 from litestar_queues.times import micros
 
 LONGEST_ERROR = 2000
@@ -39,26 +40,37 @@ def cause_of(error: BaseException) -> BaseException:
     return error.__cause__ if is_wrapper and error.__cause__ is not None else error
 
 
-def classify_failure(job: JobRow, error: BaseException, options: RunOptions, retry_budget: Rate | None) -> Outcome:
+def classify_failure(job: JobRow, error: BaseException, options: RunOptions, task: Task[..., Any]) -> Outcome:
     """Decide what a failed attempt means: another try if one is left, and otherwise the end."""
     if type(error) is Classified:
         return error.outcome
     leaves = list(_leaves(error))
+    if all(issubclass(type(each), Snooze) for each in leaves):
+        with suppress(ConfigurationError):
+            delay = max(validation.seconds(getattr(each, "delay", None), "delay") for each in leaves)
+            return Outcome(job, OutcomeKind.SNOOZED, delay=micros(delay))
     fail, retry = (next((each for each in leaves if issubclass(type(each), kind)), None) for kind in (Fail, Retry))
     decisive = next(each for each in (fail, retry, cause_of(error)) if each is not None)
     outcome = Outcome(job, OutcomeKind.FAILED, error=_summary(decisive), traceback=_traceback(cause_of(error)))
     if type(error) is Unfit:
         outcome.kind = OutcomeKind.UNFIT
-    elif fail is not None or type(error) is NonRetryable:
+    elif fail is not None or type(error) is NonRetryable or (retry is None and not _is_listed(error, task.retry_on)):
         pass
     elif job.retry_count < options.retries:
         delay = options.backoff(job.retry_count)
         with suppress(ConfigurationError):
             delay = validation.seconds(getattr(retry, "delay", None), "delay")
-        outcome.kind, outcome.delay, outcome.retry_budget = OutcomeKind.RETRY, micros(delay), retry_budget
+        outcome.kind, outcome.delay, outcome.retry_budget = OutcomeKind.RETRY, micros(delay), task.limits.retry_budget
     elif retry is not None:
         outcome.error = f"{outcome.error} (no retry is left; the job has retries={options.retries})"
     return outcome
+
+
+def _is_listed(error: BaseException, retry_on: tuple[type[BaseException], ...] | None) -> bool:
+    """A group counts if it is listed itself, or if every failure in it is."""
+    if retry_on is None or issubclass(type(error), retry_on):
+        return True
+    return all(issubclass(type(each), (*retry_on, Snooze)) for each in _leaves(error))
 
 
 def _leaves(error: BaseException) -> Iterator[BaseException]:

@@ -18,6 +18,7 @@ _TIMEOUT = 5.0
 _SHOWN_AS: dict[OutcomeKind, AttemptOutcome] = {
     OutcomeKind.COMPLETED: "completed",
     OutcomeKind.RETRY: "retry",
+    OutcomeKind.SNOOZED: "snoozed",
     OutcomeKind.FAILED: "failed",
     OutcomeKind.CANCELLED: "cancelled",
 }

@@ -4,12 +4,12 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable
-from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from litestar_queues.errors import StoreError
 from litestar_queues.formatting import in_words, printable
 from litestar_queues.jobs.outcomes import CANCEL_REASON, Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow
@@ -17,10 +17,12 @@ from litestar_queues.observability.logs import fields_of, traceback_for_log
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming.prefetching import StartPermit
 from litestar_queues.tasks.context import active_job, active_service
+from litestar_queues.tasks.propagation import context_without, restore
 from litestar_queues.times import SECOND
 from litestar_queues.worker import signals
 from litestar_queues.worker.execution.attempt import Attempt
 from litestar_queues.worker.execution.dependencies import Injector
+from litestar_queues.worker.execution.exactly_once import Committer
 from litestar_queues.worker.execution.failures import cause_of, classify_failure
 from litestar_queues.worker.execution.hooks import OpenHooks
 from litestar_queues.worker.execution.processes.pool import ProcessPool
@@ -54,6 +56,7 @@ class Runner:
         self._service = service
         self._injector = Injector(service, app)
         self._injector.check(service.tasks.by_name.values())
+        self._committer = Committer(service.store, self._limit_wait)
         self._threads = TaskThreads()
         self._processes = ProcessPool(service, app, on_begin=lambda attempt: self._set_timers([attempt]))
         self._on_outcome = on_outcome
@@ -63,7 +66,7 @@ class Runner:
         self._owner = asyncio.current_task()
         self._on_progress: Callable[[], Any] = partial(self._loop.call_soon_threadsafe, on_progress)
         # Each attempt gets a copy, so that nothing it sets reaches another.
-        self._context = copy_context()
+        self._context = context_without(service.config.propagate)
         self._context.run(active_service.set, service)
 
     def start(self, jobs: Iterable[JobRow], permit: StartPermit) -> None:
@@ -85,6 +88,9 @@ class Runner:
             attempt.thread.interrupt()
         elif attempt.has_begun:
             attempt.running.cancel()
+        self._limit_wait(attempt)
+
+    def _limit_wait(self, attempt: Attempt) -> None:
         if attempt.timer:
             attempt.timer.cancel()
         attempt.timer = self._loop.call_later(self._stall_limit, self.abandon, attempt)
@@ -102,6 +108,10 @@ class Runner:
 
     def abandon(self, attempt: Attempt) -> None:
         """Give up on an attempt that was told to stop and has not."""
+        attempt.is_abandoned = True
+        attempt.context.copy().run(self._abandon, attempt)
+
+    def _abandon(self, attempt: Attempt) -> None:
         job, hooks = attempt.job, attempt.hooks
         if hooks and hooks.outcome:  # The task has ended, and only a hook is slow.
             self._finish(attempt, hooks.outcome)
@@ -124,9 +134,14 @@ class Runner:
         active_job.set(attempt)
         attempt.has_begun = True
         try:
+            unrestored = self._restore_context(attempt) if attempt.job.context else None
+            if attempt.job.parent_id:
+                await self._read_parent(attempt, attempt.job.parent_id)
             if self._service.hooks:
                 attempt.hooks = OpenHooks(attempt)
                 await attempt.hooks.enter(self._service.hooks)
+            if unrestored:
+                raise unrestored
             outcome = Outcome(attempt.job, OutcomeKind.COMPLETED, await self._perform(attempt))
         except BaseException as error:  # Not even SystemExit in a task may end the worker.
             if attempt not in self.attempts:
@@ -135,6 +150,24 @@ class Runner:
         if attempt.hooks:
             await attempt.hooks.leave(outcome)
         self._finish(attempt, outcome)
+
+    def _restore_context(self, attempt: Attempt) -> Exception | None:
+        """Set the propagated variables. A failure is returned, to be raised where the hooks see it."""
+        config = self._service.config
+        try:
+            restore(config.propagate, attempt.job.context or "{}")
+        except Exception as error:
+            # An alert has no caller, and must be able to report this very failure.
+            is_alert = attempt.job.parent_id and config.on_failure and config.on_failure.name == attempt.task.name
+            return None if is_alert else error
+        return None
+
+    async def _read_parent(self, attempt: Attempt, parent_id: int) -> None:
+        try:
+            attempt.parent = await self._service.get_job(parent_id)
+        except StoreError:  # The task has not begun, so an outage costs it nothing.
+            attempt.stop_reason = attempt.stop_reason or OutcomeKind.RELEASED
+            raise
 
     async def _perform(self, attempt: Attempt) -> str | None:
         signature = attempt.task.signature
@@ -150,7 +183,7 @@ class Runner:
             call = signature.with_dependencies(args, kwargs, dependencies)
             return await self._call(attempt, call.args, call.kwargs)
 
-        return await self._injector.call(signature.dependencies, call_with)
+        return await self._injector.call(signature.dependencies, call_with, partial(self._committer.commit, attempt))
 
     async def _call(self, attempt: Attempt, args: Iterable[Any], kwargs: dict[str, Any]) -> str | None:
         task = attempt.task
@@ -164,9 +197,8 @@ class Runner:
                 attempt.thread = None
             if inspect.isawaitable(result):  # An async function under a plain decorator.
                 result = await result
-        # Work that is done in spite of a shutdown counts. After a timeout, a cancel or a lost lease it is too late.
-        if attempt.stop_reason and (attempt.stop_reason is not OutcomeKind.RELEASED or attempt not in self.attempts):
-            raise asyncio.CancelledError
+        if attempt.stop_reason:
+            attempt.check_in_time()
         return None if result is None else encode_result(attempt, result)
 
     def _outcome_of(self, attempt: Attempt, error: BaseException) -> Outcome:
@@ -177,9 +209,10 @@ class Runner:
             why = CANCEL_REASON if reason is OutcomeKind.CANCELLED else None
             return Outcome(attempt.job, reason, error=why, was_started=True)
         error = error if reason is None else reason.with_traceback(error.__traceback__)
-        attempt.error = cause_of(error)
-        outcome = classify_failure(attempt.job, error, attempt.options, attempt.task.limits.retry_budget)
-        _log_failure(attempt, outcome)
+        outcome = classify_failure(attempt.job, error, attempt.options, attempt.task)
+        if outcome.kind is not OutcomeKind.SNOOZED:
+            attempt.error = cause_of(error)
+            _log_failure(attempt, outcome)
         return outcome
 
     def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
