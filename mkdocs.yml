@@ -52,6 +52,7 @@ nav:
       - catalog.md
       - limits.md
       - app.md
+      - recipes.md
       - testing.md
       - migrating.md
   - Running:

@@ -51,7 +51,8 @@ class FollowUps(Follower):
 
     def _follow_up_of(self, job: JobRow, stored: str | None) -> str | None:
         task = self._tasks.find(job.task_name)
-        return RunOptions.stored(job.options, task.template.options if task else stored).on_failure
+        of_task = RunOptions.stored(task.template.options if task else stored)
+        return of_task.on_failure or RunOptions.stored(job.options).on_failure
 
     async def _templates(self, names: set[str]) -> dict[str, JobTemplate]:
         stored = await self._stored(names)
