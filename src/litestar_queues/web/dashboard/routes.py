@@ -11,7 +11,7 @@ from litestar.handlers import HTTPRouteHandler
 from litestar_queues.config.dashboard import DashboardConfig
 from litestar_queues.errors import QueueError, StoreError, UnknownScheduleError
 from litestar_queues.service import QueueService
-from litestar_queues.web.dashboard import jobs, overview, schedules
+from litestar_queues.web.dashboard import jobs, overview, schedule_routes
 from litestar_queues.web.dashboard.context import HOME, Refusal, RequestContext, serve_asset
 
 logger = logging.getLogger(__name__)
@@ -23,19 +23,19 @@ _PAGES: dict[str, Page] = {
     "/": overview.show,
     "/jobs": jobs.show_list,
     "/jobs/{job_id:str}": jobs.show,
-    "/schedules": schedules.show_list,
-    "/schedule": schedules.show,
+    **schedule_routes.PAGES,
     "/assets/{name:str}": serve_asset,
 }
 _CONFIRMATIONS: dict[str, Page] = {
     "/jobs/{job_id:str}/{action:str}": jobs.confirm,
     "/matching-jobs/{action:str}": jobs.confirm_matching,
+    **schedule_routes.FORMS,
 }
 _ACTIONS: dict[str, Page] = {
     "/jobs/{job_id:str}/{action:str}": jobs.change,
     "/matching-jobs/{action:str}": jobs.change_matching,
     "/queue/{action:str}": overview.change_queue,
-    "/schedule/{action:str}": schedules.change,
+    **schedule_routes.ACTIONS,
 }
 
 
