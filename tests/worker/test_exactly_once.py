@@ -246,6 +246,23 @@ async def test_a_worker_that_freezes_before_its_commit_does_not_keep_the_job_loc
 
 
 @on_postgres
+async def test_a_lock_that_keeps_the_ending_out_uses_no_retry(start, ledger, endings, engine):
+    @task
+    async def book(db_session: NamedDependency[AsyncSession]) -> None:
+        await db_session.execute(BOOK)
+        if not endings:
+            await db_session.execute(text("SET LOCAL lock_timeout = 1"))
+            await other.execute(text("SELECT 1 FROM litestar_queues_jobs FOR UPDATE"))
+
+    queue = await start()
+    await book.enqueue()
+    async with engine.connect() as other:
+        running = asyncio.create_task(queue.run_due())
+        await until(lambda: endings)
+    assert ([job.status for job in await running], ledger()) == (["pending", "completed"], [1])
+
+
+@on_postgres
 @pytest.mark.parametrize("hindrance", ["role", "isolation", "autocommit", "read only"])
 async def test_a_transaction_that_cannot_end_the_job_still_commits(start, url, ledger, endings, caplog, hindrance):
     role = f"tenant_{uuid4().hex}"

@@ -15,7 +15,7 @@ from sqlalchemy.exc import OperationalError, StatementError, UnboundExecutionErr
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, scoped_session
 
-from litestar_queues.errors import ConfigurationError
+from litestar_queues.errors import ConfigurationError, StoreBusyError
 from litestar_queues.store.db.database import Connection, Database, Rows, Scope, Work, run_to_end
 from litestar_queues.store.db.dialects import POSTGRES, SQLITE
 from litestar_queues.store.db.migrations import read_schema
@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 _DIALECTS = {"postgresql": POSTGRES, "sqlite": SQLITE}
 _NO_PRIVILEGE, _CONCURRENT_UPDATE = "42501", "40001"
+_DEADLOCK, _LOCK_TIMEOUT = "40P01", "55P03"
 _EMPTY_WRITE = update(meta).where(false()).values(version=meta.c.version)
 _NO_SCHEMA_MAP = {"schema_translate_map": None}
 
@@ -131,6 +132,8 @@ class Sessions:
         except StatementError as error:
             if _has_state(error, _CONCURRENT_UPDATE):
                 raise CannotJoin("Use PostgreSQL's default isolation level, READ COMMITTED.") from error
+            if _has_state(error, _DEADLOCK) or _has_state(error, _LOCK_TIMEOUT):
+                raise StoreBusyError("Another open transaction holds a lock that this call needs.") from error
             raise
 
     def _has_writes(self, session: Session) -> bool:

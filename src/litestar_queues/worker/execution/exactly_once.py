@@ -57,7 +57,7 @@ class Committer:
             if not _is_in_doubt(error):
                 attempt.stop_reason = earlier
                 raise
-            instead = await self._settle_doubt(attempt.job)
+            instead = await self._settle_doubt(attempt.job, error)
         if instead:
             attempt.stop_reason = instead
             raise asyncio.CancelledError
@@ -82,14 +82,14 @@ class Committer:
             logger.warning(message, job.id, job.task_name, extra=fields_of(job))
         return instead
 
-    async def _settle_doubt(self, job: JobRow) -> OutcomeKind | None:
+    async def _settle_doubt(self, job: JobRow, error: Exception) -> OutcomeKind | None:
         """The writes and the ending are both stored or neither. If neither, the fence lets the job run again."""
         with suppress(StoreError):
             stored = await self._read(job)
             if stored and (stored.status, stored.fence) == (JobStatus.COMPLETED, job.fence + 1):
                 return None
-        message = "Job %d of %r lost its connection as it committed. It runs again unless that commit was stored."
-        logger.warning(message, job.id, job.task_name, extra=fields_of(job))
+        message = "Job %d of %r met a %s as it committed. It runs again unless that commit was stored."
+        logger.warning(message, job.id, job.task_name, type(error).__name__, extra=fields_of(job))
         return OutcomeKind.LOST
 
     async def _read(self, job: JobRow) -> JobRow | None:
@@ -110,5 +110,5 @@ def _objection(stored: JobRow | None, fence: int) -> OutcomeKind | None:
 
 
 def _is_in_doubt(error: Exception) -> bool:
-    """Whether a connection failed, as opposed to the database refusing the task's writes."""
+    """Whether a connection or a lock failed, as opposed to the database refusing the task's writes."""
     return isinstance(error, OSError | StoreError) or (isinstance(error, DBAPIError) and error.connection_invalidated)
