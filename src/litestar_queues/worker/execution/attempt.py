@@ -83,7 +83,10 @@ class Attempt:
         if not all(isinstance(each, int | float) and math.isfinite(each) for each in (done, total or 0)):
             raise ConfigurationError(f"Progress takes numbers, not {brief(done)} of {brief(total)}.")
         text = None if message is None else storable(str(message), LONGEST_ERROR)
+        self.set_progress(msgspec.json.encode(Progress(float(done), total and float(total), text)).decode())
+
+    def set_progress(self, progress: str | None) -> None:
         was_saved = self.progress == self.saved_progress
-        self.progress = msgspec.json.encode(Progress(float(done), total and float(total), text)).decode()
+        self.progress = progress
         if was_saved:
             self._on_progress()
