@@ -51,6 +51,7 @@ nav:
       - calendars.md
       - catalog.md
       - limits.md
+      - processes.md
       - app.md
       - recipes.md
       - testing.md

@@ -143,6 +143,15 @@ def test_example_runs(script):
     assert "LitestarDeprecationWarning" not in finished.stderr
 
 
+def test_the_recipe_for_cpu_heavy_work_runs():
+    """A child process has to import it, so it runs as the file that the page says it is."""
+    [recipe] = blocks(DOCS / "processes.md", 'python title="primes.py"')
+    Path("primes.py").write_text(recipe)
+    finished = subprocess.run([sys.executable, "primes.py"], capture_output=True, text=True, timeout=120)
+
+    assert finished.stdout == "17984 primes\n", finished.stderr
+
+
 async def test_the_demo_retries_a_job_and_fires_a_schedule(demo_url, sqlite_url):
     async with QueueService(QueueConfig(queue_backend=sqlite_url)) as service:
 

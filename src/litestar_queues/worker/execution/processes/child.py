@@ -7,6 +7,8 @@ from contextlib import suppress
 from contextvars import Context
 from typing import cast
 
+import msgspec
+
 from litestar_queues.errors import QueueError
 from litestar_queues.formatting import in_words
 from litestar_queues.jobs.outcomes import OutcomeKind
@@ -68,14 +70,16 @@ class ChildProcess(asyncio.Protocol):
         """Return how an attempt ended, or ``None`` if the child died. Cancelling this kills the child."""
         name, levels = attempt.task.name, logs.levels()
         run = messages.Run(
-            attempt.job,
+            msgspec.structs.astuple(attempt.job),
+            self._pickling.dumps(attempt.parent) if attempt.parent else None,
             propagation.capture(self._service.config.propagate) if recipe.variables else None,
             None if name in self._known_tasks else recipe,
             None if levels == self._log_levels else levels,
         )
         self._known_tasks.add(name)
         self._log_levels, self._attempt, self._context = levels, attempt, attempt.context
-        self._ending = ending = self._loop.create_future()
+        self._ending = self._loop.create_future()
+        ending = self._ending
         self._allow_time_to_import()
         self._send(run)
         try:

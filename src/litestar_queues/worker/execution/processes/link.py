@@ -6,6 +6,7 @@ import logging
 import os
 import socket
 import threading
+import traceback
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import cached_property
@@ -73,6 +74,8 @@ class Link:
                         continue
                     with suppress(KeyError, InvalidStateError):  # The call was cancelled.
                         self._replies[message.call_id].set_result(message)
+        except Exception:
+            traceback.print_exc()
         finally:
             os._exit(1)
 

@@ -32,6 +32,11 @@ class Forwarder(logging.Handler):
         super().__init__()
         self._send = send
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether no import has set up logging anew, as making an app does."""
+        return self in logging.root.handlers
+
     def take_over(self, levels: dict[str, int]) -> None:
         """Replace the handlers that imports have set up. The worker has them too, and would log each record again."""
         for each in _loggers():

@@ -5,8 +5,6 @@ import inspect
 import io
 import os
 import sys
-import threading
-import time
 from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import Context, copy_context
@@ -20,9 +18,9 @@ from litestar.di import Provide
 from litestar_queues.encoding.signature import UnresolvedAnnotationError, signature_namespace
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import storable
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.observability.logs import traceback_for_log
 from litestar_queues.service import QueueService
-from litestar_queues.store.claiming.prefetching import StartPermit
 from litestar_queues.tasks import propagation
 from litestar_queues.tasks.context import active_job, active_service, open_services
 from litestar_queues.tasks.definition import Task, imported_tasks
@@ -31,13 +29,11 @@ from litestar_queues.worker.execution.attempt import Attempt
 from litestar_queues.worker.execution.dependencies import Injector
 from litestar_queues.worker.execution.failures import LONGEST_ERROR, cause_of, classify_failure
 from litestar_queues.worker.execution.processes import logs, messages
+from litestar_queues.worker.execution.processes.child_attempt import ChildAttempt
 from litestar_queues.worker.execution.processes.link import Link
 from litestar_queues.worker.execution.processes.remote_service import RemoteService
 from litestar_queues.worker.execution.threads import TaskThreads, ThreadCall
 from litestar_queues.worker.execution.values import decode_arguments, encode_result
-
-_PROGRESS_INTERVAL = 0.05
-_ALREADY_PERMITTED = StartPermit(0, 0)
 
 
 def main(descriptor: int) -> None:
@@ -76,32 +72,36 @@ class _ChildRunner:
         open_services.append(self._service)
 
     def run(self, run: messages.Run) -> messages.Ending:
+        job = JobRow(*run.job)
         if run.log_levels is not None:
             self._log_levels = run.log_levels
             self._forwarder.take_over(self._log_levels)
         if run.recipe:
             try:
-                self._loaded[run.job.task_name] = self._load(run.job.task_name, run.recipe)
+                self._loaded[job.task_name] = self._load(job.task_name, run.recipe)
             except BaseException as error:
                 cause = storable(f"{type(error).__name__}: {error}", LONGEST_ERROR)
                 return messages.NotLoaded(cause, traceback_for_log(error))
             self._forwarder.take_over(self._log_levels)
-        task, injector = self._loaded[run.job.task_name]
-        progress = _ProgressSender(self._link)
-        progress.attempt = attempt = Attempt(run.job, task, progress.on_progress, _ALREADY_PERMITTED)
+        task, injector = self._loaded[job.task_name]
+        attempt = ChildAttempt(job, task, self._link)
         active_job.set(attempt)
         active_service.set(self._service)
         self._link.send(messages.Begun())
         try:
             if run.context:
                 propagation.restore(self._remote.variables, run.context)
+            attempt.parent = self._remote.pickling.loads(run.parent) if run.parent else None
+            if not self._forwarder.is_in_place:
+                self._forwarder.take_over(self._log_levels)
             result = self._call(attempt, injector)
             return messages.Returned(None if result is None else encode_result(attempt, result))
         except BaseException as error:
-            outcome = classify_failure(attempt.job, error, attempt.options, task.limits.retry_budget)
+            outcome = classify_failure(attempt.job, error, attempt.options, task)
+            outcome.job = messages.NO_JOB
             return messages.Raised(outcome, self._remote.pickling.dump_error(cause_of(error)))
         finally:
-            progress.close()
+            attempt.close()
 
     def _call(self, attempt: Attempt, injector: Injector) -> object:
         task, signature = attempt.task, attempt.task.signature
@@ -152,34 +152,3 @@ class _ChildRunner:
         if recipe.providers:
             app = Litestar(dependencies=self._providers, logging_config=None, openapi_config=None)
         return _Loaded(task, Injector(self._service, app))
-
-
-class _ProgressSender:
-    """Sends an attempt's latest progress, at a pace that a task's tight loop cannot force."""
-
-    attempt: Attempt
-
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._lock = threading.Lock()
-        self._next_at = 0.0
-        self._is_closed = False
-
-    def on_progress(self) -> None:
-        if self._link.is_in_fork:
-            return
-        if (wait := self._next_at - time.monotonic()) > 0:
-            self._link.loop.call_soon_threadsafe(self._link.loop.call_later, wait, self._send)
-        else:
-            self._send()
-
-    def close(self) -> None:
-        if not self._link.is_in_fork:
-            self._send()
-        self._is_closed = True
-
-    def _send(self) -> None:
-        with self._lock:
-            if not self._is_closed and (progress := self.attempt.progress) != self.attempt.saved_progress:
-                self.attempt.saved_progress, self._next_at = progress, time.monotonic() + _PROGRESS_INTERVAL
-                self._link.send(messages.Progressed(progress))

@@ -10,6 +10,7 @@ from litestar_queues.jobs.rows import JobRow
 from litestar_queues.tasks.homes import Home, Reference
 
 LENGTH = struct.Struct("!Q")
+NO_JOB = JobRow(0, 0, "", "", 0, "", None, 0, 0)
 
 
 class ProviderRecipe(NamedTuple):
@@ -35,7 +36,9 @@ class _Message(msgspec.Struct, tag=True, array_like=True):
 class Run(_Message):
     """Run a job. The recipe and the log levels are left out if the child has them."""
 
-    job: JobRow
+    job: tuple[Any, ...]
+    """A ``JobRow``'s fields, unchecked as they are in the worker: SQLite gives numbers for booleans."""
+    parent: bytes | None
     context: str | None
     recipe: Recipe | None
     log_levels: dict[str, int] | None
@@ -82,6 +85,7 @@ class Returned(_Message):
 
 class Raised(_Message):
     outcome: Outcome
+    """With ``NO_JOB``, since the worker has the job."""
     error: bytes
 
 

@@ -6,7 +6,7 @@ Tasks and the service do not cross. Each side puts its own in their place.
 import inspect
 import io
 import pickle
-from collections.abc import Callable, Iterator, MappingView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -54,7 +54,7 @@ class _Pickler(pickle.Pickler):
         return _SERVICE if value is self._side.service else None
 
     def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Iterator | MappingView | TaskResults):
+        if isinstance(value, Iterator | KeysView | ValuesView | ItemsView | TaskResults):
             return list, (list(value),)
         kind: Any = type(value)
         # Pickle would call the class with `args`, which are seldom what an `__init__` of its own takes.

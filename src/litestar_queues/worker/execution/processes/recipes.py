@@ -34,7 +34,7 @@ def recipe_for(task: Task[..., Any], app: "Litestar | None", variables: Collecti
 
 def _providers(names: Iterable[str], app: "Litestar", subject: str) -> dict[str, ProviderRecipe]:
     """Return the providers of these names, and theirs in turn. The injector has already refused any circle."""
-    found = {}
+    found: dict[str, ProviderRecipe] = {}
     for name in names:
         if name == "state":
             raise ConfigurationError(
@@ -60,7 +60,7 @@ def _providers(names: Iterable[str], app: "Litestar", subject: str) -> dict[str,
 
 
 def _names_of(variable: ContextVar[Any], subject: str) -> list[Reference]:
-    """A variable does not know its module, so look for it. The module that defines it ends its import first."""
+    """A variable does not know its module, so look for it. A script is the last resort."""
     found = [
         Reference(home, name)
         for module_name, module in list(sys.modules.items())

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,6 +13,7 @@ from litestar_queues.service import QueueService
 from litestar_queues.service.blocking import BlockingService
 from litestar_queues.tasks import propagation
 from litestar_queues.tasks.definition import Task
+from litestar_queues.tasks.homes import Home
 from litestar_queues.tasks.registry import TaskRegistry
 from litestar_queues.worker.execution.processes.link import Link
 from litestar_queues.worker.execution.processes.pickling import Pickling
@@ -23,7 +25,7 @@ class RemoteService:
     def __init__(self, link: Link) -> None:
         self.tasks = TaskRegistry(())
         self.variables: list[ContextVar[Any]] = []
-        self.pickling = Pickling(self, lambda name, _: self.tasks.find(name))
+        self.pickling = Pickling(self, self._find_task)
         self._link = link
 
     @property
@@ -37,6 +39,13 @@ class RemoteService:
 
     def record_of(self, row: JobRow, now: int) -> QueuedTaskRecord:
         return QueuedTaskRecord(row, now, self.tasks.find(row.task_name))
+
+    def _find_task(self, name: str, home: Home | None) -> Task[..., Any] | None:
+        """A record's arguments and result are typed only if its task is known."""
+        if home and not self.tasks.find(name) and not home.is_unguarded_script:
+            with suppress(Exception):
+                home.load()
+        return self.tasks.find(name)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not inspect.iscoroutinefunction(getattr(QueueService, name, None)):
