@@ -257,3 +257,39 @@ async def test_a_module_that_breaks_in_the_child_fails_the_attempt_until_it_is_m
 
     assert f"cannot import task 'size' from {module}. ModuleNotFoundError" in broken.error
     assert mended.result == 7, mended.error
+
+
+SCRIPT = """
+from dataclasses import dataclass
+from litestar_queues import task
+from litestar_queues.testing import QueueTester
+from . import STEP
+
+@dataclass
+class Count:
+    value: int
+
+def heavy(function):
+    return task(executor="process")(function)
+
+@heavy
+async def count(last: Count) -> int:
+    if last.value:
+        await count.enqueue(Count(last.value - STEP))
+    return last.value
+
+if __name__ == "__main__":
+    with QueueTester().sync as queue:
+        queue.service.sync.enqueue(count, Count(1))
+        print([job.result for job in queue.run_due()])
+"""
+
+
+def test_a_module_that_is_run_as_a_script_shares_its_classes_with_its_children(tmp_path):
+    (tmp_path / "shop").mkdir()
+    (tmp_path / "shop/__init__.py").write_text("STEP = 1")
+    (tmp_path / "shop/script.py").write_text(SCRIPT)
+    command = [sys.executable, "-m", "shop.script"]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+
+    assert finished.stdout == "[1, 0]\n", finished.stderr

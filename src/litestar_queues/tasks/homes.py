@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import reduce
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from litestar_queues.encoding.signature import innermost
@@ -102,7 +102,8 @@ def home_of_task(function: Callable[..., Any], task_name: str) -> Home:
         callers.append(frame.f_globals.get("__package__"))
         frame = frame.f_back
     module_name = frame.f_globals.get("__name__") if frame else None
-    is_script, is_top_level = module_name in SCRIPT_NAMES, set(callers) == {__package__}
+    is_script = module_name in SCRIPT_NAMES
+    is_top_level = set(callers) == {__package__} or (frame is not None and _is_decorating(frame, original.__code__))
     home = Home.of(module_name)
     if not is_top_level and (is_script or home is None):
         cause = "it is declared inside a function. Declare it at the top level of a module"
@@ -116,3 +117,10 @@ def home_of_task(function: Callable[..., Any], task_name: str) -> Home:
     raise ConfigurationError(
         f"Task {task_name!r} ({place}) has executor='process', but a child process cannot import it: {cause}."
     )
+
+
+def _is_decorating(module: FrameType, function: CodeType) -> bool:
+    """Whether a module is at a function's definition, as it is while a decorator of the app's own calls ``task``."""
+    last_line = max(line or 0 for _, _, line in function.co_lines())
+    is_one_file = module.f_code.co_filename == function.co_filename
+    return is_one_file and function.co_firstlineno <= module.f_lineno <= last_line
