@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from litestar_queues import ConfigurationError, ScheduleConfig, make_secret, signed_headers, task
-from litestar_queues.cli.parameters import duration, moment
+from litestar_queues.schedules.parsing import duration, moment
 from litestar_queues.store.db.urls import parse_url
 from litestar_queues.web.signatures import CallerRefused, verify_signature
 from tests.support.seeded import seeded
@@ -152,7 +152,7 @@ def test_a_duration_is_refused_or_is_the_sum_of_its_parts(text):
 @pytest.mark.parametrize(("text", "hours"), [("2h", 2), ("12h", 12), ("1h30m", 1.5), ("2 days", 48), ("2H AGO", 2)])
 def test_a_bare_duration_looks_back_where_only_the_past_makes_sense(text, hours):
     for option in ("--since", "--until"):
-        ago = datetime.now(UTC) - moment(text, option, end_of_day=option == "--until")
+        ago = datetime.now(UTC) - moment(text, option, end_of_day=option == "--until", past=True)
         assert ago.total_seconds() == pytest.approx(3600 * hours, abs=30)
 
 
@@ -167,4 +167,4 @@ def test_a_time_that_would_have_to_be_guessed_is_refused(text):
 
 @pytest.mark.parametrize("text", ["2030-01-31 09:00", "31 Jan 2030 9am", "31/01/2030 9:00", "20300131T0900"])
 def test_a_clear_time_is_read(text):
-    assert moment(text, "--since") == datetime(2030, 1, 31, 9, tzinfo=UTC)
+    assert moment(text, "--since", past=True) == datetime(2030, 1, 31, 9, tzinfo=UTC)

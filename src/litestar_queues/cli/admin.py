@@ -8,9 +8,9 @@ import rich_click as click
 from litestar_queues import validation
 from litestar_queues.cli.context import Failure, with_service
 from litestar_queues.cli.output import Output, details, state, table
-from litestar_queues.cli.parameters import duration
 from litestar_queues.formatting import age, suggestion
 from litestar_queues.jobs.states import ACTIVE, JobStatus
+from litestar_queues.schedules.parsing import duration
 from litestar_queues.service import QueueService
 from litestar_queues.worker.maintenance import PHASES, PhaseSummary, QueueMaintenanceService
 

@@ -9,10 +9,10 @@ from rich.text import Text
 
 from litestar_queues.cli.context import current_app, json_option, plain_errors, plugin_of, require_shared_store
 from litestar_queues.cli.output import own_output, table
-from litestar_queues.cli.parameters import duration
 from litestar_queues.errors import StoreError
 from litestar_queues.jobs.schedule_reports import OVERDUE_AFTER
 from litestar_queues.observability.health import HealthReport, unreachable
+from litestar_queues.schedules.parsing import duration
 from litestar_queues.service import QueueService
 
 

@@ -13,6 +13,7 @@ from litestar_queues.formatting import clock, plural, suggestion
 from litestar_queues.jobs.filters import JobFilter
 from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.states import JobStatus
+from litestar_queues.schedules import parsing
 from litestar_queues.service import QueueService
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -39,21 +40,21 @@ def _filters(command: F) -> F:
 @click.command()
 @click.argument("task")
 @click.argument("arguments", nargs=-1)
-@click.option("--delay", type=parameters.duration, help="Start no sooner than this from now, such as 10m.")
+@click.option("--delay", type=parsing.duration, help="Start no sooner than this from now, such as 10m.")
 @click.option("--at", metavar="TIME", help="Start no sooner than this. UTC, unless it has an offset.")
 @click.option("--queue", help="Use this queue, not the task's own.")
 @click.option("--priority", type=int, help="Higher runs first.")
 @click.option("--key", help="Allow one active job with this key.")
 @click.option("--retries", type=int, help="Try again this often after a failure.")
-@click.option("--timeout", type=parameters.duration, help="Stop an attempt after this long.")
-@click.option("--expires", type=parameters.duration, help="Give up if it has not started this long after it is due.")
+@click.option("--timeout", type=parsing.duration, help="Stop an attempt after this long.")
+@click.option("--expires", type=parsing.duration, help="Give up if it has not started this long after it is due.")
 @click.option("--wait", is_flag=True, help="Wait for the job's ending, and fail unless it completes.")
 @with_service()
 async def enqueue(
     service: QueueService, output: Output, task: str, arguments: Sequence[str], wait: bool, **options: Any
 ) -> None:
     """Store a job. Each argument is VALUE or NAME=VALUE, as text or JSON."""
-    options["run_at"] = parameters.moment(options.pop("at"), "--at")
+    options["run_at"] = parsing.moment(options.pop("at"), "--at")
     found = service.tasks.resolve(task).using(**{name: each for name, each in options.items() if each is not None})
     args, kwargs = parameters.call_of(found, arguments)
     job = await service.enqueue(found, *args, **kwargs)
@@ -150,8 +151,8 @@ async def _change(
 
 
 def _match(given: dict[str, Any]) -> JobFilter:
-    given["since"] = parameters.moment(given["since"], "--since")
-    given["until"] = parameters.moment(given["until"], "--until", end_of_day=True)
+    given["since"] = parsing.moment(given["since"], "--since", past=True)
+    given["until"] = parsing.moment(given["until"], "--until", end_of_day=True, past=True)
     return cast("JobFilter", {name: value for name, value in given.items() if value is not None})
 
 

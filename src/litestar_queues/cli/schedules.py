@@ -17,6 +17,7 @@ from litestar_queues.formatting import clock, in_words, plural, suggestion
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.schedule_reports import ScheduleInfo, ScheduleState
+from litestar_queues.schedules import parsing
 from litestar_queues.schedules.config import ScheduleConfig, zone_of
 from litestar_queues.schedules.crontab import read_crontab
 from litestar_queues.schedules.form_fields import FIELDS
@@ -29,7 +30,7 @@ _LARGEST_CRONTAB = 1_000_000
 _name = click.argument("name")
 _TIMING_OPTIONS = (
     click.option("--cron", multiple=True, help="Five fields in quotes, or a nickname such as @daily. Repeat for more."),
-    click.option("--interval", type=parameters.duration, help="The time between runs, such as 15m."),
+    click.option("--interval", type=parsing.duration, help="The time between runs, such as 15m."),
     click.option("--rrule", help="A recurrence rule, such as 'FREQ=MONTHLY;BYMONTHDAY=-1;BYHOUR=18'."),
     click.option("--timezone", help="An IANA name such as Europe/Berlin. UTC by default."),
     click.option("--start-at", metavar="TIME", help="No run is earlier. An interval and a rule count from it."),
@@ -95,7 +96,7 @@ async def preview(
         raise WrongUse("Give either a schedule's name, or --cron, --interval or --rrule.")
     schedule = await _stored_or_declared(service, name) if name else ScheduleConfig(task_name="-", **timing)
     zone = str(schedule.timezone)
-    start = parameters.moment(after, "--after", zone) or datetime.now(UTC)
+    start = parsing.moment(after, "--after", zone) or datetime.now(UTC)
     planned = (
         schedule.plan(start, count=count) if isinstance(schedule, ScheduleInfo) else plan(schedule, start, count=count)
     )
@@ -146,8 +147,8 @@ def convert(file: BinaryIO, timezone: str | None, system: bool, as_json: bool) -
 @click.argument("task")
 @click.argument("arguments", nargs=-1)
 @_timing_options
-@click.option("--initial-delay", type=parameters.duration, help="The least wait before the first run.")
-@click.option("--jitter", type=parameters.duration, help="Put each run off by up to this, at random.")
+@click.option("--initial-delay", type=parsing.duration, help="The least wait before the first run.")
+@click.option("--jitter", type=parsing.duration, help="Put each run off by up to this, at random.")
 @click.option("--catch-up", help="After missed runs: latest (the default), all or skip.")
 @click.option("--queue", help="Use this queue, not the task's own.")
 @with_service()
@@ -218,7 +219,10 @@ async def trigger(service: QueueService, output: Output, name: str) -> None:
 async def backfill(service: QueueService, output: Output, name: str, start: str, end: str) -> None:
     """Run a schedule's job for each past slot from START to END (now), both included and read in its zone."""
     zone = _zone(await _require(service, name))
-    first, last = parameters.moment(start, "START", zone), parameters.moment(end, "END", zone, end_of_day=True)
+    first, last = (
+        parsing.moment(start, "START", zone, past=True),
+        parsing.moment(end, "END", zone, end_of_day=True, past=True),
+    )
     assert first and last
     with progress("Storing the jobs"):
         stored = [job.record for job in await service.backfill_schedule(name, first, last)]
@@ -265,8 +269,8 @@ def _timing(given: dict[str, Any]) -> dict[str, Any]:
     zone = zone_of(given["timezone"] or "UTC", given["rrule"])
     read = {
         "cron": given["cron"] or None,
-        "start_at": parameters.moment(given["start_at"], "--start-at", zone),
-        "end_at": parameters.moment(given["end_at"], "--end-at", zone, end_of_day=True),
+        "start_at": parsing.moment(given["start_at"], "--start-at", zone),
+        "end_at": parsing.moment(given["end_at"], "--end-at", zone, end_of_day=True),
         "exclude": validation.words(given["exclude"], "--exclude") or None,
     }
     return _without_none(given | read)
