@@ -74,7 +74,7 @@ def plain_errors() -> Iterator[None]:
 
 
 def require_shared_store(service: QueueService) -> None:
-    if getattr(service.store.database, "path", "") is None:  # Only SQLite has a path, and in memory it has none.
+    if service.store.database.is_private:
         raise ConfigurationError(
             "This app's queue is in memory, where no other process can reach it. "
             "Set queue_backend= to a SQLite file or to PostgreSQL."

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from litestar_queues.config.queue import WorkerConfig
-from litestar_queues.formatting import suggestion
+from litestar_queues.formatting import clock, suggestion
 from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.service import QueueService
 
@@ -20,7 +20,7 @@ def log_banner(service: QueueService, config: WorkerConfig, occurrences: Sequenc
     if not logger.isEnabledFor(logging.INFO):
         return
     next_runs = [
-        f"{each.task_name} next runs at {each.scheduled_at:%Y-%m-%d %H:%M:%S} UTC"
+        f"{each.task_name} next runs at {clock(each.scheduled_at)}"
         for each in sorted(occurrences, key=lambda each: each.scheduled_at)
     ]
     lines = {

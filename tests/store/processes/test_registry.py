@@ -8,8 +8,8 @@ from litestar_queues import QueueMaintenanceService, Worker, WorkerConfig
 from litestar_queues.store.processes import registry
 from litestar_queues.store.processes.registry import ProcessRecord, WorkerProfile
 from litestar_queues.times import SECOND
-from tests.support.probes import HOUR, JOBS, Probe, move_clock
-from tests.support.queue import run_sql
+from tests.support.probes import HOUR, JOBS, MINUTE, Probe, move_clock, on_postgres
+from tests.support.queue import free_lost_jobs, run_sql, until
 
 GONE = ProcessRecord("gone", WorkerProfile("host", 1, None, 1, []), {"tick": "fingerprint"})
 
@@ -52,3 +52,40 @@ async def test_a_worker_with_a_very_long_lease_is_not_taken_for_one_with_a_wrong
         renewal = await service.store.database.write(registry.renew, [worker.id], 60 * SECOND, None)
         probe.gate.set()
     assert ([info.id for info, _ in live], renewal.has_lost_jobs) == ([worker.id], False)
+
+
+@pytest.mark.parametrize("ahead", ["job", "process", "job and process"])
+@pytest.mark.parametrize("fate", ["dead", "stalled", "dead behind a pooler"])
+async def test_jobs_whose_lease_was_written_by_a_wrong_clock_are_recovered(url, open_service, echo, ahead, fate):
+    service = await open_service(worker=WorkerConfig(lease=0.5, stall_limit=60))
+    database, job = service.store.database, await service.enqueue(echo)
+    record = GONE._replace(sync_tasks=[echo.name] if "pooler" in fate else None)
+    leases = {each: (86_400 if each in ahead else -600) * SECOND for each in ("job", "process")}
+    await database.write(registry.register, [record], leases["process"])
+    lease_until = await database.read(lambda db: db.now()) + leases["job"]
+    run_sql(
+        url,
+        f"UPDATE {JOBS} SET status = 'running', prefetched = false, worker_id = 'gone', lease_until = {lease_until}",
+    )
+    if fate == "stalled":
+        await database.hold_life_lock("gone")
+    if fate != "dead":  # It may live, and so has all of the stall limit to renew its lease.
+        assert [await free_lost_jobs(service) for _ in range(2)] == [0, 0]
+        move_clock(service, 2 * MINUTE)
+    assert await free_lost_jobs(service) == 1
+    assert (await job.refresh()).status == "pending"
+
+
+@on_postgres
+async def test_a_life_lock_that_is_cut_is_retaken_before_the_next_renewal(url, open_service):
+    service = await open_service(worker=WorkerConfig(lease=600))
+    locks = "FROM pg_locks JOIN pg_database d ON d.oid = database WHERE datname = current_database() AND objsubid = 1"
+
+    def holders():
+        return run_sql(url, f"SELECT pid {locks}")
+
+    async with Worker(service):
+        for _ in range(2):
+            before = await until(holders)
+            run_sql(url, f"SELECT pg_terminate_backend(pid, 5000) {locks}")
+            assert await until(holders) != before

@@ -111,6 +111,9 @@ def _take_lock(sql: Dialect, *, name: str) -> Any:
 class Database(ABC):
     """Runs operations, from any event loop. Failures are raised as ``StoreError``."""
 
+    is_private = False
+    """Whether no other process or connection can reach it, as with SQLite in memory."""
+
     def __init__(self, label: str, scope: Scope) -> None:
         self.label = label
         self.scope = scope
@@ -182,8 +185,11 @@ class Database(ABC):
         """Return a database for renewing leases on the running loop, which shares no connection with this one."""
 
     @abstractmethod
-    async def hold_life_lock(self, name: str) -> bool:
-        """Hold a lock that ends with this process, and so shows it alive without the GIL. Say whether that can be."""
+    async def hold_life_lock(self, name: str, on_cut: Callable[[], None] | None = None) -> bool:
+        """Hold a lock that ends with this process, and so shows it alive without the GIL. Say whether that can be.
+
+        ``on_cut`` is called, on any thread, if the lock ends with its connection.
+        """
 
     @abstractmethod
     async def release_life_lock(self, name: str) -> None: ...

@@ -19,7 +19,6 @@ from litestar_queues.errors import ConfigurationError, StoreBusyError
 from litestar_queues.store.db.database import Connection, Database, Rows, Scope, Work, run_to_end
 from litestar_queues.store.db.dialects import POSTGRES, SQLITE
 from litestar_queues.store.db.migrations import read_schema
-from litestar_queues.store.db.sqlite.database import SqliteDatabase
 from litestar_queues.store.db.statements import PARAMETER_PREFIX, Compiled, Dialect, statement
 from litestar_queues.store.db.tables import jobs, meta, metadata
 
@@ -109,7 +108,7 @@ class Sessions:
     def _run(self, session: Session, work: Work[T]) -> T:
         core = _writing_connection(session)
         if not self._is_on_our_database(core):
-            is_private = isinstance(self._database, SqliteDatabase) and self._database.path is None
+            is_private = self._database.is_private
             remedy = "a SQLite file or PostgreSQL that both use" if is_private else "the session's engine or config"
             raise ConfigurationError(
                 f"This session is on another database than the queue, which is in {self._database.label}. "

@@ -111,10 +111,8 @@ class Dialect(ABC):
     def rows(self, **columns: ColumnType) -> FromClause:
         """The parameter ``rows``, a list of tuples, as a table."""
 
-    def values(self, items: Sequence[object], kind: ColumnType | None = None) -> Select[Any]:
+    def values(self, items: Sequence[object]) -> Select[Any]:
         """A parameter that is a list, as a table of the one column ``value``."""
-        if isinstance(items, str) and kind:
-            return self.unnested(items, kind)
         placeholder = cast(Any, items)
         return self.unnested(placeholder.key.removeprefix(PARAMETER_PREFIX), placeholder.type)
 
@@ -177,7 +175,6 @@ class Variant:
         self._build = build
         self._variant = variant
         self.compile = cache(self._compile)
-        self.variant = cache(partial(Variant, build))
 
     def _compile(self, dialect: Dialect) -> Compiled:
         parameters = inspect.signature(self._build).parameters.values()
@@ -236,6 +233,3 @@ def statement(row: object = None) -> _Decorator[Any]:
     That is ``int``, ``str`` or ``bool`` for the first column, a ``tuple[...]``, or anything that takes the columns.
     """
     return _Decorator(row)
-
-
-old_statement = Variant

@@ -2,15 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
+from contextlib import suppress
 from typing import Any, Self, TypeVar
 
 from sqlalchemy import Connection as CoreConnection
 from sqlalchemy import event
+from sqlalchemy.exc import MissingGreenlet
 from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.util import await_only
-from sqlalchemy.util.concurrency import in_greenlet
 
-from litestar_queues.blocking import on_loop
+from litestar_queues.blocking import is_running_on, on_loop
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Access, Connection, Database, Work
 from litestar_queues.store.jobs.transitions import Follower, note_waiting
@@ -97,13 +98,18 @@ class Outbox(Database):
 
     def _send_from_blocking_code(self, waiting: list[int]) -> None:
         if not self.loop.is_running():
-            return
-        if in_greenlet():  # An AsyncSession's commit.
-            await_only(on_loop(self.loop, self.send(waiting)))
-        elif asyncio._get_running_loop() is not self.loop:
-            asyncio.run_coroutine_threadsafe(self.send(waiting), self.loop).result()
-        else:  # A blocking commit on our own loop cannot wait for that loop.
-            self._start(self.send(waiting))
+            return None
+
+        async def send() -> None:
+            await on_loop(self.loop, self.send(waiting))
+
+        with suppress(MissingGreenlet):  # Only an AsyncSession's commit can await.
+            return await_only(send())
+        if is_running_on(self.loop):  # A blocking commit on our own loop cannot wait for that loop.
+            self._start(send())
+        else:
+            asyncio.run_coroutine_threadsafe(send(), self.loop).result()
+        return None
 
     def listen(self, listener: Callable[[], None]) -> None:
         self._inner.listen(listener)
@@ -117,8 +123,8 @@ class Outbox(Database):
     def expect_more(self) -> None:
         self._inner.expect_more()
 
-    async def hold_life_lock(self, name: str) -> bool:
-        return bool(await self._inner.hold_life_lock(name))
+    async def hold_life_lock(self, name: str, on_cut: Callable[[], None] | None = None) -> bool:
+        return bool(await self._inner.hold_life_lock(name, on_cut))
 
     async def release_life_lock(self, name: str) -> None:
         await self._inner.release_life_lock(name)

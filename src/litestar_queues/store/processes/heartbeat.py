@@ -64,6 +64,7 @@ class Heartbeat:
         self._last_renewal = 0.0
         # Held while writing, so that no late renewal brings back a record that was deregistered.
         self._writing = asyncio.Lock()
+        self._life_lock_cut = asyncio.Event()
 
     @property
     def may_recover(self) -> bool:
@@ -72,7 +73,7 @@ class Heartbeat:
 
     @property
     def _has_missed_renewals(self) -> bool:
-        return time.time() - self._last_renewal >= 2 * self._interval
+        return abs(time.time() - self._last_renewal) >= 2 * self._interval
 
     @property
     def startup_grace_left(self) -> float:
@@ -141,11 +142,26 @@ class Heartbeat:
         self._connection = connection = self._database.for_heartbeat()
         try:
             while True:
-                await asyncio.sleep(min(self._interval, _RETRY_INTERVAL) if self in self.problems else self._interval)
+                await self._pause()
                 await self._beat()
         finally:
             if connection is not self._database:
                 await connection.close()
+
+    async def _pause(self) -> None:
+        """Wait for the next renewal. A cut life lock is retaken at once, before a task can take the GIL and keep it."""
+        if self in self.problems:
+            await asyncio.sleep(min(self._interval, _RETRY_INTERVAL))
+        else:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._interval):
+                    await self._life_lock_cut.wait()
+        self._life_lock_cut.clear()
+
+    def _note_cut(self) -> None:
+        assert self._thread
+        with suppress(RuntimeError):  # The loop has closed.
+            self._thread.loop.call_soon_threadsafe(self._life_lock_cut.set)
 
     async def _beat(self) -> None:
         """Renew once. A slow renewal is never given up, since its connection holds the life locks."""
@@ -167,7 +183,7 @@ class Heartbeat:
     async def _lock_and_renew(self, connection: Database) -> Renewal:
         for record in self._records.values():
             if record.sync_tasks is not None:
-                has_lock = await connection.hold_life_lock(record.id)
+                has_lock = await connection.hold_life_lock(record.id, self._note_cut)
                 if not has_lock and record.id not in self._has_life_lock:
                     await connection.write_each(registry.register, [record], micros(self._lease))
                 self._has_life_lock[record.id] = has_lock
@@ -175,7 +191,7 @@ class Heartbeat:
             connection, [each for source, each in self.problems.copy().items() if source is not self]
         )
         for record_id in self._has_life_lock:  # The renewal may have had to connect again.
-            await connection.hold_life_lock(record_id)
+            await connection.hold_life_lock(record_id, self._note_cut)
         return renewal
 
     async def _renew(self, database: Database, problems: list[str]) -> Renewal:

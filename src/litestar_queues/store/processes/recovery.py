@@ -10,12 +10,12 @@ quarantined: a worker runs one such job at a time, beside its ordinary work.
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import case, func, select
+from sqlalchemy import case, func, select, update
 
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Connection, Database
-from litestar_queues.store.db.statements import Dialect, as_filter, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, statement
 from litestar_queues.store.db.tables import jobs, processes
 from litestar_queues.store.jobs.job_rows import WITHOUT_CONTENT, has_status
 from litestar_queues.store.processes.registry import is_current, is_lost
@@ -29,6 +29,7 @@ class Lapse(NamedTuple):
 
     worker_id: str
     lapsed_for: int
+    """Negative if the lease was written while the clock was far ahead."""
     server_age: int
     sync_tasks: str | None
 
@@ -46,6 +47,8 @@ async def find_lost(database: Database, lapses: list[Lapse], stall_limit: int) -
     alive = await database.held_life_locks([each.worker_id for each in lapses])
     lost: list[Outcome] = []
     for lapse in lapses:
+        if lapse.lapsed_for < 0:  # When it lapsed is unknown, so the stall limit counts from now.
+            await database.write(_end_leases_ahead, lapse.worker_id)
         may_be_stalled = lapse.lapsed_for < stall_limit
         if may_be_stalled and lapse.worker_id in alive:
             continue
@@ -55,6 +58,11 @@ async def find_lost(database: Database, lapses: list[Lapse], stall_limit: int) -
         if not (may_be_stalled and any(job.task_name in sync_tasks for job in held)):
             lost += _blame(held)
     return lost
+
+
+async def _end_leases_ahead(db: Connection, worker_id: str) -> None:
+    await _end_job_leases(db, worker=worker_id)
+    await _end_process_lease(db, worker=worker_id)
 
 
 def _blame(held: list[JobRow]) -> list[Outcome]:
@@ -76,13 +84,29 @@ def _blame(held: list[JobRow]) -> list[Outcome]:
 def _select_lapses(sql: Dialect) -> Any:
     """A worker's jobs are lost together, when the last lease ends. One found by itself would take all the blame."""
     held = select(jobs.c.worker_id, func.max(jobs.c.lease_until).label("lease_until")).where(has_status("running"))
-    claims = held.group_by(jobs.c.worker_id).subquery()
+    current_leases = func.count().filter(is_current(sql, jobs.c.lease_until))
+    claims = held.group_by(jobs.c.worker_id).having(current_leases == constant(0)).subquery()
     renewed = func.coalesce(processes.c.lease_until, claims.c.lease_until)
     lease_until = case((renewed > claims.c.lease_until, renewed), else_=claims.c.lease_until)
     lapses = select(claims.c.worker_id, sql.now - lease_until, sql.now - sql.up_since, processes.c.sync_tasks)
     return lapses.outerjoin_from(claims, processes, processes.c.id == claims.c.worker_id).where(
-        ~is_current(sql, lease_until)
+        ~is_current(sql, renewed)
     )
+
+
+@statement()
+def _end_job_leases(sql: Dialect, *, worker: str) -> Any:
+    return (
+        update(jobs)
+        .where(is_lost(sql), as_filter(jobs.c.worker_id == worker))
+        .values(lease_until=sql.now - constant(1))
+    )
+
+
+@statement()
+def _end_process_lease(sql: Dialect, *, worker: str) -> Any:
+    has_lapsed = ~is_current(sql, processes.c.lease_until)
+    return update(processes).where(processes.c.id == worker, has_lapsed).values(lease_until=sql.now - constant(1))
 
 
 @statement(JobRow)

@@ -172,13 +172,15 @@ class PostgresDatabase(Database):
         super().disown()
         self._connector.disown()
 
-    async def hold_life_lock(self, name: str) -> bool:
+    async def hold_life_lock(self, name: str, on_cut: Callable[[], None] | None = None) -> bool:
         """Hold a session's advisory lock on the heartbeat connection. Behind a pooler no session is ours to hold it."""
 
         async def hold(db: _PostgresConnection) -> bool:
             if not (self._connector.is_behind_pooler or name in db.life_locks):
                 # Shared, so that a former session of ours which the server has yet to end is not in the way.
                 await db.send(f"{_LIFE_LOCK_SETTINGS}; SELECT pg_advisory_lock_shared({_life_lock_key(name)})")
+                if on_cut and not db.life_locks:
+                    db.raw.add_termination_listener(lambda _: on_cut())
                 db.life_locks.add(name)
             return name in db.life_locks
 

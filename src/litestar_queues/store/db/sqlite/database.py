@@ -112,6 +112,7 @@ class SqliteDatabase(Database):
             )
         super().__init__(label, scope)
         self.path = path
+        self.is_private = path is None
         self._lock_timeout = lock_timeout
         self._files = SqliteFiles(path) if path else None
         self._writer = _ConnectionThread(self._connect)
@@ -123,7 +124,7 @@ class SqliteDatabase(Database):
         if self.path and not self._closed:
             _open_in_parent.add(self.path)
 
-    async def hold_life_lock(self, name: str) -> bool:
+    async def hold_life_lock(self, name: str, on_cut: Callable[[], None] | None = None) -> bool:
         self._check_usable()
         try:
             return self._life_locks.hold(name)
