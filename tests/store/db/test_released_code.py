@@ -1,0 +1,102 @@
+"""The code of schema version 1, from the repository's history, while newer code migrates its store."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from litestar_queues import task
+from tests.support.queue import drain, until
+
+RELEASE = "d261875"
+PROGRAM = """
+import asyncio, logging, sys
+from litestar_queues import QueueConfig, QueueService, Worker, WorkerConfig, task
+
+gate = asyncio.Event()
+
+@task("work")
+async def work(held: bool = False) -> str:
+    if held:
+        await gate.wait()
+    return "old"
+
+async def main():
+    logging.basicConfig(level=logging.WARNING)
+    config = QueueConfig(queue_backend=sys.argv[1], worker=WorkerConfig(poll_interval=0.1, shutdown_grace=10))
+    async with QueueService(config) as service, Worker(service):
+        await work.enqueue(held=True)
+        while not await service.count_jobs(status="running"):
+            await asyncio.sleep(0.01)
+        print("holding", flush=True)
+        await asyncio.to_thread(input)
+        await work.enqueue()
+        await service.enqueue_many(work, [()] * 3)
+        await asyncio.to_thread(input)
+        gate.set()
+
+asyncio.run(main())
+"""
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    try:
+        command = ["git", "archive", RELEASE, "src", "alembic"]
+        archive = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip(f"This checkout has no git history that holds the release, {RELEASE}")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder
+
+
+@contextmanager
+def running(release, url, log):
+    environment = os.environ | {"PYTHONPATH": str(release / "src")}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with (
+        log.open("w") as errors,
+        subprocess.Popen([sys.executable, "-c", PROGRAM, url], env=environment, stderr=errors, **pipes) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+async def test_a_released_process_loses_nothing_to_a_migration_and_says_why_it_stops(
+    release, url, open_service, tmp_path
+):
+    @task("work")
+    async def work(held: bool = False) -> str:
+        return "new"
+
+    log = tmp_path / "released.log"
+    with running(release, url, log) as old:
+        assert await asyncio.to_thread(old.stdout.readline) == "holding\n", log.read_text()
+        service = await open_service()
+        print(file=old.stdin)
+
+        async def has_enqueued():
+            return await service.count_jobs() == 5
+
+        await until(has_enqueued)
+        await until(lambda: "this worker is too old: upgrade litestar-queues" in log.read_text())
+        assert await service.count_jobs(status="pending") == 4
+        print(file=old.stdin)
+        assert await asyncio.to_thread(old.wait, 30) == 0, log.read_text()
+
+    await drain(service)
+    jobs = reversed((await service.list_jobs()).items)
+    assert [(job.result, job.failures) for job in jobs] == [("old", [])] + [("new", [])] * 4
+
+    with running(release, url, log) as late:
+        assert await asyncio.to_thread(late.wait, 30) == 1
+    assert "has schema version 2" in log.read_text()
+    assert "Upgrade litestar-queues." in log.read_text()
+    assert await service.count_jobs() == 5
