@@ -6,7 +6,6 @@ from typing import Any, TypeVar, cast
 import msgspec
 import rich_click as click
 
-from litestar_queues.cli import parameters
 from litestar_queues.cli.context import Failure, WrongUse, with_service
 from litestar_queues.cli.output import Output, details, progress, state, table
 from litestar_queues.formatting import clock, plural, suggestion
@@ -15,6 +14,7 @@ from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.schedules import parsing
 from litestar_queues.service import QueueService
+from litestar_queues.tasks.typed_arguments import call_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -56,7 +56,7 @@ async def enqueue(
     """Store a job. Each argument is VALUE or NAME=VALUE, as text or JSON."""
     options["run_at"] = parsing.moment(options.pop("at"), "--at")
     found = service.tasks.resolve(task).using(**{name: each for name, each in options.items() if each is not None})
-    args, kwargs = parameters.call_of(found, arguments)
+    args, kwargs = call_of(found, arguments)
     job = await service.enqueue(found, *args, **kwargs)
     if not wait:
         due = f"due at {clock(job.record.scheduled_at)}" if job.status == JobStatus.SCHEDULED else job.status

@@ -10,7 +10,6 @@ import rich_click as click
 from rich.segment import Segment, Segments
 
 from litestar_queues import validation
-from litestar_queues.cli import parameters
 from litestar_queues.cli.context import Failure, WrongUse, json_option, plain_errors, with_service
 from litestar_queues.cli.output import Output, details, own_output, progress, state, table
 from litestar_queues.formatting import clock, in_words, plural, suggestion
@@ -23,7 +22,7 @@ from litestar_queues.schedules.crontab import read_crontab
 from litestar_queues.schedules.form_fields import FIELDS
 from litestar_queues.schedules.preview import plan
 from litestar_queues.service import QueueService
-from litestar_queues.store.schedules.catalog import unknown_schedule
+from litestar_queues.tasks.typed_arguments import call_of
 
 _LARGEST_CRONTAB = 1_000_000
 
@@ -157,7 +156,7 @@ async def create(
 ) -> None:
     """Create a schedule, or replace the one of this name. Each argument is VALUE or NAME=VALUE."""
     found = service.tasks.resolve(task).using(**_without_none({"queue": given.pop("queue")}))
-    args, kwargs = parameters.call_of(found, arguments)
+    args, kwargs = call_of(found, arguments)
     schedule = await service.register_schedule(name, found, args=args, kwargs=kwargs, **_timing(given))
     await _show(service, output, schedule)
 
@@ -224,13 +223,16 @@ async def backfill(service: QueueService, output: Output, name: str, start: str,
         parsing.moment(end, "END", zone, end_of_day=True, past=True),
     )
     assert first and last
+    began = await service.insights.now()
     with progress("Storing the jobs"):
         stored = [job.record for job in await service.backfill_schedule(name, first, last)]
+    new = sum(job.created_at >= began for job in stored)
     if stored:
         first, last = stored[0].scheduled_for, stored[-1].scheduled_for
     output.report(
         [{"id": job.id, "scheduled_for": job.to_dict()["scheduled_for"]} for job in stored],
-        f"Enqueued {plural(len(stored), 'job')} for the slots from {clock(first, zone)} to {clock(last, zone)}.",
+        f"Enqueued {plural(new, 'job')} for the slots from {clock(first, zone)} to {clock(last, zone)}.",
+        f"Skipped {plural(len(stored) - new, 'slot')} whose earlier job has not ended." if new < len(stored) else None,
     )
 
 
@@ -242,7 +244,7 @@ async def _require(service: QueueService, name: str) -> ScheduleInfo:
             f"The schedule {declaring.name!r} is declared but not stored. "
             "If it is new, run `litestar queues schedules sync`; if it was deleted, resume it."
         )
-    raise await service.store.database.report(unknown_schedule, name.strip())
+    return (await service.insights.schedule(name, runs=0)).info  # That raises, and suggests a name.
 
 
 async def _change(service: QueueService, change: Callable[[str], Awaitable[bool]], name: str) -> ScheduleInfo:

@@ -6,15 +6,17 @@ from datetime import date, datetime, time
 from typing import Any
 from zoneinfo import ZoneInfo
 
-import pytimeparse2
-
 from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.formatting import brief, in_words
+from litestar_queues.formatting import in_words
 from litestar_queues.schedules.config import ScheduleConfig, zone_of
+from litestar_queues.schedules.parsing import duration
 
 FIELDS = ScheduleConfig.__struct_fields__[1:]
+RECURRENCES = ("cron", "interval", "rrule")
 _DURATIONS = ("interval", "initial_delay", "jitter")
+# Each field comes after those on which its meaning depends.
+_IN_ORDER = tuple(dict.fromkeys(("timezone", "start_at", *RECURRENCES, "if_excluded", *FIELDS)))
 
 
 def read_fields(fields: Mapping[str, str]) -> dict[str, Any]:
@@ -24,18 +26,43 @@ def read_fields(fields: Mapping[str, str]) -> dict[str, Any]:
     return {name: _read(name, text, zone) for name, text in given.items()}
 
 
+def find_mistakes(fields: Mapping[str, str]) -> dict[str, str]:
+    """Return what is wrong, by field. The blame goes to each field that the good ones before it cannot take."""
+    given = {name: fields[name] for name in _IN_ORDER if fields.get(name, "").strip()}
+    if not _mistake(given):
+        return {}
+    good: dict[str, str] = {}
+    mistakes: dict[str, str] = {}
+    for name, text in given.items():
+        tried = good | {name: text}
+        if mistake := _mistake(tried if tried.keys() & RECURRENCES else tried | {"cron": "* * * * *"}):
+            mistakes[name] = mistake
+        else:
+            good = tried
+    if not given.keys() & RECURRENCES:
+        mistakes |= {name: "Say when it runs." for name in RECURRENCES if name in fields}
+    return mistakes
+
+
 def fields_of(config: ScheduleConfig) -> dict[str, str]:
     """Return the fields from which ``read_fields`` gives this timing back."""
     return {name: _write(name, value) if (value := getattr(config, name)) else "" for name in FIELDS}
 
 
+def _mistake(fields: Mapping[str, str]) -> str | None:
+    try:
+        ScheduleConfig(task_name="-", **read_fields(fields))
+    except ConfigurationError as error:
+        return str(error)
+    return None
+
+
 def _read(name: str, text: str, zone: ZoneInfo) -> object:
     if name in _DURATIONS:
-        # "1:30" could be hours and minutes, or minutes and seconds.
-        seconds = pytimeparse2.parse(text) if len(text) < 100 and text.count(":") != 1 else None
-        if seconds is None:
-            raise ConfigurationError(f"{name} must be a duration such as 90s, 15m or '2 days', not {brief(text)}.")
-        return seconds
+        try:
+            return duration(text)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"{name}: {error}") from None
     with suppress(ValueError):
         if name == "max_runs":
             return int(text.replace(",", ""))

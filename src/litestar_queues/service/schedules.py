@@ -11,8 +11,8 @@ from litestar_queues.jobs.options import check_options, options_text
 from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.results import TaskResult
 from litestar_queues.jobs.schedule_reports import ScheduleInfo, ScheduleState
-from litestar_queues.schedules.wall_clock import bound
 from litestar_queues.service.core import ServiceCore
+from litestar_queues.service.schedule_console import ScheduleConsole
 from litestar_queues.store.db.database import Operation
 from litestar_queues.store.follow_ups import store_alert
 from litestar_queues.store.schedules import catalog, listing
@@ -29,6 +29,11 @@ R = TypeVar("R")
 
 
 class ScheduleCalls(ServiceCore):
+    @property
+    def schedule_console(self) -> ScheduleConsole:
+        """What the dashboard's schedule pages read and change."""
+        return ScheduleConsole(self, self._resolve)
+
     async def initialize_schedules(self) -> list[QueuedTaskRecord]:
         """Store the declared schedules, and return the active occurrence of each that is enabled."""
         return await self._declare(None)
@@ -125,9 +130,7 @@ class ScheduleCalls(ServiceCore):
 
     async def backfill_schedule(self, name: str, start: datetime, end: datetime) -> list[TaskResult[Any]]:
         """Run a schedule's job for each of its past slots from ``start`` to ``end``, both included."""
-        first, last = bound(start, "start"), bound(end, "end")
-        if last < first:
-            raise ConfigurationError(f"A backfill's end ({end}) must not be before its start ({start}).")
+        first, last = catalog.backfill_span(start, end)
         stored = await self._on_schedule(lambda db, name: catalog.backfill(db, name, first, last), name)
         return [self._result_of(*each) for each in stored]
 

@@ -1,6 +1,7 @@
 """Registering, pausing and deleting schedules, and their extra runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ from litestar_queues.formatting import suggestion
 from litestar_queues.jobs.rows import JobRow, NewJob
 from litestar_queues.jobs.schedule_reports import ScheduleInfo
 from litestar_queues.schedules.stored import stored_timetable
+from litestar_queues.schedules.wall_clock import bound
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, in_namespace, statement
 from litestar_queues.store.db.tables import schedules
@@ -89,14 +91,27 @@ async def remove(db: Connection, name: str) -> bool:
 
 
 async def trigger(db: Connection, name: str) -> tuple[JobRow, int]:
-    schedule = await _require(db, name)
+    schedule = await require(db, name)
     ids, _ = await enqueue.insert_mixed(db, [NewJob(schedule.job_template, schedule.payload, None, name)])
     return (await job_rows.get_jobs(db, ids))[0]
 
 
-async def backfill(db: Connection, name: str, start: int, end: int) -> list[tuple[JobRow, int]]:
+def backfill_span(start: datetime, end: datetime) -> tuple[int, int]:
+    first, last = bound(start, "start"), bound(end, "end")
+    if last < first:
+        raise ConfigurationError(f"A backfill's end ({end}) must not be before its start ({start}).")
+    return first, last
+
+
+def backfill_key(name: str, slot: int) -> str:
+    return f"backfill:{name}:{slot}"
+
+
+async def backfill(
+    db: Connection, name: str, start: int, end: int, but: Container[object] = ()
+) -> list[tuple[JobRow, int]]:
     """Store a job for each slot from ``start`` to ``end``, both included. Keys keep a repeat from doubling any."""
-    schedule = await _require(db, name)
+    schedule = await require(db, name)
     timetable = stored_timetable(schedule.timing)
     # Later slots belong to the schedule itself, which would run them again.
     end = min(end, await db.now(), schedule.slot - 1 if schedule.enabled else end)
@@ -108,9 +123,18 @@ async def backfill(db: Connection, name: str, start: int, end: int) -> list[tupl
                 f"That backfill of {name!r} has more than {MAX_BACKFILL:,} runs. "
                 f"End it before {to_datetime(slot).isoformat()} and do the rest in another."
             )
-        new.append(NewJob(schedule.job_template, schedule.payload, f"backfill:{name}:{slot}", name, slot))
+        if slot not in but:
+            new.append(NewJob(schedule.job_template, schedule.payload, backfill_key(name, slot), name, slot))
         slot = timetable.after(slot)
     return await enqueue.insert_keyed(db, new)
+
+
+async def require(db: Connection, name: str) -> ScheduleRow:
+    """Lock a schedule, or raise ``UnknownScheduleError``."""
+    for schedule in await schedule_rows.lock(db, [name]):
+        if schedule.exists:
+            return schedule
+    raise await unknown_schedule(db, name)
 
 
 async def unknown_schedule(db: Connection, name: str) -> UnknownScheduleError:
@@ -123,13 +147,6 @@ async def _change(db: Connection, name: str, change: Callable[[ScheduleRow, int]
     if applies := bool(locked) and change(locked[0], now):
         await occurrences.save(db, locked, now)
     return applies
-
-
-async def _require(db: Connection, name: str) -> ScheduleRow:
-    for schedule in await schedule_rows.lock(db, [name]):
-        if schedule.exists:
-            return schedule
-    raise await unknown_schedule(db, name)
 
 
 @statement()

@@ -20,6 +20,7 @@ from litestar_queues.store.db.statements import Dialect, as_filter, constant, in
 from litestar_queues.store.db.tables import jobs, processes, schedules
 from litestar_queues.store.jobs import transitions
 from litestar_queues.store.jobs.job_rows import COLUMNS, has_status
+from litestar_queues.store.processes import registry
 from litestar_queues.store.schedules.occurrences import IS_OCCURRENCE
 from litestar_queues.store.schedules.schedule_rows import UNREADABLE, is_named
 from litestar_queues.times import SECOND
@@ -97,7 +98,7 @@ def _serving_since(since: int, profile: str) -> tuple[int, _Served]:
 @statement(_serving_since)
 def _select_workers(sql: Dialect) -> Any:
     process = processes.c
-    is_live = and_(in_namespace(processes), process.lease_until >= sql.now, process.worker.is_not(None))
+    is_live = and_(in_namespace(processes), registry.is_current(sql, process.lease_until), process.worker.is_not(None))
     return select(func.coalesce(process.back_at, process.started_at), process.worker).where(is_live)
 
 
@@ -110,8 +111,10 @@ def _select_was_busy(sql: Dialect, *, queue: str, slot: int) -> Any:
     shown = select(jobs.c.queue, jobs.c.started_at)
     since = jobs.c.finished_at >= slot - constant(_BETWEEN_JOBS)
     ended = [shown.where(has_status(each), since).order_by(jobs.c.finished_at) for each in ("completed", "failed")]
-    is_held = select(processes.c.id).where(processes.c.id == jobs.c.worker_id, processes.c.lease_until >= sql.now)
-    running = shown.where(has_status("running"), or_(jobs.c.lease_until >= sql.now, is_held.exists()))
+    is_held = select(processes.c.id).where(
+        processes.c.id == jobs.c.worker_id, registry.is_current(sql, processes.c.lease_until)
+    )
+    running = shown.where(has_status("running"), or_(registry.is_current(sql, jobs.c.lease_until), is_held.exists()))
     return select(or_(*map(has_one_from_before, [*ended, running])))
 
 

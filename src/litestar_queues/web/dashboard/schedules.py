@@ -1,67 +1,110 @@
 """The list of schedules, one schedule, and what can be done to one."""
 
+from datetime import datetime
+from secrets import token_hex
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from litestar import Response
 
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.formatting import plural
 from litestar_queues.jobs.schedule_reports import ScheduleState, ScheduleView
 from litestar_queues.web.dashboard import delays
-from litestar_queues.web.dashboard.context import RequestContext
+from litestar_queues.web.dashboard.context import Refusal, RequestContext
+from litestar_queues.web.dashboard.schedule_calendar import JOBS_READ, Month
 from litestar_queues.web.dashboard.timeline import Timeline
 
 _PAGE = 25
 _RUNS_IN_STRIP = 16
 _RUNS_LISTED = 30
+_FILTERS = ("search", "prefix", "task", "state")
+_NOTICES = {
+    "schedule-save": "The schedule is saved.",
+    "schedule-delete": "The schedule is deleted.",
+    "schedule-gone": "The schedule no longer exists.",
+}
 
 
 async def show_list(context: RequestContext) -> Response[Any]:
-    context.fields("search", "state", "after")
-    text, state, after = context.field("search"), context.field("state").lower(), context.field("after")
-    found = await context.service.insights.schedules(
-        text=text, state=state or "all", after=after, limit=_PAGE + 1, runs=_RUNS_IN_STRIP
-    )
+    query = context.fields(*_FILTERS, "after")
+    after = query.pop("after", "")
+    if (state := query.pop("state", "all").lower()) != "all":
+        query["state"] = state
+    found = await context.service.schedule_console.find(**query, after=after, limit=_PAGE + 1, runs=_RUNS_IN_STRIP)
     now = await context.service.insights.now()
     return context.render(
         "schedules",
         now=now,
         timeline=Timeline(now),
         schedules=found[:_PAGE],
-        search=text,
-        state="" if state == "all" else state,
+        query=query,
+        states=list(ScheduleState),
+        tasks=sorted(context.service.tasks.by_name),
         after=after,
         next_after=found[_PAGE - 1].info.name if len(found) > _PAGE else None,
+        request_id=token_hex(8),
+        own_notice=_notice(context),
     )
 
 
-async def show(context: RequestContext) -> Response[Any]:
-    schedule = await context.service.insights.schedule(context.field("name"), runs=_RUNS_LISTED)
-    info, now = schedule.info, await context.service.insights.now()
-    is_held_up = info.state in (ScheduleState.UNREADABLE, ScheduleState.ORPHANED, ScheduleState.OVERDUE)
+async def show(context: RequestContext, backfill_mistake: str = "") -> Response[Any]:
+    service = context.service
+    schedule = await service.insights.schedule(context.field("name"), runs=_RUNS_LISTED)
+    info, now, zone = schedule.info, await service.insights.now(), _zone_of(schedule)
+    is_held_up = info.state in (ScheduleState.UNREADABLE, ScheduleState.ORPHANED) or schedule.is_overdue(now)
+    runs = await service.schedule_console.latest_runs(info.name, JOBS_READ)
     return context.render(
         "schedule",
+        400 if backfill_mistake else 200,
         now=now,
         timeline=Timeline(now),
         delays=await delays.explain(context.service, info.queue, info.name) if is_held_up else [],
         schedule=schedule,
-        zone=_zone_of(schedule),
+        zone=zone,
+        month=Month(context.field("month"), info, runs, now, zone),
+        request_id=token_hex(8),
+        own_notice=_notice(context),
+        backfill_mistake=backfill_mistake,
     )
 
 
 async def change(context: RequestContext) -> Response[Any]:
     action, back, service = context.action(("pause", "resume", "run", "backfill")), context.back(), context.service
     schedule = await service.insights.schedule(context.field("name"), runs=0)
-    name, count = schedule.info.name, None
+    name = schedule.info.name
     if action == "backfill":
-        zone = ZoneInfo(_zone_of(schedule))
-        count = len(
-            await service.backfill_schedule(name, context.time("start", zone), context.time("end", zone, fold=1))
-        )
-    elif action == "run":
-        await service.trigger_schedule(name)
+        return await _backfill(context, schedule, back)
+    if action == "run":
+        await service.schedule_console.trigger(name, context.field("request") or token_hex(8))
     else:
         await (service.pause_schedule if action == "pause" else service.resume_schedule)(name)
-    return context.redirect(back, f"schedule-{action}", count)
+    return context.redirect(back, f"schedule-{action}")
+
+
+async def _backfill(context: RequestContext, schedule: ScheduleView, back: str) -> Response[Any]:
+    service, zone = context.service, ZoneInfo(_zone_of(schedule))
+    asked_at: datetime = context.time("asked_at") if context.field("asked_at") else await service.insights.now()
+    try:
+        start, end = context.time("start", zone), context.time("end", zone, fold=1)
+        done = await service.schedule_console.backfill(schedule.info.name, start, end, asked_at)
+    except (Refusal, ConfigurationError) as error:
+        return await show(context, error.detail if isinstance(error, Refusal) else str(error))
+    if done.queued or not done.skipped:
+        return context.redirect(back, "schedule-backfill-rest" if done.skipped else "schedule-backfill", done.queued)
+    return context.redirect(back, "schedule-backfill-none", done.skipped)
+
+
+def _notice(context: RequestContext) -> str:
+    done, given = context.field("done"), context.field("count")
+    count = int(given) if given.isdecimal() and len(given) < 20 else 0
+    skipped = "a job from an earlier backfill that has not ended."
+    backfills = {
+        "schedule-backfill": "" if count else "Nothing was queued: that span has no past slot.",
+        "schedule-backfill-rest": f"Queued {plural(count, 'job')} for past slots. Each other slot has {skipped}",
+        "schedule-backfill-none": f"Nothing was queued. Skipped {plural(count, 'slot')} with {skipped}",
+    }
+    return (_NOTICES | backfills).get(done, "")
 
 
 def _zone_of(schedule: ScheduleView) -> str:

@@ -1,4 +1,4 @@
-"""A task's arguments, as people type them."""
+"""A task's arguments as people type them."""
 
 import re
 from collections.abc import Sequence
@@ -15,12 +15,34 @@ _TEXT = Codec(str, "An argument")
 
 def call_of(task: Task[..., Any], words: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
     """Read ``VALUE`` and ``NAME=VALUE`` words. A value is JSON where the parameter takes that, and otherwise text."""
+    args, kwargs = _split(words)
+    positional, keyword = task.signature.codecs(len(args), *kwargs)
+    return list(map(_value, positional, args)), {name: _value(keyword[name], text) for name, text in kwargs.items()}
+
+
+def with_changes(task: Task[..., Any], payload: str, words: Sequence[str]) -> str:
+    """Return a stored call in which ``NAME=VALUE`` words take the place of those arguments. The others stay."""
+    args, kwargs = task.signature.decode(payload)
+    given, changes = _split(words)
+    if given:
+        raise PayloadError("Name each argument that changes, as in customer_id=42.")
+    by_name = task.signature.by_name(range(len(args)), kwargs)
+    places = {name: place for name, place in by_name.items() if name not in kwargs and isinstance(place, int)}
+    positional, keyword = task.signature.codecs(len(args), *(kwargs.keys() | (changes.keys() - places.keys())))
+    for name, text in changes.items():
+        if name in places:
+            args[places[name]] = _value(positional[places[name]], text)
+        else:
+            kwargs = kwargs | {name: _value(keyword[name], text)}
+    return task.signature.encode(args, kwargs)
+
+
+def _split(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     keywords = [(found[1], found[2]) for word in words if (found := _KEYWORD.fullmatch(word))]
     args, kwargs = [word for word in words if not _KEYWORD.fullmatch(word)], dict(keywords)
     if len(kwargs) < len(keywords):
         raise PayloadError("An argument is given twice. Give each name once.")
-    positional, keyword = task.signature.codecs(len(args), *kwargs)
-    return list(map(_value, positional, args)), {name: _value(keyword[name], text) for name, text in kwargs.items()}
+    return args, kwargs
 
 
 def _value(codec: Codec, text: str) -> Any:
