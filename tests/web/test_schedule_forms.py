@@ -94,7 +94,7 @@ async def test_an_edit_keeps_secrets_arguments_options_and_a_pause(visit, url):
 
         await service.pause_schedule("hello")
         for _ in range(2):
-            saved = await client.post("/schedule/edit", data=form | {"interval": "2h", "arguments": "name=Bo"})
+            saved = await client.post("/schedule/edit", data=form | {"interval": "2h", "arguments": " name = Bo\r\n"})
             assert "The schedule is saved." in saved.text
         after = await service.get_schedule("hello")
         assert (after.interval, after.enabled, after.config.catch_up) == (timedelta(hours=2), False, "all")
@@ -106,6 +106,20 @@ async def test_an_edit_keeps_secrets_arguments_options_and_a_pause(visit, url):
             "SELECT overrides, substr(follows, 1, 20) = fingerprint FROM litestar_queues_schedules WHERE NOT declared",
         )
         assert "vip" in overrides and is_valid
+
+
+async def test_the_timing_of_a_task_that_this_process_lacks_is_edited(visit, url):
+    async with visit(url) as (client, service):
+        await client.post("/schedule/new", data=NEW | {"arguments": "Ada\nhunter2"})
+        lacking = "task_name = 'elsewhere', template = replace(template, 'greet', 'elsewhere')"
+        run_sql(url, f"UPDATE litestar_queues_schedules SET {lacking} WHERE NOT declared")
+        page = await client.get("/schedule/edit?name=hello")
+        assert "hunter2" not in page.text
+        form = filled_in(page) | {"start_at": "3 March 2040"}
+        assert marked(await client.post("/schedule/edit", data=form | {"arguments": "name=Bo"})) == ["arguments"]
+        await client.post("/schedule/edit", data=form)
+        assert (await service.get_schedule("hello")).next_run == datetime(2040, 3, 3, 9, tzinfo=UTC)
+        assert list((await service.trigger_schedule("hello")).record.args) == ["Ada", "hunter2"]
 
 
 async def test_a_stale_edit_is_told_what_it_would_replace(visit, url):
@@ -192,7 +206,12 @@ async def test_the_calendar_shows_past_coming_moved_and_skipped_runs(visit, url)
         return days(await client.get("/schedule", params={"name": name, "month": month}))
 
     async with visit(url) as (client, service):
-        weekly = {"cron": "30 0 * * WED", "timezone": "Asia/Tokyo", "exclude": ["2040-02-08"], "args": ["Ada"]}
+        weekly = {
+            "cron": "30 0 * * WED",
+            "timezone": "Asia/Tokyo",
+            "exclude": ["2020-02-05", "2040-02-08"],
+            "args": ["Ada"],
+        }
         await service.register_schedule("moves", "greet", if_excluded="after", end_at="2040-02-16", **weekly)
         await service.register_schedule("skips", "greet", start_at="2040-01-20", max_runs=3, **weekly)
         await service.register_schedule("often", "greet", interval=1, args=["Ada"])
@@ -206,6 +225,7 @@ async def test_the_calendar_shows_past_coming_moved_and_skipped_runs(visit, url)
         await service.backfill_schedule("moves", datetime(2020, 1, 5, tzinfo=UTC), datetime(2020, 1, 9, tzinfo=UTC))
         await drain(service)
         assert await month("moves", "2020-01") == {"2020-01-08": ["completed"]}
+        assert await month("moves", "2020-02") == {"2020-02-05": ["moved"]}
         await service.pause_schedule("moves")
         assert await month("moves", "2040-02") == {}
         for wrong in ("2040-13", "0000-01", "9999-12", "May"):

@@ -10,7 +10,7 @@ from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import in_words
 from litestar_queues.schedules.config import ScheduleConfig, zone_of
-from litestar_queues.schedules.parsing import duration
+from litestar_queues.schedules.parsing import duration, moment
 
 FIELDS = ScheduleConfig.__struct_fields__[1:]
 RECURRENCES = ("cron", "interval", "rrule")
@@ -66,9 +66,8 @@ def _read(name: str, text: str, zone: ZoneInfo) -> object:
     with suppress(ValueError):
         if name == "max_runs":
             return int(text.replace(",", ""))
-        if name in ("start_at", "end_at") and ":" in text:
-            moment = datetime.fromisoformat(text)
-            return moment if moment.tzinfo else moment.replace(tzinfo=zone)
+    if name in ("start_at", "end_at"):
+        return moment(text, name, zone.key, end_of_day=name == "end_at")
     if name == "cron":
         return [line for line in text.splitlines() if line.strip()]
     return validation.words(text, name) if name == "exclude" else text

@@ -3,19 +3,21 @@
 import re
 from calendar import Calendar
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date, datetime, timedelta
+from functools import lru_cache
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import brief
 from litestar_queues.jobs.schedule_reports import Run, ScheduleInfo
-from litestar_queues.schedules.config import timetable_of
-from litestar_queues.schedules.preview import PlannedRun
+from litestar_queues.schedules.config import ScheduleConfig, timetable_of
+from litestar_queues.schedules.preview import PlannedRun, plan
 from litestar_queues.schedules.recurrence import LAST_YEAR
 from litestar_queues.schedules.wall_clock import DAY, TICK, midnight, reached_at
 from litestar_queues.times import to_datetime
+from litestar_queues.validation import to_timestamp
 
 JOBS_READ = 3000
 _IN_A_DAY = 3
@@ -45,6 +47,8 @@ class Month:
         self.entries: defaultdict[date, list[Entry]] = defaultdict(list)
         # An occurrence that a pause or an edit cancelled ahead of its slot was never a run.
         self._add_past([run for run in runs if run.slot <= min(now, run.finished_at or now) or run.started_at])
+        if info.config and runs:
+            self._add_past_days_off(info.config, info.slot, min(run.slot for run in runs), now)
         if info.config and info.enabled:
             self._add_coming(info, now)
 
@@ -61,6 +65,13 @@ class Month:
                     Entry(run.status, f"{run.slot.astimezone(self._zone):%H:%M}", run.status, run.id) for run in own
                 ]
 
+    def _add_past_days_off(self, config: ScheduleConfig, through: datetime, since: datetime, now: datetime) -> None:
+        """No job records a day off, so those since the oldest job are told by today's definition."""
+        for day, start, end in self._days(since, now):
+            if not self.entries[day] and (config.exclude or config.holidays):
+                planned = plan(config, start, count=1, until=end, through=through)
+                self.entries[day] += [_entry(each) for each in planned if each.outcome != "runs"]
+
     def _add_coming(self, info: ScheduleInfo, now: datetime) -> None:
         assert info.config
         timetable, last = timetable_of(info.config), self._start_of(self._end) - TICK
@@ -69,18 +80,34 @@ class Month:
         if timetable.max_runs:
             is_under_way = info.next_run is not None and info.slot <= now
             left = timetable.max_runs - (info.run_count or 0) - is_under_way
+            if left <= 0:
+                return
             if left <= _MOST_COUNTED:
-                coming = [each.time for each in info.plan(after, count=left, until=last) if each.outcome == "runs"]
-                last = max(coming, default=after) if len(coming) >= left else last
+                slot, known, limit = (to_timestamp(each, "A time") for each in (after, info.slot, last))
+                last = to_datetime(_last_slot(info.config, timetable.first_from(slot + 1, known), left, limit))
+        for day, start, end in self._days(after, last):
+            planned = info.plan(start, count=_IN_A_DAY + 1, until=end)
+            self.entries[day] += map(_entry, planned[:_IN_A_DAY])
+            self.entries[day] += [Entry("more", "and more")] * (len(planned) > _IN_A_DAY)
+
+    def _days(self, after: datetime, last: datetime) -> Iterator[tuple[date, datetime, datetime]]:
+        """Yield each of the month's days within a span, with its part of that. A span leaves out its start."""
         for day in (self.first + DAY * n for n in range((self._end - self.first).days)):
             start, end = max(after, self._start_of(day) - TICK), min(last, self._start_of(day + DAY) - TICK)
             if start < end:
-                planned = info.plan(start, count=_IN_A_DAY + 1, until=end)
-                self.entries[day] += map(_entry, planned[:_IN_A_DAY])
-                self.entries[day] += [Entry("more", "and more")] * (len(planned) > _IN_A_DAY)
+                yield day, start, end
 
     def _start_of(self, day: date) -> datetime:
         return to_datetime(reached_at(midnight(day), self._zone))
+
+
+@lru_cache(maxsize=64)
+def _last_slot(config: ScheduleConfig, slot: int, count: int, limit: int) -> int:
+    """Return the last of ``count`` slots from ``slot`` on, or ``limit``. A live page asks this again and again."""
+    timetable = timetable_of(config)
+    while (count := count - 1) and slot < limit:
+        slot = timetable.after(slot)
+    return min(slot, limit)
 
 
 def _entry(run: PlannedRun) -> Entry:

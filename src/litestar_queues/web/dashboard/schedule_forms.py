@@ -1,5 +1,6 @@
 """The forms that create, edit and delete a schedule."""
 
+import re
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -16,6 +17,7 @@ from litestar_queues.service.schedule_console import NameTakenError, StaleEditEr
 from litestar_queues.web.dashboard.context import Refusal, RequestContext
 
 _RUNS_PREVIEWED = 10
+_SPACED_KEYWORD = re.compile(r"^(\w+)\s*=\s*")
 _TYPED = ("name", "task", "arguments", "kind", "revision", *FIELDS)
 
 
@@ -72,7 +74,7 @@ async def _submit(context: RequestContext, info: ScheduleInfo | None) -> Respons
 async def _save(context: RequestContext, info: ScheduleInfo | None, typed: Mapping[str, str]) -> dict[str, str]:
     """Store the form, or return what is wrong with it, by field."""
     console, timing = context.service.schedule_console, read_fields(_timing_fields(typed))
-    arguments = [line.strip() for line in typed["arguments"].split("\n") if line.strip()]
+    arguments = [_SPACED_KEYWORD.sub(r"\1=", line.strip()) for line in typed["arguments"].split("\n") if line.strip()]
     try:
         if info:
             await console.edit(info.name, typed["revision"], timing, arguments)
