@@ -14,9 +14,11 @@ def add(table, **kinds):
         op.add_column(f"litestar_queues_{table}", sa.Column(name, kind))
 
 
-def index(table, name, *columns, where):
+def index(table, name, *columns, where, unique=False):
     table, only = f"litestar_queues_{table}", sa.text(where)
-    op.create_index(f"{table}_{name}", table, list(map(sa.text, columns)), postgresql_where=only, sqlite_where=only)
+    op.create_index(
+        f"{table}_{name}", table, list(map(sa.text, columns)), unique=unique, postgresql_where=only, sqlite_where=only
+    )
 
 
 def upgrade():
@@ -24,7 +26,7 @@ def upgrade():
     add("processes", problem=sa.Text, sync_tasks=sa.Text, back_at=sa.BigInteger)
     add("schedules", overrides=sa.Text, follows=sa.Text, displaced=sa.Text, flips=sa.Integer, flipped_at=sa.BigInteger)
     add("schedules", written_at=sa.BigInteger, spent_early=sa.Text, run_count=sa.Integer)
-    add("rate_windows", frees_at=sa.BigInteger)
+    add("rate_windows", frees_at=sa.BigInteger, idle_at=sa.BigInteger)
     index("rate_windows", "frees_at", "namespace", "frees_at", where="frees_at IS NOT NULL")
     op.create_table(
         "litestar_queues_task_options",
@@ -51,5 +53,20 @@ def upgrade_jobs():
     index("jobs", "running", "namespace", "limit_key", where="status = 'running'")
     in_line = ("namespace", "limit_key", "queue", "priority DESC", "scheduled_at", "id")
     index("jobs", "in_line", *in_line, where="limit_key IS NOT NULL AND status IN ('pending', 'blocked')")
+    add("jobs", partition_key=Name, due_at=sa.BigInteger)
+    op.add_column(
+        "litestar_queues_jobs", sa.Column("key_slot", sa.Integer, nullable=False, server_default=sa.text("0"))
+    )
+    add("jobs", due_by=sa.BigInteger)
+    op.drop_index("litestar_queues_jobs_ready")
+    flow = "(CASE WHEN schedule_name IS NULL THEN queue ELSE '' END)"
+    index("jobs", "ready", "namespace", "priority DESC", flow, "scheduled_at", "id", where="status = 'pending'")
+    op.drop_index("litestar_queues_jobs_active_key")
+    of_key = ("key", "task_name", "key_slot", "namespace")
+    index("jobs", "active_key", *of_key, where="key IS NOT NULL AND finished_at IS NULL", unique=True)
+    active = "partition_key IS NOT NULL AND finished_at IS NULL"
+    index("jobs", "by_partition", "namespace", "partition_key", "id", where=active)
+    in_play = "partition_key <> coalesce(limit_key, '') AND status <> 'scheduled' AND finished_at IS NULL"
+    index("jobs", "in_play", "namespace", "partition_key", "status", where=f"partition_key IS NOT NULL AND {in_play}")
     lacks_options = """substr(options, 1, 8) = '{"using"' AND finished_at IS NULL"""
     index("jobs", "lacking_options", "namespace", where=lacks_options)

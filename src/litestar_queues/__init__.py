@@ -16,6 +16,7 @@ from litestar_queues.errors import (
     UnknownScheduleError,
     UnknownTaskError,
 )
+from litestar_queues.jobs.partitions import Partition
 from litestar_queues.jobs.records import JobPage, QueuedTaskRecord
 from litestar_queues.jobs.reports import Statistics
 from litestar_queues.jobs.results import TaskResult
@@ -49,6 +50,7 @@ __all__ = [
     "JobPage",
     "JobStatus",
     "MetricsConfig",
+    "Partition",
     "PayloadError",
     "PhaseSummary",
     "Problem",

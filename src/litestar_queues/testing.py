@@ -19,7 +19,7 @@ from litestar_queues.jobs.retries import DEFAULT_TIMEOUT
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.plugin import QueuePlugin
 from litestar_queues.service import QueueService
-from litestar_queues.store.claiming import claims
+from litestar_queues.store.claiming import claims, lines
 from litestar_queues.store.claiming.requests import ClaimRequest
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.location import URL_VARIABLE
@@ -28,8 +28,6 @@ from litestar_queues.times import Duration, micros, to_datetime
 from litestar_queues.worker.single_jobs import SingleJobRunner
 
 __all__ = ["QueueTester"]
-
-_ONE_JOB = ClaimRequest(most=1, free_slots=1, by_lane=True, promote=True)
 
 
 class QueueTester:
@@ -146,9 +144,11 @@ class QueueTester:
 
     async def _run_until(self, end: int) -> list[QueuedTaskRecord]:
         database, ran = self.service.store.database, []
+        one_job = ClaimRequest(most=1, free_slots=1, by_lane=True, promote=True, turns={})
         while True:
             async with self._attempts.claiming() as active:
-                claim = await database.write(claims.claim_next, active.worker, _ONE_JOB)
+                await database.write_each(lines.promote_rated)
+                claim = await database.write(claims.claim_next, active.worker, one_job)
                 await self._attempts.run(active, claim)
                 ran += [record for job in claim.jobs if (record := await self.service.get_job(job.id))]
                 if claim.jobs or claim.refused or claim.more:

@@ -1,6 +1,6 @@
 """The settings of a queue and its workers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -35,7 +35,7 @@ class WorkerConfig:
 
     Attributes:
         placement: ``"asgi"`` runs a worker inside each web process; ``"external"`` leaves jobs to other processes.
-        queues: The queues to serve; by default all.
+        queues: The queues to serve; by default all. A mapping also caps how many jobs of each run at a time.
         concurrency: How many jobs one worker runs at a time.
         shutdown_grace: How long running jobs may go on after SIGTERM.
         lease: How long a worker that is gone keeps its jobs, up to an hour.
@@ -46,7 +46,7 @@ class WorkerConfig:
     """
 
     placement: Literal["asgi", "external"] | None = None
-    queues: Sequence[str] | None = None
+    queues: Sequence[str] | Mapping[str, int] | None = None
     concurrency: int = 10
     shutdown_grace: Seconds = Seconds(8, positive=False)
     lease: Seconds = Seconds(10)
@@ -60,9 +60,12 @@ class WorkerConfig:
             self.placement = "asgi" if placement == "asgi" else "external"
         if self.queues is not None:
             names = [self.queues] if isinstance(self.queues, str) else self.queues
-            if not isinstance(names, list | tuple | set) or not names:
+            if not isinstance(names, list | tuple | set | Mapping) or not names:
                 raise ConfigurationError(f"queues must list queue names, or be None for all, not {brief(names)}.")
             self.queues = tuple(validation.name(name, "A queue's name") for name in names)
+            if isinstance(names, Mapping):
+                caps = zip(self.queues, names.values(), strict=True)
+                self.queues = {name: validation.integer(cap, f"The cap of queue {name!r}", 1) for name, cap in caps}
         validation.integer(self.concurrency, "concurrency", 1, 100_000)
         if self.stall_limit is not None:
             self.stall_limit = validation.seconds(self.stall_limit, "stall_limit", positive=True)

@@ -104,6 +104,14 @@ class Signature:
         by_name = {name: shape.keyword[name].decode(raw) for name, raw in kwargs.items()}
         return list(map(Codec.decode, shape.positional, args)), by_name
 
+    @property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        """Those that a call gives, as opposed to the app."""
+        return self._given.parameters
+
+    def annotation_of(self, parameter: str) -> Any:
+        return self._hints.get(parameter, Any)
+
     def codecs(self, count: int, *keywords: str) -> tuple[list[Codec], dict[str, Codec]]:
         """Return what carries each argument of a call with so many positional ones and these keywords."""
         return self._shape(count, *keywords)[:2]

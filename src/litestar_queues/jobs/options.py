@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 OCCURRENCE_PREFIX = "scheduled:"
+_USUAL_DEBOUNCES = 10
 _RATE = re.compile(r"([0-9]{1,9})\s*(?:/|per\s)\s*([0-9]{0,6})\s*([a-z]+)")
 _RATE_UNITS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -48,6 +49,8 @@ class CallOptions(JobOptions, total=False):
     delay: Duration | None
     run_at: datetime | None
     key: str | None
+    debounce: Duration | None
+    max_wait: Duration | None
     metadata: Mapping[str, Any] | None
     session: "AsyncSession | Session | None"
 
@@ -76,6 +79,9 @@ class Limits(NamedTuple):
     rate_limit: Rate | None = None
     on_excess: str = "defer"
     retry_budget: Rate | None = None
+    partition: "Limits | None" = None
+    """Those of each of the task's partitions."""
+    ordered: bool = False
 
     @property
     def restrict_starts(self) -> bool:
@@ -88,6 +94,28 @@ class Limits(NamedTuple):
     @property
     def defer_starts(self) -> bool:
         return self.restrict_starts and not self.drops_excess
+
+
+class Debounce(NamedTuple):
+    """A job starts ``quiet`` after the last request for it, or ``max_wait`` after the first. Both are microseconds."""
+
+    quiet: int
+    max_wait: int
+
+    @staticmethod
+    def build(checked: Mapping[str, Any], key: str | None) -> "Debounce | None":
+        quiet, max_wait = checked.get("debounce"), checked.get("max_wait")
+        if quiet is None and max_wait is not None:
+            raise ConfigurationError("max_wait= bounds a debounce, so give debounce= too.")
+        if quiet is None:
+            return None
+        if key is None:
+            raise ConfigurationError("debounce= needs key=, which tells the requests that are for the same thing.")
+        if checked.get("delay") is not None or checked.get("run_at") is not None:
+            raise ConfigurationError("debounce= sets when the job starts, so leave delay= and run_at= out.")
+        if max_wait is not None and max_wait < quiet:
+            raise ConfigurationError("max_wait= must be at least as long as debounce=.")
+        return Debounce(micros(quiet), micros(_USUAL_DEBOUNCES * quiet if max_wait is None else max_wait))
 
 
 class JobTemplate(NamedTuple):
@@ -116,7 +144,7 @@ class JobTemplate(NamedTuple):
             None if expires is None else micros(expires),
             None if result_ttl is None else micros(result_ttl),
             checked.get("metadata"),
-            micros(checked.get("delay") or 0),
+            micros(checked.get("delay") or checked.get("debounce") or 0),
             checked.get("run_at"),
         )
 
@@ -161,7 +189,12 @@ def where_it_belongs(option: str) -> str:
     """Return a sentence that says where an option is given, or nothing for a name that is no option."""
     if option in CallOptions.__optional_keys__:
         return f" It goes in my_task.using({option}=...)."
-    is_of_task = option in LimitOptions.__optional_keys__ or option in ("retry_on", "on_failure", "executor")
+    is_of_task = option in LimitOptions.__optional_keys__ or option in (
+        "retry_on",
+        "on_failure",
+        "executor",
+        "partition",
+    )
     return f" It goes in @task({option}=...)." if is_of_task else ""
 
 
@@ -200,7 +233,7 @@ def _key(value: object, option: str) -> str:
     return key
 
 
-_STORED = JobOptions.__optional_keys__ | {"on_failure"}
+_STORED = JobOptions.__optional_keys__ | {"on_failure", "partition"}
 _positive_seconds = partial(validation.seconds, positive=True)
 _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "queue": validation.name,
@@ -214,6 +247,8 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "delay": _delay,
     "run_at": validation.to_timestamp,
     "key": _key,
+    "debounce": validation.seconds,
+    "max_wait": validation.seconds,
     "metadata": lambda value, _: encode_metadata(value),
     "max_concurrent": partial(validation.integer, least=1),
     "rate_limit": _rate,

@@ -65,7 +65,8 @@ class Outcome(msgspec.Struct, gc=False):
     def apply_to(self, job: JobRow, now: int) -> None:
         """Change the stored job, which is locked."""
         kind = self.kind
-        job.worker_id = job.prefetched = None
+        job.scheduled_at = job.due
+        job.worker_id = job.prefetched = job.due_at = None
         job.progress = self.progress or job.progress
         if self.error and kind in (OutcomeKind.FAILED, OutcomeKind.RETRY, OutcomeKind.LOST):
             _add_failure(job, Failure(job.retry_count + 1, to_datetime(now), self.error, self.traceback))
@@ -98,7 +99,7 @@ class Outcome(msgspec.Struct, gc=False):
                 job.unfit_count = (job.unfit_count or 0) + 1
             case OutcomeKind.SKIP:
                 job.scheduled_for, job.scheduled_at = self.job.scheduled_for, self.job.scheduled_at
-                job.expires_at = self.job.expires_at
+                job.expires_at, job.partition_key = self.job.expires_at, None  # It must not hold up an ordered one.
             case _ if self.delay:
                 job.scheduled_at = now + self.delay
 

@@ -15,6 +15,7 @@ from litestar_queues.encoding.plain import nearest_json, unmarked
 from litestar_queues.encoding.signature import Signature
 from litestar_queues.errors import ConfigurationError, PayloadError
 from litestar_queues.jobs.options import JobTemplate
+from litestar_queues.jobs.partitions import value_and_group
 from litestar_queues.jobs.retries import RunOptions
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import JobStatus, shown_status
@@ -123,7 +124,12 @@ class QueuedTaskRecord:
     @property
     def scheduled_at(self) -> datetime:
         """When the job, or its next retry, is due."""
-        return to_datetime(self._row.scheduled_at)
+        return to_datetime(self._row.due)
+
+    @property
+    def partition(self) -> str | None:
+        """The value that names the job's partition, as text."""
+        return value_and_group(self._row.partition_key)[0] if self._row.partition_key else None
 
     @property
     def scheduled_for(self) -> datetime | None:
@@ -209,7 +215,18 @@ def _decode(stored: str | None, codec: Codec, otherwise: T) -> T:
 
 _SHOWN_TO_CLIENTS = ("id", "status", "created_at", "scheduled_at", "started_at", "finished_at", "progress")
 _SHOWN = (
-    *("id", "task_name", "status", "queue", "priority", "key", "schedule_name", "retry_count", "max_retries"),
+    *(
+        "id",
+        "task_name",
+        "status",
+        "queue",
+        "priority",
+        "key",
+        "partition",
+        "schedule_name",
+        "retry_count",
+        "max_retries",
+    ),
     *("created_at", "scheduled_at", "scheduled_for", "started_at", "finished_at", "expires_at"),
     *("parent_id", "error", "failures", "progress"),
 )

@@ -33,10 +33,17 @@ class JobSource(Protocol):
 class TaskResult(Generic[R]):
     """A stored job. It shows what was last read; ``refresh`` and ``wait`` read again."""
 
-    __slots__ = ("_known", "_now", "_payload", "_source", "id")
+    __slots__ = ("_known", "_now", "_partition_key", "_payload", "_source", "created", "id")
 
     def __init__(
-        self, source: JobSource, job_id: int, known: QueuedTaskRecord | JobTemplate, payload: str = "", now: int = 0
+        self,
+        source: JobSource,
+        job_id: int,
+        known: QueuedTaskRecord | JobTemplate,
+        payload: str = "",
+        now: int = 0,
+        partition_key: str | None = None,
+        created: bool = True,
     ) -> None:
         self._source = source
         self.id = job_id
@@ -44,6 +51,9 @@ class TaskResult(Generic[R]):
         self._known = known
         self._payload = payload
         self._now = now
+        self._partition_key = partition_key
+        self.created = created
+        """Whether the call stored a new job. If not, this is the active job that has its key."""
 
     def __repr__(self) -> str:
         return f"<TaskResult {self.id} of {self.record.task_name!r}: {self.status}>"
@@ -61,6 +71,7 @@ class TaskResult(Generic[R]):
                 expires_at=None if template.expires is None else due + template.expires,
                 status="scheduled" if due > now else "pending",
                 result_ttl=template.result_ttl,
+                partition_key=self._partition_key,
             )
             self._known = self._source.record_of(row, now)
         return self._known

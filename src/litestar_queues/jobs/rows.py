@@ -7,6 +7,9 @@ import msgspec
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX, JobTemplate
 from litestar_queues.jobs.states import JobStatus
 
+BEHIND_JOB = "\x1e"
+"""With an id after it, the ``limit_key`` of a job that waits for the holder of its key."""
+
 
 class NewJob(NamedTuple):
     """A job that is ready to be stored."""
@@ -16,6 +19,11 @@ class NewJob(NamedTuple):
     key: str | None = None
     schedule_name: str | None = None
     scheduled_for: int | None = None
+    partition_key: str | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.payload) + len(self.template.metadata or "")
 
 
 class JobRow(msgspec.Struct, gc=False, array_like=True):
@@ -43,6 +51,8 @@ class JobRow(msgspec.Struct, gc=False, array_like=True):
     was_admitted: bool | None = None
     parent_id: int | None = None
     context: str | None = None
+    partition_key: str | None = None
+    due_at: int | None = None
     status: str = "running"
     finished_at: int | None = None
     result: str | None = None
@@ -53,6 +63,8 @@ class JobRow(msgspec.Struct, gc=False, array_like=True):
     result_ttl: int | None = None
     prefetched: bool | None = None
     unfit_count: int | None = None
+    key_slot: int = 0
+    due_by: int | None = None
 
     @property
     def is_occurrence(self) -> bool:
@@ -61,7 +73,12 @@ class JobRow(msgspec.Struct, gc=False, array_like=True):
     @property
     def has_followers(self) -> bool:
         """Whether something must commit with its ending."""
-        return self.limit_key is not None or self.is_occurrence
+        return self.limit_key is not None or self.key is not None or self.partition_key is not None
+
+    @property
+    def due(self) -> int:
+        """When it fell due, even if it has since been given a later turn."""
+        return self.due_at or self.scheduled_at
 
     def end(self, status: JobStatus, now: int, error: str | None = None) -> None:
         self.status, self.finished_at, self.error = status.value, now, error

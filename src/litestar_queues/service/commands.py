@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from litestar_queues import validation
+from litestar_queues.errors import StoreRefusedError
 from litestar_queues.jobs.filters import JobFilter, check_filter
 from litestar_queues.jobs.results import TaskResult
 from litestar_queues.jobs.rows import JobRow
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession
     from sqlalchemy.orm import Session
 
+T = TypeVar("T")
+
+_KEY_RACES = 4
 _CHANGED_AT_ONCE = 500
 _CANCEL_WAIT = 2.0
 
@@ -44,9 +48,9 @@ class CommandCalls(ServiceCore):
     async def retry_job(self, job_id: int | str) -> TaskResult[Any] | None:
         """Run a failed, cancelled or expired job again, with all its retries. Return ``None`` for any other."""
         ids = [validation.job_id(job_id)]
-        retried = await self.store.change(lambda db: commands.retry(db, ids))
+        retried = await self._change(commands.retry, ids)
         job = await self.get_job(retried[0].id) if retried else None
-        return TaskResult(self, job.id, job) if job else None
+        return TaskResult(self, job.id, job, created=False) if job else None
 
     async def cancel_jobs(
         self, *, on_progress: Callable[[int], object] | None = None, **match: Unpack[JobFilter]
@@ -85,6 +89,13 @@ class CommandCalls(ServiceCore):
         name = validation.name(queue, "queue")
         return await self.store.change(lambda db: pauses.resume(db, name))
 
+    async def _change(self, operation: "Operation[[list[int]], Sequence[T]]", ids: list[int]) -> Sequence[T]:
+        # An enqueue may take a key just as its old job is revived. The next try sees it.
+        for _ in range(_KEY_RACES):
+            with suppress(StoreRefusedError):
+                return await self.store.change(lambda db: operation(db, ids))
+        return await self.store.change(lambda db: operation(db, ids))
+
     async def _change_matching(
         self,
         operation: "Operation[[list[int]], Sequence[object]]",
@@ -93,7 +104,7 @@ class CommandCalls(ServiceCore):
     ) -> int:
         checked, before, changed = check_filter(match), validation.MAX_BIG_INTEGER, 0
         while ids := await self.store.database.report(search.newest_ids, checked, before, _CHANGED_AT_ONCE):
-            changed += len(await self.store.change(lambda db: operation(db, ids)))
+            changed += len(await self._change(operation, ids))
             before = ids[-1]
             if on_progress:
                 on_progress(len(ids))

@@ -20,7 +20,7 @@ from litestar_queues.observability.insights import Insights
 from litestar_queues.service.blocking import BlockingService
 from litestar_queues.store.jobs import job_rows
 from litestar_queues.store.store import Store
-from litestar_queues.tasks.context import Enqueuer, open_services
+from litestar_queues.tasks.context import Enqueuer, active_job, open_services
 from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.follow_ups import check_takes_job_id
 from litestar_queues.tasks.registry import TaskRegistry
@@ -131,7 +131,7 @@ class ServiceCore:
 
     async def wait_for_job(self, job_id: int | str) -> QueuedTaskRecord | None:
         """Return a job once it has ended, or ``None`` if there is no such job."""
-        ended = await on_loop(self.loop, self.store.waiters.wait(validation.job_id(job_id)))
+        ended = await on_loop(self.loop, self.store.waiters.wait(validation.job_id(job_id), active_job.get(None)))
         return ended and self.record_of(*ended)
 
     async def health(self, *, overdue_after: Duration = OVERDUE_AFTER) -> HealthReport:

@@ -9,12 +9,16 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, overload
 import msgspec
 
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.jobs.options import Debounce
+from litestar_queues.jobs.partitions import Selector
 from litestar_queues.jobs.results import TaskResult, TaskResults
 from litestar_queues.jobs.rows import NewJob
 from litestar_queues.service.core import ServiceCore
 from litestar_queues.store.db.database import Access
 from litestar_queues.store.jobs import enqueue
+from litestar_queues.store.jobs.keys import KeyedJob, insert_keyed
 from litestar_queues.store.schedules import task_options
+from litestar_queues.tasks.context import active_job
 from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.propagation import capture
 
@@ -45,13 +49,12 @@ class EnqueueCalls(ServiceCore):
             task = await self._with_stored_options(task)
         if self.config.propagate:
             task = task.with_template(task.template._replace(context=capture(self.config.propagate)))
-        job = NewJob(task.template, task.signature.encode(args, kwargs), task.key)
-        if task.session is not None:
-            return (await self._insert_all(task, [job.payload], task.session))[0]
-        if job.key is not None:
-            return self._result_of(*await self.store.batcher.insert_keyed(job))
-        job_id, now = await self.store.batcher.insert(job)
-        return TaskResult(self, job_id, job.template, job.payload, now)
+        payload = task.signature.encode(args, kwargs)
+        if task.session is not None or task.key is not None:
+            return (await self._insert_all(task, [payload], task.session))[0]
+        partition_key = task.partition_key(payload) if task.selector else None
+        job_id, now = await self.store.batcher.insert(NewJob(task.template, payload, None, None, None, partition_key))
+        return TaskResult(self, job_id, task.template, payload, now, partition_key)
 
     @overload
     async def enqueue_many(
@@ -90,19 +93,30 @@ class EnqueueCalls(ServiceCore):
                 return task.with_template(task_options.lacking_options(task.template, task.overrides))
             options = msgspec.json.decode(stored)
             self._stored_options[task.name] = time.monotonic(), options
-        return task.with_template(task.template.with_options(options | task.overrides))
+        task = task.with_template(task.template.with_options(options | task.overrides))
+        task.selector = Selector(*options["partition"]) if "partition" in options else None
+        return task
 
     async def _insert_all(
         self, task: Task[..., Any], payloads: list[str], session: object
     ) -> Sequence[TaskResult[Any]]:
         template = task.template
+        partition_keys = list(map(task.partition_key, payloads)) if task.selector else []
         if task.key is not None:
-            keyed = [NewJob(template, payloads[0], task.key)]
-            return [self._result_of(*(await self.store.change(lambda db: enqueue.insert_keyed(db, keyed), session))[0])]
-        access = Access.STATEMENTS if enqueue.is_one_statement(payloads, task.limits) else Access.TRANSACTION
+            job = NewJob(template, payloads[0], task.key, partition_key=next(iter(partition_keys), None))
+            return [await self._insert_keyed(job, task.debounce, session)]
+        access = Access.STATEMENTS if enqueue.is_one_statement(payloads) else Access.TRANSACTION
         ids, now = await self.store.change(
-            lambda db: enqueue.insert_alike(db, template, payloads, task.limits), session, access
+            lambda db: enqueue.insert_alike(db, template, payloads, task.limits, partition_keys), session, access
         )
-        return TaskResults.deferred(
-            lambda: map(partial(TaskResult, self), ids, repeat(template), payloads, repeat(now))
-        )
+        columns = ids, repeat(template), payloads, repeat(now), partition_keys or repeat(None)
+        return TaskResults.deferred(lambda: map(partial(TaskResult, self), *columns))
+
+    async def _insert_keyed(self, job: NewJob, debounce: Debounce | None, session: object) -> TaskResult[Any]:
+        maker = active_job.get(None)
+        request = KeyedJob(job, debounce, maker.record.id if maker else None)
+        if session is None:
+            answer = await self.store.batcher.insert_keyed(request)
+        else:
+            [answer] = await self.store.change(lambda db: insert_keyed(db, [request], in_session=True), session)
+        return TaskResult(self, answer.job.id, self.record_of(answer.job, answer.now), created=answer.created)

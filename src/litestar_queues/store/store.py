@@ -6,7 +6,9 @@ from typing import Self, TypeVar
 from litestar_queues.config.queue import QueueConfig
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.store.claiming.limits import FreedPlaces
+from litestar_queues.store.claiming.partitions import FreedPartitions
 from litestar_queues.store.claiming.rates import RetryBudgets
+from litestar_queues.store.claiming.rivals import FreedKeys
 from litestar_queues.store.db.database import Access, Database, Scope, Work
 from litestar_queues.store.db.location import open_database
 from litestar_queues.store.db.migrations import StoredSchema, ensure_schema
@@ -23,7 +25,7 @@ from litestar_queues.tasks.registry import TaskRegistry
 
 T = TypeVar("T")
 
-FOLLOWERS = (Successors, RetryBudgets, FreedPlaces, NoteWaiting)
+FOLLOWERS = (Successors, RetryBudgets, FreedKeys, FreedPartitions, FreedPlaces, NoteWaiting)
 """What commits together with a change of a job's state, in the order of their locks."""
 
 

@@ -11,10 +11,11 @@ from weakref import WeakSet
 from litestar_queues import validation
 from litestar_queues.encoding.codec import merge_metadata
 from litestar_queues.encoding.signature import Signature, UnresolvedAnnotationError, innermost
-from litestar_queues.errors import ConfigurationError
+from litestar_queues.errors import ConfigurationError, PayloadError
 from litestar_queues.formatting import brief
 from litestar_queues.jobs.options import (
     CallOptions,
+    Debounce,
     JobOptions,
     JobTemplate,
     LimitOptions,
@@ -23,6 +24,7 @@ from litestar_queues.jobs.options import (
     options_text,
     where_it_belongs,
 )
+from litestar_queues.jobs.partitions import Partition, Selector
 from litestar_queues.schedules.config import ScheduleConfig
 from litestar_queues.tasks.context import running_service
 from litestar_queues.tasks.declarations import Declaration
@@ -45,6 +47,7 @@ class TaskOptions(JobOptions, LimitOptions, ScheduleOptions, total=False):
 
     retry_on: type[BaseException] | Sequence[type[BaseException]] | None
     on_failure: "Task[..., Any] | None"
+    partition: Partition | None
 
 
 imported_tasks: dict[Declaration, "Task[..., Any]"] = {}
@@ -56,6 +59,7 @@ class Task(Generic[P, R]):
     """A function that can run as a job. Calling it still runs it at once."""
 
     key: str | None = None
+    debounce: Debounce | None = None
     session: Any = None
     _declared: "Task[P, R] | None" = None
     """The task of which ``using`` made this variant."""
@@ -76,11 +80,14 @@ class Task(Generic[P, R]):
         self.on_failure = check_follow_up(checked.get("on_failure"))
         if self.on_failure:
             self._job_options["on_failure"] = self.on_failure.name
-        self.options_text = options_text(self._job_options)
         self.overrides: dict[str, Any] = {}
         """The job options that ``using`` set."""
         self._schedule_options = _pick(checked, ScheduleOptions.__optional_keys__)
-        self.limits = Limits(**_pick(checked, LimitOptions.__optional_keys__))
+        self.partition: Partition | None = checked.get("partition")
+        if not isinstance(self.partition, Partition | None):
+            raise ConfigurationError(f'partition must be like Partition("customer_id"), not {brief(self.partition)}.')
+        of_each = self.partition.limits if self.partition else None
+        self.limits = Limits(**_pick(checked, LimitOptions.__optional_keys__), partition=of_each)
         self.template = JobTemplate.build(self.name, self._job_options)
         timing = timing_options(checked)
         is_scheduled = any(value is not None for value in self._schedule_options.values())
@@ -112,6 +119,8 @@ class Task(Generic[P, R]):
             variant.overrides = self.overrides | _pick(checked, JobOptions.__optional_keys__)
             variant._job_options = self._job_options | checked
             variant.template = JobTemplate.build(self.name, variant._job_options)
+        if checked or self.debounce:
+            variant.debounce = Debounce.build(variant._job_options, variant.key)
         return variant
 
     def with_template(self, template: JobTemplate) -> Self:
@@ -133,18 +142,44 @@ class Task(Generic[P, R]):
         return self._declared.signature if self._declared else Signature(self.function, self.name, where_it_belongs)
 
     @cached_property
+    def selector(self) -> Selector | None:
+        if self._declared:
+            return self._declared.selector
+        return Selector.of(self.partition, self.name, self.signature) if self.partition else None
+
+    @cached_property
+    def options_text(self) -> str:
+        """What is stored of the task's own options, for schedules and for producers that know only its name."""
+        if self._declared:
+            return self._declared.options_text
+        return options_text(self._job_options | ({"partition": self.selector} if self.selector else {}))
+
+    def partition_key(self, payload: str) -> str | None:
+        """Return the partition of a job with these arguments, if the task has partitions."""
+        if (selector := self.selector) is None:
+            return None
+        try:
+            return selector.key_of(*self.signature.decode(payload))
+        except LookupError:
+            if self.is_stand_in:  # A worker has the annotations, and will find it.
+                return None
+            raise PayloadError(f"The arguments of {self.name!r} lack {selector.path!r}, their partition.") from None
+
+    @cached_property
     def declaration(self) -> ScheduleDefinition | None:
         """The schedule that the decorator declares."""
         return self.define_schedule(self.name, self._schedule_options) if self.schedule else None
 
     def check(self) -> None:
         """Raise if the signature, the arguments of the declared schedule, or the follow-up cannot work."""
-        _ = self.signature, self.declaration
+        _ = self.signature, self.selector, self.declaration
         if self.on_failure:
             check_takes_same_arguments(self, self.on_failure)
 
     def define_schedule(self, name: str, options: Mapping[str, Any]) -> ScheduleDefinition:
-        return define_schedule(self.template, self.signature, name, options)
+        definition = define_schedule(self.template, self.signature, name, options)
+        self.partition_key(definition.payload)
+        return definition
 
 
 class _Decorator:

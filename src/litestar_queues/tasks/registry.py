@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -30,6 +30,7 @@ class TaskRegistry:
             if found.origin is not known.origin and not found.origin.repeats(known.origin):
                 raise _clash(known, found)
             found.check()
+        _check_groups(self._tasks.values())
         for each in self._tasks.values():
             each.origin.was_served = True
 
@@ -76,6 +77,17 @@ def _clash(one: Task[..., Any], other: Task[..., Any]) -> ConfigurationError:
         f"Two tasks are named {one.name!r}: {one.origin} and {other.origin}. "
         'Give each a name of its own, as in task("name").'
     )
+
+
+def _check_groups(tasks: Iterable[Task[..., Any]]) -> None:
+    first: dict[str, Task[..., Any]] = {}
+    for task in tasks:
+        other = first.setdefault(task.selector.group, task) if task.selector else task
+        if task.selector and other.limits.partition != task.limits.partition:
+            raise ConfigurationError(
+                f"{other.name!r} and {task.name!r} share the partition group {task.selector.group!r}, but give it "
+                "different limits. Give both the same max_concurrent, rate_limit and ordered, or each its own group."
+            )
 
 
 @lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import monotonic
@@ -15,7 +15,7 @@ from litestar_queues.jobs.rows import JobRow
 from litestar_queues.observability.logs import fields_of
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming.prefetching import START_WINDOW, StartPermit
-from litestar_queues.store.claiming.requests import Claim, WorkerSpec
+from litestar_queues.store.claiming.requests import Claim, Placer, WorkerSpec
 from litestar_queues.store.jobs import job_rows, running_jobs
 from litestar_queues.store.processes.recovery import is_quarantined
 from litestar_queues.times import micros
@@ -64,6 +64,8 @@ class ActiveJobs:
         self.runner = Runner(service, app, self._on_outcome, on_change, default_timeout, self._on_late)
         self.completer = Completer(service.store, on_stored or (lambda _: on_change()))
         self.pace = Pace()
+        self.borrowed: dict[int, object] = {}
+        """The ids of jobs that run in the slot of an attempt that waits for them, each with that attempt."""
         self._service = service
         self._tasks: object = None
         self._concurrency = concurrency
@@ -81,13 +83,22 @@ class ActiveJobs:
         tasks = self._service.tasks.by_name
         if tasks is self._tasks:
             return False
-        self.worker = replace(self.worker, tasks={name: task.limits for name, task in tasks.items()})
+        placers = {
+            name: Placer(task.selector, task.signature.decode)
+            for name, task in tasks.items()
+            if task.partition and task.selector
+        }
+        self.worker = replace(self.worker, tasks={name: task.limits for name, task in tasks.items()}, placers=placers)
         self._tasks, self.sync_tasks = tasks, [name for name, task in tasks.items() if not (task.is_async or task.home)]
         return True
 
     @property
     def free(self) -> int:
-        return 0 if self._batches or self._late else self._concurrency - len(self.runner.attempts)
+        return 0 if self._batches or self._late else max(self._room, 0)
+
+    @property
+    def _room(self) -> int:
+        return self._concurrency + len(self.borrowed) - len(self.runner.attempts)
 
     @property
     def wanted(self) -> int:
@@ -111,6 +122,18 @@ class ActiveJobs:
     def _has_outcomes_to_send(self) -> bool:
         """While prefetched jobs run, the completer gathers their outcomes and sends them by itself."""
         return bool(self.completer.unsent.size) and not (self._batches or self.completer.is_behind)
+
+    def by_queue(self) -> Counter[str]:
+        """Count the jobs that run or are about to."""
+        unstarted = [*self._late, *(job for batch in self._batches for job in batch.jobs)]
+        return Counter(job.queue for job in (*unstarted, *(each.job for each in self.runner.attempts)))
+
+    def borrow(self, claim: Claim, lender: object, asked_at: float, *, may_start: bool) -> None:
+        """Take on a claim for the slot of an attempt that waits for it."""
+        if claim.jobs:
+            self._release_prefetched()  # The slot is for no other job.
+        self.borrowed |= {job.id: lender for job in claim.jobs}
+        self.add(claim, asked_at, may_start=may_start)
 
     def held(self) -> set[tuple[int, int]]:
         """Return the id and fence of each job."""
@@ -219,7 +242,7 @@ class ActiveJobs:
 
     def _refill(self) -> None:
         self._is_refilling = False
-        while self._batches and (room := self._concurrency - len(self.runner.attempts)) > 0:
+        while self._batches and (room := self._room) > 0:
             jobs, permit = self._batches[0]
             self.runner.start([jobs.popleft() for _ in range(min(room, len(jobs)))], permit)
             if not jobs:
@@ -260,5 +283,7 @@ class ActiveJobs:
 
     def _end(self, outcome: Outcome) -> None:
         self.completer.add(outcome)
+        if self.borrowed:
+            self.borrowed.pop(outcome.job.id, None)
         if outcome.job is self._quarantined:
             self._quarantined = None

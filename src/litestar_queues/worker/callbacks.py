@@ -17,7 +17,7 @@ from litestar_queues.jobs.retries import DEFAULT_TIMEOUT
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import BLOCKED, JobStatus
 from litestar_queues.service import QueueService
-from litestar_queues.store.claiming import limits
+from litestar_queues.store.claiming import admission, lines
 from litestar_queues.store.claiming.claims import claim_by_id
 from litestar_queues.store.claiming.requests import Claim, WorkerSpec
 from litestar_queues.store.jobs.outbox import Outbox
@@ -73,7 +73,9 @@ class CallbackHandler:
         async with self._runner.claiming() as active:
             elsewhere = self._queues_run_elsewhere()
             if not self._runner.is_draining and elsewhere is not None:
-                claim = await self._database.write_each(claim_by_id, active.worker.without_limits, job_id, elsewhere)
+                claim = await self._database.write_each(
+                    claim_by_id, active.worker.without_limits, job_id, elsewhere, is_atomic=False
+                )
                 if claim.jobs or claim.refused:
                     await self._runner.run(active, claim)
                     return self._failed_sends == failed_before
@@ -89,8 +91,9 @@ class CallbackHandler:
 
     async def _see_to(self, seen: Sighting, active: ActiveJobs) -> bool:
         job, worker = seen.job, active.worker
-        if job.limit_key:  # This callback may be the timer of its rate, on a clock that differs a little.
-            await self._database.write(limits.promote_rated, within=2 * SECOND)
+        if job.limit_key or job.partition_key:
+            # This callback may be the timer of its rate, on a clock that differs a little.
+            await self._database.write(lines.promote_rated, within=2 * SECOND)
         if job.finished_at:
             # The callback that ended it may have died before it could dispatch the next occurrence.
             key = job.key if job.is_occurrence and self._dispatcher else None
@@ -115,14 +118,14 @@ class CallbackHandler:
         """An execution is dear, so none is started for a job that its limits would hold."""
         of_task = worker.tasks.get(job.task_name)
         held = None
-        if of_task and of_task.restrict_starts:
-            held = await self._database.write(limits.block_unless_room, of_task, job)
+        if of_task and (of_task.restrict_starts or job.partition_key):
+            held = await self._database.write(admission.block_unless_room, worker, job)
         if held:
             return await self._set_rate_timer(job, held)
         return await self._send([job.id], start=True)
 
     async def _set_rate_timer(self, job: JobRow, claim: Claim) -> bool:
-        return claim.rate_frees_in is None or await self._send([job.id], claim.rate_frees_in)
+        return all([await self._send([job.id], wait) for wait in sorted(claim.rates_free_in)])
 
     async def _send(self, ids: list[int], delay: int = 0, *, start: bool = False) -> bool:
         if not self._dispatcher:

@@ -14,7 +14,7 @@ from litestar_queues.jobs.outcomes import Outcome
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.observability.logs import fields_of
 from litestar_queues.service import QueueService
-from litestar_queues.store.claiming import limits
+from litestar_queues.store.claiming import lines, rates
 from litestar_queues.store.jobs import retention, transitions
 from litestar_queues.store.processes import recovery, registry
 from litestar_queues.store.queries import rollups
@@ -117,7 +117,7 @@ class QueueMaintenanceService:
                     message = "Job %d of %r lost its worker. %s"
                     logger.warning(message, job.id, job.task_name, fate, extra=fields_of(job))
         await store.database.write_each(registry.forget_departed)
-        keys = await store.change(lambda db: limits.promote_all(db, self._promoted_up_to, _BATCH))
+        keys = await store.change(lambda db: lines.promote_all(db, self._promoted_up_to, _BATCH))
         self._promoted_up_to = keys[-1] if len(keys) == _BATCH else ""
         return bool(self._promoted_up_to)
 
@@ -148,7 +148,7 @@ class QueueMaintenanceService:
             ended_by = tallied.end
         removed = await database.write_each(retention.remove_old, kept, _BATCH, ended_by)
         summary.changed += removed
-        return removed >= _BATCH
+        return max(removed, await database.write_each(rates.remove_idle, _BATCH)) >= _BATCH
 
     async def _apply(self, outcomes: list[Outcome], summary: PhaseSummary) -> list[JobRow]:
         settled = (

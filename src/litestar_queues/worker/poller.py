@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -12,8 +14,8 @@ import msgspec
 from litestar_queues.errors import StoreError
 from litestar_queues.jobs.outcomes import OutcomeBatch
 from litestar_queues.service import QueueService
-from litestar_queues.store.claiming import claims, handover
-from litestar_queues.store.claiming.requests import Claim, ClaimRequest
+from litestar_queues.store.claiming import claims, handover, lines
+from litestar_queues.store.claiming.requests import Claim, ClaimRequest, WorkerSpec
 from litestar_queues.store.db.database import Access, Connection
 from litestar_queues.store.jobs.transitions import store_outcomes
 from litestar_queues.store.processes.registry import ProcessRecord, WorkerProfile
@@ -28,6 +30,7 @@ logger = logging.getLogger(__name__)
 _BUSY_PEEK_INTERVAL = 0.1
 # Jobs that show but cannot be taken are being claimed by another worker.
 _CONTENDED_PAUSE = 0.02
+_LEND_INTERVAL, _MOST_AWAITED = 0.25, 1000
 _LONGEST_ERROR_PAUSE = 1.0
 # A claim whose answer was lost may commit well after we gave up on it.
 _IN_DOUBT_FOR = 60.0
@@ -36,7 +39,14 @@ _IN_DOUBT_FOR = 60.0
 class Poller:
     """Each turn does what has fallen due of three things: a claim, a peek at the queue, and tending the held jobs."""
 
-    def __init__(self, service: QueueService, app: "Litestar | None", worker_id: str, profile: WorkerProfile) -> None:
+    def __init__(
+        self,
+        service: QueueService,
+        app: "Litestar | None",
+        worker_id: str,
+        profile: WorkerProfile,
+        caps: Mapping[str, int],
+    ) -> None:
         self._changed = asyncio.Event()
         self.notice = self._changed.set
         self.active = ActiveJobs(
@@ -44,6 +54,9 @@ class Poller:
         )
         self._store = service.store
         self._profile = profile
+        self._caps = caps
+        self._turns: dict[int, str] = {}
+        self._lend_at = self._promoted_at = 0.0
         self._poll_interval = service.config.worker.poll_interval
         self._head = claims.QueueHead(0, 0, None)
         self._is_claiming = True
@@ -60,7 +73,7 @@ class Poller:
             self._is_registered = True
 
     def wake(self) -> None:
-        self._claim_at = 0.0
+        self._claim_at = self._lend_at = 0.0
         if self.active.runner.attempts:  # The news may be a cancellation.
             self._peek_soon()
         self.notice()
@@ -95,7 +108,8 @@ class Poller:
                 self._store.heartbeat.problems.pop(self, None)
                 pause = 0.0
             claim_at = min(self._claim_at, self._promote_at) if self._wanted else math.inf
-            wait = min(claim_at, self._peek_at, self.active.tend_at) - monotonic()
+            lend_at = self._lend_at if self._lenders() else math.inf
+            wait = min(claim_at, lend_at, self._peek_at, self.active.tend_at) - monotonic()
             has_run_dry = wait > 0 and self._may_claim and not self._head.served
             if self.active.is_idle and (not self._is_claiming or (burst and has_run_dry)):
                 return
@@ -110,7 +124,32 @@ class Poller:
 
     @property
     def _wanted(self) -> int:
-        return self.active.wanted if self._may_claim else 0
+        wanted = self.active.wanted if self._may_claim else 0
+        return min(wanted, self.active.free, sum(self._room().values())) if self._caps else wanted
+
+    def _room(self) -> dict[str, int]:
+        """How many more jobs of each capped queue may start. Those that are full are left out."""
+        held = self.active.by_queue()
+        return {queue: cap - held[queue] for queue, cap in self._caps.items() if cap > held[queue]}
+
+    @property
+    def _worker(self) -> WorkerSpec:
+        return replace(self.active.worker, queues=list(self._room())) if self._caps else self.active.worker
+
+    def _lenders(self) -> list[object]:
+        """The attempts that wait for jobs, and whose slots are unused while the worker has no other to give."""
+        awaited = self._store.waiters.awaited_by
+        if not awaited or not self._may_claim or (self.active.free and not self._caps):
+            return []
+        lent = set(self.active.borrowed.values())
+        return [each for each in awaited if each in self.active.runner.attempts and each not in lent]
+
+    async def _lend(self) -> None:
+        self._lend_at = monotonic() + _LEND_INTERVAL
+        for lender in self._lenders():
+            asked_at, ids = monotonic(), self._store.waiters.awaited_by.get(lender, [])[:_MOST_AWAITED]
+            claim = await self._store.database.write(claims.claim_awaited, self.active.worker, ids)
+            self.active.borrow(claim, lender, asked_at, may_start=self._is_claiming)
 
     async def _turn(self) -> None:
         if self._is_claiming:
@@ -118,18 +157,31 @@ class Poller:
         else:
             self.active.release_unstarted()
         has_claimed = await self._claim()
+        if self._store.waiters.awaited_by and monotonic() >= self._lend_at:
+            await self._lend()
         if has_peeked := monotonic() >= self._peek_at:
             await self._peek()
         await self.active.tend(send=not has_claimed, check=has_peeked, in_doubt=monotonic() < self._in_doubt_until)
 
     async def _claim(self) -> bool:
         completer, wanted, asked_at = self.active.completer, self._wanted, monotonic()
-        request = ClaimRequest(wanted, self.active.free, self._head.is_obstructed, asked_at >= self._promote_at)
-        is_due = request.promote or asked_at >= self._claim_at
+        promote = asked_at >= self._promote_at
+        is_due = promote or asked_at >= self._claim_at or bool(self._caps and completer.unsent.size)
         # An ending can free a place in a limit, or leave a retry or an occurrence that is due at once.
         if not (wanted and (is_due or completer.unsent.others)):
             return False
         self._claim_at = math.inf
+        by_lane, is_crowded = self._head.is_obstructed or bool(self._caps), self._has_backlog or self._head.seen > 0
+        request = ClaimRequest(
+            wanted,
+            self.active.free,
+            by_lane,
+            promote,
+            self._turns if is_crowded or by_lane else None,
+            self._room() if self._caps else None,
+            # What a plain claim has left behind may be a job that waits for the holder of its key.
+            is_atomic=by_lane or self.active.worker.has_limits or (is_crowded and not self._has_backlog),
+        )
         if not is_due and handover.can_hand_over(self.active.worker, completer.unsent):
             claim = await completer.send(partial(self._hand_over, request))
         elif request.is_prefetch and self._has_backlog:
@@ -151,7 +203,11 @@ class Poller:
 
     async def _complete_and_claim(self, request: ClaimRequest, batch: OutcomeBatch) -> Claim:
         database, worker, self._claimed_with = self._store.database, self.active.worker, batch
-        if any(each.job.limit_key for each in batch.others):
+        if request.room:
+            worker = replace(worker, queues=list(request.room))
+        if request.promote:
+            await database.write_each(lines.promote_rated)
+        if any(each.job.limit_key or each.job.partition_key for each in batch.others):
             # Both take the locks of limits, each in its own order, so in one transaction they could deadlock.
             await self.active.completer.write(batch)
             batch = OutcomeBatch([], [])
@@ -160,11 +216,12 @@ class Poller:
             await store_outcomes(db, batch)
             return await claims.claim_next(db, worker, request)
 
-        is_atomic = batch.others or worker.params["limited"]
-        claim = await database.run(complete_and_claim, Access.TRANSACTION if is_atomic else Access.STATEMENTS)
+        request = request._replace(is_atomic=True) if batch.others else request
+        claim = await database.run(complete_and_claim, Access.TRANSACTION if request.is_atomic else Access.STATEMENTS)
         self._has_backlog = claim.more
         if request.promote:
-            self._promote_at, self._peeked_at = math.inf, monotonic()
+            self._promote_at = math.inf
+            self._peeked_at = self._promoted_at = monotonic()
         if claim.more or request.is_prefetch:  # A prefetch leaves out the jobs that need a free slot.
             self._claim_at = 0.0
             self._peek_soon()
@@ -173,8 +230,9 @@ class Poller:
         return claim
 
     def _on_stored(self, batch: OutcomeBatch) -> None:
-        if batch.others and batch is not self._claimed_with:
+        if (batch.others or self._caps) and batch is not self._claimed_with:
             self._claim_at = 0.0
+        self._lend_at = 0.0
         if any(not each.is_plain_success or each.job.is_occurrence for each in batch.others):
             self._peek_at = 0.0  # A retry or an occurrence may be due before anything else is.
         self.notice()
@@ -185,10 +243,13 @@ class Poller:
     async def _peek(self) -> None:
         self._peeked_at = monotonic()
         self._peek_at = self._peeked_at + self._poll_interval
-        head, now = await self._store.database.read(claims.peek, self.active.worker), monotonic()
+        head, now = await self._store.database.read(claims.peek, self._worker), monotonic()
         if head.is_obstructed:  # Whatever lies behind the obstacle does not show.
             self._claim_at = min(self._claim_at, now + self._poll_interval if self._head.is_obstructed else 0.0)
         if head.served:
             self._claim_at = min(self._claim_at, now + _CONTENDED_PAUSE)
         self._head = head
         self._promote_at = math.inf if head.next_due_in is None else now + head.next_due_in / SECOND
+        if self._promote_at < self._promoted_at - _CONTENDED_PAUSE:
+            # The last promotion passed that job over, so an open transaction may hold it.
+            self._promote_at = self._promoted_at + _CONTENDED_PAUSE

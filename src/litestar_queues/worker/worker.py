@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -47,7 +47,7 @@ class Worker:
         *,
         app: "Litestar | None" = None,
         burst: bool = False,
-        queues: Sequence[str] | None = None,
+        queues: Sequence[str] | Mapping[str, int] | None = None,
         concurrency: int | None = None,
     ) -> None:
         config = service.config.worker
@@ -91,7 +91,8 @@ class Worker:
         store = self._service.store
         queues = None if self.config.queues is None else list(self.config.queues)
         profile = WorkerProfile(socket.gethostname(), os.getpid(), queues, self.config.concurrency, [])
-        poller = Poller(self._service, self._app, self.id, profile)
+        caps = self.config.queues if isinstance(self.config.queues, Mapping) else {}
+        poller = Poller(self._service, self._app, self.id, profile, caps)
         await poller.register()
         async with AsyncExitStack() as cleanup:
             cleanup.push_async_callback(store.heartbeat.deregister, self.id)

@@ -5,6 +5,8 @@ A lane is the pending jobs of one task in one queue.
 
 from bisect import bisect
 from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from itertools import count
 from typing import Any, NamedTuple, Unpack
 
 from sqlalchemy import (
@@ -16,6 +18,7 @@ from litestar_queues.store.claiming.requests import WorkerParams, WorkerSpec, in
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, statement
 from litestar_queues.store.db.tables import jobs
+from litestar_queues.store.jobs.job_rows import for_each
 from litestar_queues.store.jobs.lanes import in_lane, pending_tails
 
 _BUDGET, _LONG_LANES = 2000, 3
@@ -26,40 +29,55 @@ class Candidate(NamedTuple):
     """These sort in the order of claims."""
 
     negated_priority: int
+    has_had_turn: bool
+    queue: str
     scheduled_at: int
     id: int
     task_name: str
-    queue: str
 
     @property
     def lane(self) -> Lane:
         return self.task_name, self.queue
 
 
-async def choose(db: Connection, worker: WorkerSpec, most: int) -> tuple[list[int], bool]:
-    """Return the ids of the worker's first jobs, and whether there may be more."""
+async def choose(
+    db: Connection, worker: WorkerSpec, most: int, turns: Mapping[int, str], room: Mapping[str, int] | None
+) -> tuple[list[Candidate], bool]:
+    """Return the worker's next jobs, and whether there may be more."""
+
+    async def first_of(lanes: list[Lane], depth: int) -> list[Candidate]:
+        return sorted(
+            Candidate(-priority, queue <= turns.get(priority, ""), queue, due, job_id, task_name)
+            for priority, queue, due, job_id, task_name in await _select_first(db, rows=lanes, depth=depth)
+        )
+
     lanes = [lane for lane in await _select_lanes(db, **worker.params) if lane[0] in worker.tasks]
     has_more_lanes = len(lanes) > most
     if has_more_lanes:
-        lanes = [each.lane for each in sorted(await _select_first(db, rows=lanes, depth=1))[:most]]
-    found, last_known = await _read(db, lanes, most)
+        lanes = [each.lane for each in (await first_of(lanes, 1))[:most]]
+    found, last_known = await _read(first_of, lanes, most)
     # Lanes share a budget of rows. Those that run out first get a second, or many short lanes would ration a long one.
     if last_known and len(lanes) * most > _BUDGET:
         long_lanes = [each.lane for each in last_known[:_LONG_LANES]]
-        deeper, last_of_long = await _read(db, long_lanes, most)
+        deeper, last_of_long = await _read(first_of, long_lanes, most)
         found = sorted([each for each in found if each.lane not in long_lanes] + deeper)
         last_known = sorted(last_known[_LONG_LANES:] + last_of_long)
     # Past the last candidate of a lane that holds more, the order is not known.
     chosen = found[: min(most, bisect(found, last_known[0]) if last_known else most)]
-    return [each.id for each in chosen], has_more_lanes or bool(last_known) or len(found) > most
+    if room:
+        places = {queue: count() for queue in room}
+        chosen = [each for each in chosen if next(places[each.queue]) < room[each.queue]]
+    return chosen, has_more_lanes or bool(last_known) or len(found) > len(chosen)
 
 
-async def _read(db: Connection, lanes: list[Lane], most: int) -> tuple[list[Candidate], list[Candidate]]:
+async def _read(
+    first_of: Callable[[list[Lane], int], Awaitable[list[Candidate]]], lanes: list[Lane], most: int
+) -> tuple[list[Candidate], list[Candidate]]:
     """Return the first jobs of lanes, and the last one read of each lane that may hold more. Both are in order."""
     if not lanes:
         return [], []
     depth = min(most, -(-_BUDGET // len(lanes)))
-    found = sorted(await _select_first(db, rows=lanes, depth=depth))
+    found = await first_of(lanes, depth)
     lane_of_each = [each.lane for each in found]
     last, sizes = dict(zip(lane_of_each, found, strict=True)), Counter(lane_of_each)
     return found, sorted(each for lane, each in last.items() if sizes[lane] == depth)
@@ -71,9 +89,9 @@ def _select_lanes(sql: Dialect, **worker: Unpack[WorkerParams]) -> Any:
     return select(jobs.c.task_name, jobs.c.queue).where(is_tail, in_served_queue(sql, jobs))
 
 
-@statement(Candidate)
+@statement(tuple[int, str, int, int, str])
 def _select_first(sql: Dialect, *, rows: list[Lane], depth: int) -> Any:
     lanes = sql.rows(task_name=Text, queue=Text)
-    first = in_lane(sql, lanes.c.task_name, lanes.c.queue).limit(depth).correlate(lanes)
-    shown = select(-jobs.c.priority, jobs.c.scheduled_at, jobs.c.id, jobs.c.task_name, jobs.c.queue)
-    return shown.select_from(lanes.join(jobs, sql.among(jobs.c.id, first)))
+    first = in_lane(sql, lanes.c.task_name, lanes.c.queue).limit(depth)
+    shown = select(jobs.c.priority, jobs.c.queue, jobs.c.scheduled_at, jobs.c.id, jobs.c.task_name)
+    return for_each(sql, lanes, first, shown)

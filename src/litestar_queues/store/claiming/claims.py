@@ -1,10 +1,15 @@
-"""The two claims, "the next N" and "this id", and the peek that tells a worker when to make one."""
+"""The claims, "the next N" and "this id", and the peek that tells a worker when to make one."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Unpack
 
 from sqlalchemy import (
+    Boolean,
+    ColumnElement,
+    FromClause,
+    Integer,
     Select,
+    Text,
     and_,
     case,
     false,
@@ -17,17 +22,24 @@ from sqlalchemy import (
 )
 
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.store.claiming import candidates, limits
+from litestar_queues.jobs.states import BLOCKED
+from litestar_queues.store.claiming import candidates, lines, turns
 from litestar_queues.store.claiming.prefetching import is_prefetchable
 from litestar_queues.store.claiming.requests import Claim, ClaimRequest, WorkerParams, WorkerSpec, is_among, is_served
 from litestar_queues.store.claiming.start_checks import check_starts
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, param, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import transitions
-from litestar_queues.store.jobs.job_rows import CLAIMED, has_status, in_order
+from litestar_queues.store.jobs.job_rows import CLAIMED, has_no_rival, has_status, rank
 
 _PEEKED, _IN_THE_WAY = 1000, 500
+_PREFETCH = param("prefetch", Boolean)
+
+
+class _How(WorkerParams):
+    prefetch: bool
+    is_atomic: bool
 
 
 class QueueHead(NamedTuple):
@@ -42,28 +54,76 @@ class QueueHead(NamedTuple):
         return self.seen - self.served >= _IN_THE_WAY
 
 
+class _Ahead(NamedTuple):
+    """The worker's highest priority, and the first jobs in the flows whose turn is still to come in it."""
+
+    priority: int
+    head: QueueHead
+
+
 async def claim_next(db: Connection, worker: WorkerSpec, request: ClaimRequest) -> Claim:
-    """Take the first jobs in order. If the worker has tasks with limits, this needs a transaction."""
+    """Take the next jobs. If the worker has tasks with limits, this needs a transaction."""
     if request.promote:
         await transitions.promote_due(db)
-        await limits.promote_rated(db)
-    if request.by_lane:
-        ids, more = await candidates.choose(db, worker, request.most)
-        taken = await _take_chosen(db, ids=ids, prefetch=request.is_prefetch, **worker.params) if ids else []
-        more = more and len(taken) == len(ids)
-    else:
-        params = await _params_for_head(db, worker, request.most + _IN_THE_WAY)
-        taken = await _take_first(db, count=request.most, prefetch=request.is_prefetch, **params)
-        more = len(taken) == request.most
-    claim = await check_starts(db, worker, taken)
+    found = None if request.by_lane else await _take_in_turn(db, worker, request)
+    taken, more = found or await _take_by_lane(db, worker, request)
+    claim = await check_starts(db, worker, taken, request.most, is_atomic=request.is_atomic)
     claim.more |= more
     return claim
 
 
-async def claim_by_id(db: Connection, worker: WorkerSpec, job_id: int, except_queues: Sequence[str] = ()) -> Claim:
+async def claim_by_id(
+    db: Connection, worker: WorkerSpec, job_id: int, except_queues: Sequence[str] = (), *, is_atomic: bool = True
+) -> Claim:
     """Take one job if it is due. If the worker has tasks with limits, this needs a transaction."""
-    taken = await _take_named(db, id=job_id, except_queues=list(except_queues), **worker.params)
-    return await check_starts(db, worker, taken)
+    taken = await _take_named(db, id=job_id, except_queues=list(except_queues), is_atomic=is_atomic, **worker.params)
+    return await check_starts(db, worker, taken, is_atomic=is_atomic)
+
+
+async def claim_awaited(db: Connection, worker: WorkerSpec, ids: list[int]) -> Claim:
+    """Take one of the jobs that a task waits for, even from the middle of a line. This needs a transaction."""
+    taken = await _take_awaited(db, ids=ids, is_atomic=True, **worker.params)
+    return await check_starts(db, worker, taken, is_atomic=True, jumps_line=True)
+
+
+async def _take_in_turn(db: Connection, worker: WorkerSpec, request: ClaimRequest) -> tuple[list[JobRow], bool] | None:
+    """Return the jobs and whether there may be more, or ``None`` if many that the worker cannot take are in the way."""
+    last, taken, depth = request.turns, [], request.most + _IN_THE_WAY
+    if last:
+        [ahead] = await _look_ahead(db, rows=list(last.items()), depth=depth, **worker.params)
+        if ahead.head.is_obstructed:
+            return None
+        if ahead.head.served:
+            how, flow = _how(request, worker.params), last[ahead.priority]
+            taken = await _take_flows(db, True, priority=ahead.priority, flow=flow, count=request.most, **how)
+            turns.note(last, taken)
+            taken.sort(key=rank)
+    if len(taken) < request.most:
+        how = _how(request, await _params_for_head(db, worker, depth))
+        from_start = await _take_first(db, count=request.most - len(taken), **how)
+        if last is not None:
+            turns.note(last, from_start)
+        taken += sorted(from_start, key=rank)
+    return taken, len(taken) == request.most
+
+
+async def _take_by_lane(db: Connection, worker: WorkerSpec, request: ClaimRequest) -> tuple[list[JobRow], bool]:
+    last, how = {} if request.turns is None else request.turns, _how(request, worker.params)
+    chosen, more = await candidates.choose(db, worker, request.most, last, request.room)
+    if not chosen:
+        return [], False
+    if chosen[0].has_had_turn:  # The round is over, and the next begins with the schedules, whose jobs lanes mix in.
+        priority, count = -chosen[0].negated_priority, 1 if request.room else request.most
+        if due := await _take_flows(db, False, priority=priority, flow=turns.OCCURRENCES, count=count, **how):
+            turns.note(last, due)
+            return sorted(due, key=rank), True
+    taken = await _take_chosen(db, ids=[each.id for each in chosen], **how)
+    last.update((-each.negated_priority, each.queue) for each in chosen)
+    return sorted(taken, key=rank), more and len(taken) == len(chosen)
+
+
+def _how(request: ClaimRequest, worker: WorkerParams) -> _How:
+    return {"prefetch": request.is_prefetch, "is_atomic": request.is_atomic, **worker}
 
 
 async def peek(db: Connection, worker: WorkerSpec) -> QueueHead:
@@ -78,38 +138,73 @@ async def _params_for_head(db: Connection, worker: WorkerSpec, depth: int) -> Wo
 
 
 def _head() -> Select[Any]:
-    return select(jobs.c.task_name, jobs.c.queue).where(has_status("pending")).order_by(*in_order(jobs))
+    return select(jobs.c.task_name, jobs.c.queue).where(has_status("pending")).order_by(*turns.in_turns(jobs))
 
 
 def _take(sql: Dialect, ids: Select[Any], prefetch: Any) -> Any:
     # A rate counts starts, so its jobs are claimed only when they can start.
     may_take = or_(not_(prefetch), and_(is_prefetchable(), ~is_among(sql, jobs, "rated")))
-    limit_key = case((is_among(sql, jobs, "limited"), jobs.c.task_name), else_=jobs.c.limit_key)
-    changes = transitions.starting(sql, prefetch) | {"limit_key": limit_key}
+    may_take &= or_(param("is_atomic", Boolean), has_no_rival(jobs))
+    is_limited = or_(is_among(sql, jobs, "limited"), jobs.c.limit_key == jobs.c.task_name)
+    changes = transitions.starting(sql, prefetch) | {"limit_key": case((is_limited, jobs.c.task_name))}
     return update(jobs).where(sql.among(jobs.c.id, ids), may_take).values(changes).returning(*CLAIMED)
 
 
+def _first_served(sql: Dialect, job: FromClause, column: str = "id") -> Select[Any]:
+    return select(job.c[column]).where(has_status("pending", job), is_served(sql, job)).order_by(*turns.in_turns(job))
+
+
 @statement(JobRow)
-def _take_first(sql: Dialect, *, count: int, prefetch: bool, **worker: Unpack[WorkerParams]) -> Any:
+def _take_first(sql: Dialect, *, count: int, **how: Unpack[_How]) -> Any:
+    return _take(sql, _first_served(sql, jobs.alias("job")).limit(count).with_for_update(skip_locked=True), _PREFETCH)
+
+
+@statement(JobRow)
+def _take_flows(sql: Dialect, is_past: bool, *, priority: int, flow: str, count: int, **how: Unpack[_How]) -> Any:
+    """Take from one priority's flows past this one, or up to it."""
     job = jobs.alias("job")
-    first = select(job.c.id).where(has_status("pending", job), is_served(sql, job)).order_by(*in_order(job))
-    return _take(sql, first.limit(count).with_for_update(skip_locked=True), prefetch)
+    first = _first_served(sql, job).where(job.c.priority == priority)
+    first = first.where(turns.flow_of(job) > flow if is_past else turns.flow_of(job) <= flow)
+    return _take(sql, first.limit(count).with_for_update(skip_locked=True), _PREFETCH)
 
 
 @statement(JobRow)
-def _take_chosen(sql: Dialect, *, ids: list[int], prefetch: bool, **worker: Unpack[WorkerParams]) -> Any:
+def _take_chosen(sql: Dialect, *, ids: list[int], **how: Unpack[_How]) -> Any:
     job = jobs.alias("job")
     still_due = select(job.c.id).where(sql.among(job.c.id, sql.values(ids)), as_filter(has_status("pending", job)))
-    return _take(sql, still_due.with_for_update(skip_locked=True), prefetch)
+    return _take(sql, still_due.with_for_update(skip_locked=True), _PREFETCH)
+
+
+def _is_due(sql: Dialect, job: FromClause, *statuses: str) -> ColumnElement[bool]:
+    is_waiting = or_(*(has_status(each, job) for each in ("pending", "scheduled", *statuses)))
+    return and_(is_waiting, job.c.scheduled_at <= sql.now, is_served(sql, job))
 
 
 @statement(JobRow)
-def _take_named(sql: Dialect, *, id: int, except_queues: list[str], **worker: Unpack[WorkerParams]) -> Any:
+def _take_named(
+    sql: Dialect, *, id: int, except_queues: list[str], is_atomic: bool, **worker: Unpack[WorkerParams]
+) -> Any:
     job = jobs.alias("job")
-    is_due = and_(or_(has_status("pending", job), has_status("scheduled", job)), job.c.scheduled_at <= sql.now)
-    is_ours = and_(is_served(sql, job), job.c.queue.not_in(sql.values(except_queues)))
+    is_ours = and_(_is_due(sql, job), job.c.queue.not_in(sql.values(except_queues)))
     # It waits for a lock: a callback often arrives while its own dispatch is being recorded.
-    return _take(sql, select(job.c.id).where(job.c.id == id, as_filter(is_due & is_ours)).with_for_update(), false())
+    return _take(sql, select(job.c.id).where(job.c.id == id, as_filter(is_ours)).with_for_update(), false())
+
+
+@statement(JobRow)
+def _take_awaited(sql: Dialect, *, ids: list[int], is_atomic: bool, **worker: Unpack[WorkerParams]) -> Any:
+    job = jobs.alias("job")
+    due = select(job.c.id).where(sql.among(job.c.id, sql.values(ids)), as_filter(_is_due(sql, job, BLOCKED)))
+    first = due.order_by(job.c.status == constant(BLOCKED), job.c.id).limit(1)
+    return _take(sql, first.with_for_update(skip_locked=True), false())
+
+
+@statement(lambda priority, seen, served: _Ahead(priority or 0, QueueHead(seen, served, None)))
+def _look_ahead(sql: Dialect, *, rows: list[tuple[int, str]], depth: int, **worker: Unpack[WorkerParams]) -> Any:
+    top = select(_first_served(sql, jobs.alias("job"), "priority").limit(1).cte("top")).scalar_subquery()
+    last = sql.rows(priority=Integer, flow=Text)
+    flow = select(last.c.flow).where(last.c.priority == top).scalar_subquery()
+    seen = _head().where(jobs.c.priority == top, turns.flow_of(jobs) > flow).limit(depth).subquery()
+    return select(top, func.count(), func.count().filter(is_served(sql, seen))).select_from(seen)
 
 
 @statement(str)
@@ -121,6 +216,6 @@ def _select_first_tasks(sql: Dialect, *, depth: int) -> Any:
 def _peek(sql: Dialect, **worker: Unpack[WorkerParams]) -> Any:
     seen = _head().limit(_PEEKED).subquery()
     next_job = select(jobs.c.scheduled_at.label("at")).where(has_status("scheduled")).order_by(jobs.c.scheduled_at)
-    times = union_all(*(select(each.limit(1).subquery()) for each in (next_job, limits.RATES_FREE_AT))).subquery()
+    times = union_all(*(select(each.limit(1).subquery()) for each in (next_job, lines.RATES_FREE_AT))).subquery()
     next_due_in = select(func.min(times.c.at)).scalar_subquery() - sql.now
     return select(func.count(), func.count().filter(is_served(sql, seen)), next_due_in).select_from(seen)

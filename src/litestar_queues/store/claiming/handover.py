@@ -17,22 +17,22 @@ from sqlalchemy import (
 
 from litestar_queues.jobs.outcomes import Outcome, OutcomeBatch
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.store.claiming.limits import is_in_line
+from litestar_queues.store.claiming.lines import is_in_line
 from litestar_queues.store.claiming.requests import Claim, WorkerSpec
 from litestar_queues.store.claiming.start_checks import check_times
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import transitions
-from litestar_queues.store.jobs.job_rows import CLAIMED, in_order, is_paused
+from litestar_queues.store.jobs.job_rows import CLAIMED, has_no_rival, in_order, is_paused
 
 
 def can_hand_over(worker: WorkerSpec, batch: OutcomeBatch) -> bool:
     if batch.successes or len(batch.others) != 1:
         return False
     outcome, limits = batch.others[0], worker.tasks[batch.others[0].job.task_name]
-    is_only_capped = limits.max_concurrent is not None and limits.rate_limit is None
-    return is_only_capped and outcome.is_plain_success and not outcome.job.is_occurrence
+    is_only_capped = limits.max_concurrent is not None and limits.rate_limit is None and limits.partition is None
+    return is_only_capped and outcome.is_plain_success and not (outcome.job.key or outcome.job.partition_key)
 
 
 async def hand_over(db: Connection, worker: WorkerSpec, success: Outcome) -> Claim | None:
@@ -62,6 +62,7 @@ def _swap(
         for side in (other.c.queue < queue, other.c.queue > queue)
     ]
     in_line = select(job.c.id).where(is_in_line(job, key), job.c.queue == queue, ~or_(*elsewhere, is_paused(job)))
+    in_line = in_line.where(has_no_rival(job), as_filter(job.c.partition_key.is_(None)))
     first = in_line.order_by(*in_order(job)).limit(1).with_for_update(skip_locked=True)
     pair = select(still_holds.scalar_subquery().label("old"), first.scalar_subquery().label("new")).cte("pair")
     whole = and_(pair.c.old.is_not(None), pair.c.new.is_not(None))

@@ -10,6 +10,9 @@ from typing import Any, Literal
 import msgspec
 from sqlalchemy import (
     Text,
+    and_,
+    delete,
+    func,
     select,
     true,
 )
@@ -17,7 +20,7 @@ from sqlalchemy import (
 from litestar_queues.jobs.options import Rate
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, param, statement
+from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, param, statement
 from litestar_queues.store.db.tables import rate_windows
 from litestar_queues.store.jobs.transitions import Follower
 from litestar_queues.times import micros
@@ -37,9 +40,12 @@ class Window:
     frees_at: int | None
     """While blocked jobs may wait on the rate: when it has room again."""
     now: int
+    idle_at: int | None = None
+    """When all that was spent will have left the window, if a rate has been held against it."""
 
     def room(self, rate: Rate) -> int:
         self.entries = [entry for entry in self.entries if entry[0] > self.now - micros(rate.period)]
+        self.idle_at = self.now + micros(rate.period)
         return rate.amount - sum(count for _, count in self.entries)
 
     def spend(self, rate: Rate) -> None:
@@ -79,8 +85,16 @@ async def lock_windows(db: Connection, kind: Kind, keys: Collection[str]) -> dic
 
 
 async def save_windows(db: Connection, kind: Kind, windows: Iterable[Window]) -> None:
-    if rows := [(each.key, str(kind), msgspec.json.encode(each.entries).decode(), each.frees_at) for each in windows]:
+    if rows := [
+        (each.key, str(kind), msgspec.json.encode(each.entries).decode(), each.frees_at, each.idle_at)
+        for each in windows
+    ]:
         await _save(db, rows=rows)
+
+
+async def remove_idle(db: Connection, most: int) -> int:
+    """Remove the windows of partitions that hold nothing any more, and return how many."""
+    return len(await _remove_idle(db, most=most))
 
 
 def _window(key: str, spent: str, frees_at: int | None, now: int) -> Window:
@@ -97,5 +111,15 @@ def _lock(sql: Dialect, *, kind: str, keys: list[str]) -> Any:
 
 
 @statement()
-def _save(sql: Dialect, *, rows: list[tuple[str, str, str, int | None]]) -> Any:
-    return sql.update_rows(rate_windows, ("task_name", "kind"), ["spent", "frees_at"])
+def _save(sql: Dialect, *, rows: list[tuple[str, str, str, int | None, int | None]]) -> Any:
+    return sql.update_rows(rate_windows, ("task_name", "kind"), ["spent", "frees_at", "idle_at"])
+
+
+@statement(str)
+def _remove_idle(sql: Dialect, *, most: int) -> Any:
+    window = rate_windows.alias("idle").c
+    is_idle = and_(window.frees_at.is_(None), func.coalesce(window.idle_at, constant(0)) < sql.now)
+    # The mark of a partition sorts before every name.
+    idle = select(window.task_name).where(window.task_name < constant(" "), window.namespace == NAMESPACE, is_idle)
+    ours = sql.among(rate_windows.c.task_name, idle.limit(most).with_for_update(skip_locked=True))
+    return delete(rate_windows).where(ours, in_namespace(rate_windows)).returning(rate_windows.c.task_name)

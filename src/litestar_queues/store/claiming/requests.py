@@ -1,9 +1,9 @@
 """Who claims, what it asks for, and what it gets."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, NamedTuple, Self, TypedDict
+from typing import Any, Literal, NamedTuple, Self, TypedDict
 
 from sqlalchemy import (
     Boolean,
@@ -16,6 +16,7 @@ from sqlalchemy import (
 
 from litestar_queues.jobs.options import Limits
 from litestar_queues.jobs.outcomes import Outcome
+from litestar_queues.jobs.partitions import Selector, value_and_group
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.statements import Dialect, as_filter, param
 from litestar_queues.store.jobs.job_rows import is_paused
@@ -33,6 +34,22 @@ class WorkerParams(TypedDict):
     serves_all: bool
 
 
+class Placer(NamedTuple):
+    """Finds the partition of a task's job at its claim."""
+
+    selector: Selector
+    decode: Callable[[str], tuple[Sequence[Any], Mapping[str, Any]]]
+
+    def fits(self, key: str | None) -> bool:
+        return key is not None and value_and_group(key)[1] == self.selector.group
+
+    def key_of(self, payload: str) -> str:
+        try:
+            return self.selector.key_of(*self.decode(payload))
+        except Exception:  # The attempt reports arguments that do not fit. Such jobs share a partition.
+            return self.selector.key_for("")
+
+
 @dataclass(frozen=True)
 class WorkerSpec:
     """The tasks that a worker knows with their limits, the queues that it serves (``None`` for all), and its lease."""
@@ -41,6 +58,7 @@ class WorkerSpec:
     tasks: Mapping[str, Limits]
     queues: Sequence[str] | None
     lease: int
+    placers: Mapping[str, Placer] = field(default_factory=dict)
 
     @cached_property
     def params(self) -> WorkerParams:
@@ -49,7 +67,7 @@ class WorkerSpec:
             lease=self.lease,
             tasks=list(self.tasks),
             limited=[name for name, each in self.tasks.items() if each.restrict_starts],
-            rated=[name for name, each in self.tasks.items() if each.rate_limit],
+            rated=[name for name, each in self.tasks.items() if (each.partition or each).rate_limit or each.rate_limit],
             queues=list(self.queues or ()),
             serves_all=self.queues is None,
         )
@@ -57,7 +75,11 @@ class WorkerSpec:
     @cached_property
     def without_limits(self) -> Self:
         """The same worker, with only those tasks whose claims need no transaction."""
-        return self.narrowed_to(self.tasks.keys() - self.params["limited"])
+        return self.narrowed_to(self.tasks.keys() - self.params["limited"] - self.placers.keys())
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.params["limited"] or self.placers)
 
     def narrowed_to(self, task_names: Iterable[str]) -> Self:
         return replace(self, tasks={name: self.tasks[name] for name in task_names if name in self.tasks})
@@ -71,7 +93,13 @@ class ClaimRequest(NamedTuple):
     by_lane: bool = False
     """Whether many jobs that this worker cannot take lie at the head of the order."""
     promote: bool = False
-    """Whether a scheduled job has fallen due, or a rate has room again."""
+    """Whether a scheduled job has fallen due."""
+    turns: dict[int, str] | None = None
+    """The flow that had the last turn in each priority, which the claim updates. ``None`` if few jobs wait."""
+    room: Mapping[str, int] | None = None
+    """How many more jobs the worker takes from each queue, if its queues have caps."""
+    is_atomic: bool = True
+    """Whether the claim is one transaction."""
 
     @property
     def is_prefetch(self) -> bool:
@@ -85,8 +113,8 @@ class Claim:
     """Jobs that were taken but must not run: expired, dropped or skipped. Their outcomes are still to be stored."""
     more: bool = False
     """Whether another claim right away is likely to find jobs."""
-    rate_frees_in: int | None = None
-    """Set if this claim is the first to find a rate spent, so that someone must come back then."""
+    rates_free_in: Collection[int] = ()
+    """For each rate that this claim is the first to find spent: how soon someone must come back."""
 
 
 def is_served(sql: Dialect, table: FromClause) -> ColumnElement[bool]:

@@ -1,26 +1,38 @@
-"""Whether a job that a claim has taken may start: its schedule's rule for missed slots, its expiry, then its limits."""
+"""Whether a job that a claim has taken may start: missed slots, its expiry, its key, and then its limits."""
 
 from operator import attrgetter
 from typing import Any
 
 from litestar_queues.jobs.outcomes import EXPIRY_REASON, Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.store.claiming import limits
+from litestar_queues.store.claiming import admission, partitions, rivals
 from litestar_queues.store.claiming.requests import Claim, WorkerSpec
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, statement
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.store.jobs.job_rows import rank
+from litestar_queues.store.jobs import transitions
 from litestar_queues.store.schedules import missed_slots
 
 _MOVED = ("id", "fence", "scheduled_for", "scheduled_at", "expires_at")
 
 
-async def check_starts(db: Connection, worker: WorkerSpec, taken: list[JobRow]) -> Claim:
-    taken.sort(key=rank)
+async def check_starts(
+    db: Connection,
+    worker: WorkerSpec,
+    taken: list[JobRow],
+    slots: int | None = None,
+    *,
+    is_atomic: bool,
+    jumps_line: bool = False,
+) -> Claim:
+    """``slots`` is how many jobs the claim was for, unless it asked by id."""
     claim = await check_times(db, taken)
-    if limited := [job for job in taken if job.limit_key]:
-        await limits.admit(db, worker.tasks, limited, claim)
+    behind = await rivals.hold_back(db, claim) if is_atomic else {}
+    if worker.placers:
+        await partitions.place(db, worker, claim.jobs)
+    if limited := [job for job in taken if job.limit_key or job.partition_key]:
+        await admission.admit(db, worker, limited, claim, slots, jumps_line)
+    await transitions.block(db, behind)
     return claim
 
 

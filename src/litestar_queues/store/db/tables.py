@@ -73,6 +73,13 @@ jobs = Table(
     Column("parent_id", BigInteger),
     # The caller's values of the propagated context variables, as JSON.
     Column("context", Text),
+    Column("partition_key", Name),
+    # When it fell due, while `scheduled_at` holds the later turn that its partition gave it.
+    Column("due_at", BigInteger),
+    # Rises for a job that must follow another with its key, so that both can be active.
+    Column("key_slot", Integer, nullable=False, server_default=text("0")),
+    # The time past which a debounce may not put it off.
+    Column("due_by", BigInteger),
     sqlite_autoincrement=True,
 )
 
@@ -88,7 +95,9 @@ def _index(name: str, *columns: Any, where: str, unique: bool = False) -> None:
 
 # Every index is partial, so a job pays only for those of its state and of the options it uses.
 _job = jobs.c
-_index("ready", _job.priority.desc(), _job.scheduled_at, _job.id, where="status = 'pending'")
+# What takes turns within a priority: each queue, and the jobs of schedules as one more.
+_FLOW = "(CASE WHEN schedule_name IS NULL THEN queue ELSE '' END)"
+_index("ready", _job.priority.desc(), text(_FLOW), _job.scheduled_at, _job.id, where="status = 'pending'")
 _index(
     "lanes", _job.task_name, _job.queue, _job.priority.desc(), _job.scheduled_at, _job.id, where="status = 'pending'"
 )
@@ -101,8 +110,14 @@ _index("finished", _job.status, _job.finished_at, where="finished_at IS NOT NULL
 # For searches alone. The empty string keeps PostgreSQL from seeing that it could serve the worker's statements.
 _filed = (_job.status, _job.task_name, _job.queue, _job.id, _job.created_at, _job.scheduled_at)
 _index("filed", *_filed, where=f"status || '' NOT IN {UNFILED}")
-_index("active_key", _job.key, where="key IS NOT NULL AND finished_at IS NULL", unique=True)
+_index(
+    "active_key", _job.key, _job.task_name, _job.key_slot, where="key IS NOT NULL AND finished_at IS NULL", unique=True
+)
 _index("finished_key", _job.key, where="key IS NOT NULL AND finished_at IS NOT NULL")
+_index("by_partition", _job.partition_key, _job.id, where="partition_key IS NOT NULL AND finished_at IS NULL")
+# A partition's active jobs but for its backlog: those that run, are about to, or wait on something else.
+_in_play = "partition_key <> coalesce(limit_key, '') AND status <> 'scheduled' AND finished_at IS NULL"
+_index("in_play", _job.partition_key, _job.status, where=f"partition_key IS NOT NULL AND {_in_play}")
 _index("by_schedule", _job.schedule_name, _job.id, where="schedule_name IS NOT NULL")
 _index("active_children", _job.parent_id, where="parent_id IS NOT NULL AND finished_at IS NULL")
 _index("expiring", _job.expires_at, where="expires_at IS NOT NULL AND finished_at IS NULL")
@@ -213,6 +228,8 @@ rate_windows = Table(
     Column("spent", Text, nullable=False),
     # While jobs wait on the rate: when it has room again.
     Column("frees_at", BigInteger),
+    # When it will hold nothing that counts, and can go.
+    Column("idle_at", BigInteger),
 )
 _is_spent = text("frees_at IS NOT NULL")
 Index(

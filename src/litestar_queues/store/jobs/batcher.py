@@ -9,30 +9,32 @@ from itertools import accumulate
 from typing import Generic, TypeVar
 
 from litestar_queues.errors import StoreBusyError, StoreRefusedError
-from litestar_queues.jobs.rows import JobRow, NewJob
+from litestar_queues.jobs.rows import NewJob
 from litestar_queues.store.db.database import TEXT_PER_STATEMENT, Access, Connection, Database
 from litestar_queues.store.db.sqlite.database import SqliteDatabase
 from litestar_queues.store.jobs import enqueue
+from litestar_queues.store.jobs.keys import Answer, KeyedJob, insert_keyed
 from litestar_queues.store.jobs.outbox import Outbox
 
 T = TypeVar("T")
-Insert = Callable[[NewJob], Awaitable[T]]
+J = TypeVar("J", bound=NewJob | KeyedJob)
+Insert = Callable[[J], Awaitable[T]]
 
 _MOST_JOBS = 2000
 _KEY_TIMEOUT = 30.0
 
 
-class _GroupCommit(Generic[T]):
+class _GroupCommit(Generic[J, T]):
     """Jobs that wait while the write before theirs is under way, and then go together."""
 
-    def __init__(self, database: Database, write: Callable[[Sequence[NewJob]], Awaitable[Sequence[T]]]) -> None:
+    def __init__(self, database: Database, write: Callable[[Sequence[J]], Awaitable[Sequence[T]]]) -> None:
         self._database = database
         self._write = write
-        self._waiting: list[tuple[NewJob, asyncio.Future[T]]] = []
+        self._waiting: list[tuple[J, asyncio.Future[T]]] = []
         self._is_busy = self._last_was_shared = False
         self.writing: asyncio.Task[None] | None = None
 
-    async def join(self, job: NewJob) -> T:
+    async def join(self, job: J) -> T:
         loop = self._database.loop
         if asyncio.get_running_loop() is not loop:
             return await self.alone(job)
@@ -49,7 +51,7 @@ class _GroupCommit(Generic[T]):
         finally:
             self._start_next_write()
 
-    async def alone(self, job: NewJob) -> T:
+    async def alone(self, job: J) -> T:
         [stored] = await self._write([job])
         self._database.wake()
         return stored
@@ -65,7 +67,7 @@ class _GroupCommit(Generic[T]):
         finally:
             self.writing, self._is_busy = None, False
 
-    async def _write_batch(self, batch: list[tuple[NewJob, "asyncio.Future[T]"]]) -> None:
+    async def _write_batch(self, batch: list[tuple[J, "asyncio.Future[T]"]]) -> None:
         try:
             results = await self._write([job for job, _ in batch])
         except Exception as error:
@@ -83,9 +85,9 @@ class _GroupCommit(Generic[T]):
                 stored.set_result(result)
         self._database.wake()
 
-    def _next_batch(self) -> list[tuple[NewJob, "asyncio.Future[T]"]]:
+    def _next_batch(self) -> list[tuple[J, "asyncio.Future[T]"]]:
         """Take as many as one statement stores."""
-        sizes = accumulate(len(job.payload) + len(job.template.metadata or "") for job, _ in self._waiting[:_MOST_JOBS])
+        sizes = accumulate(job.size for job, _ in self._waiting[:_MOST_JOBS])
         count = bisect(list(sizes), TEXT_PER_STATEMENT // 2) or 1
         batch, self._waiting = self._waiting[:count], self._waiting[count:]
         self._last_was_shared = count > 1
@@ -98,16 +100,18 @@ class EnqueueBatcher:
     def __init__(self, database: Database) -> None:
         self._database = database
         real = database.inner if isinstance(database, Outbox) else database
-        self._plain = _GroupCommit(real, lambda new: real.write_each(_insert_plain, new))
-        self._keyed = _GroupCommit(
-            real, lambda new: real.run(lambda db: enqueue.insert_keyed(db, new), Access.SHORT_LOCK_WAIT)
+        self._plain: _GroupCommit[NewJob, tuple[int, int]] = _GroupCommit(
+            real, lambda new: real.write_each(_insert_plain, new)
+        )
+        self._keyed: _GroupCommit[KeyedJob, Answer] = _GroupCommit(
+            real, lambda new: real.run(lambda db: insert_keyed(db, new), Access.SHORT_LOCK_WAIT)
         )
         self._retrying = asyncio.Semaphore(2)
         self.insert = self._with_dispatch(self._plain.join, lambda stored: stored[0])
-        self._join_keyed = self._with_dispatch(self._keyed.join, lambda stored: stored[0].id)
-        self._retry_keyed = self._with_dispatch(self._insert_contended, lambda stored: stored[0].id)
+        self._join_keyed = self._with_dispatch(self._keyed.join, lambda stored: stored.job.id)
+        self._retry_keyed = self._with_dispatch(self._insert_contended, lambda stored: stored.job.id)
 
-    async def insert_keyed(self, job: NewJob) -> tuple[JobRow, int]:
+    async def insert_keyed(self, job: KeyedJob) -> Answer:
         try:
             return await self._join_keyed(job)
         except StoreBusyError:
@@ -120,18 +124,18 @@ class EnqueueBatcher:
             except StoreBusyError:
                 continue
         raise StoreBusyError(
-            f"An open transaction has held the key {job.key!r} for {_KEY_TIMEOUT:g} seconds. "
+            f"An open transaction has held the key {job.job.key!r} for {_KEY_TIMEOUT:g} seconds. "
             "If it is the caller's own, enqueue with session= or commit first."
         )
 
     async def finish(self) -> None:
         await asyncio.gather(*(line.writing for line in (self._plain, self._keyed) if line.writing))
 
-    async def _insert_contended(self, job: NewJob) -> tuple[JobRow, int]:
+    async def _insert_contended(self, job: KeyedJob) -> Answer:
         async with self._retrying:
             return await self._keyed.alone(job)
 
-    def _with_dispatch(self, insert: Insert[T], id_of: Callable[[T], int]) -> Insert[T]:
+    def _with_dispatch(self, insert: Insert[J, T], id_of: Callable[[T], int]) -> Insert[J, T]:
         """Under a cloud back end each job is dispatched after its commit, so a slow call holds up no other."""
         outbox = self._database
         if not isinstance(outbox, Outbox):
@@ -142,7 +146,8 @@ class EnqueueBatcher:
 async def _insert_plain(db: Connection, new: Sequence[NewJob]) -> list[tuple[int, int]]:
     template = new[0].template
     if len(new) == 1 or all(job.template is template for job in new):
-        ids, now = await enqueue.insert_alike(db, template, [job.payload for job in new])
+        partitions = [job.partition_key for job in new] if new[0].partition_key else ()
+        ids, now = await enqueue.insert_alike(db, template, [job.payload for job in new], None, partitions)
     else:
         ids, now = await enqueue.insert_mixed(db, new)
     return [(job_id, now) for job_id in ids]

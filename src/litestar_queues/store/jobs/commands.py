@@ -13,6 +13,7 @@ from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import job_rows, transitions
+from litestar_queues.store.jobs.keys import identity_of
 
 
 async def cancel(db: Connection, ids: list[int]) -> list[JobRow]:
@@ -33,13 +34,14 @@ async def retry(db: Connection, ids: list[int]) -> list[JobRow]:
         if job.is_occurrence:
             job.key = None  # It runs as an extra job, beside the schedule's own.
     keys = [job.key for job in ended if job.key]
-    holders = {job.key: job for job in await job_rows.get_active(db, keys)} if keys else {}
-    answers = [holders.setdefault(job.key, job) if job.key else job for job in ended]
+    holders = {identity_of(job): job for job in await job_rows.get_active(db, keys)} if keys else {}
+    answers = [holders.setdefault(identity_of(job), job) if job.key else job for job in ended]
     revived = [job for job, answer in zip(ended, answers, strict=True) if answer is job]
     now = await db.now()
     for job in revived:
         job.scheduled_at, job.retry_count, job.lost_count, job.unfit_count, job.was_admitted = now, 0, 0, None, None
         job.started_at = job.finished_at = job.expires_at = job.cancelled_at = job.error = job.progress = None
+        job.key_slot, job.due_at, job.due_by, job.limit_key = 0, None, None, None
         job.wait(now)
     await transitions.rewrite(db, revived, now)
     return answers

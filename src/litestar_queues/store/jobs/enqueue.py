@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping, Sequence, Sized
 from functools import lru_cache
-from itertools import chain
+from itertools import repeat
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Integer, Text, and_, case, func, select, true
+from sqlalchemy import BigInteger, Boolean, Integer, Text, case, func, select, true
 
 from litestar_queues.jobs.options import JobTemplate, Limits
 from litestar_queues.jobs.rows import JobRow, NewJob
-from litestar_queues.jobs.states import BLOCKED, JobStatus
+from litestar_queues.jobs.states import BLOCKED
 from litestar_queues.store.db.database import TEXT_PER_STATEMENT, Connection
 from litestar_queues.store.db.statements import NAMESPACE, ColumnType, Dialect, constant, param, statement
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.store.jobs.job_rows import COLUMNS, get_active
+from litestar_queues.store.jobs.job_rows import COLUMNS, shares_key
 from litestar_queues.store.jobs.transitions import note_waiting
 
 _TEMPLATE: dict[str, ColumnType] = dict(
@@ -24,35 +24,44 @@ _TEMPLATE: dict[str, ColumnType] = dict(
     )
 )
 _GIVEN = {name: param(name, kind) for name, kind in _TEMPLATE.items()}
-_REST: dict[str, ColumnType] = dict(zip(NewJob._fields[1:], (Text, Text, Text, BigInteger), strict=True))
+_REST: dict[str, ColumnType] = dict(zip(NewJob._fields[1:], (Text, Text, Text, BigInteger, Text), strict=True))
 
 
 async def insert_alike(
-    db: Connection, template: JobTemplate, payloads: list[str], limits: Limits | None = None
+    db: Connection,
+    template: JobTemplate,
+    payloads: list[str],
+    limits: Limits | None = None,
+    partition_keys: Sequence[str | None] = (),
 ) -> tuple[list[int], int]:
-    """Store jobs that differ only in their arguments. Return their ids, in order, and the time."""
+    """Store jobs that differ only in their arguments. Return their ids, in order, and the time.
+
+    Of jobs that will wait on a limit, only the first is put where claims look. Its claim sees to the rest.
+    """
     is_timed, fields = _spread(template)
     if len(payloads) == 1:
-        [(job_id, now, _)] = await _insert_one(db, is_timed, payload=payloads[0], **fields)
+        if partition_keys:
+            fields = fields | {"partition_key": partition_keys[0]}
+        [(job_id, now, _)] = await _insert_one(db, is_timed, bool(partition_keys), payload=payloads[0], **fields)
         note_waiting(db, (job_id,))
         return [job_id], now
-    # Of jobs that will wait on a limit, only the first is put where claims look. Its claim sees to the rest.
-    parts = [(JobStatus.PENDING.value, payloads)]
-    if limits and limits.defer_starts:
-        parts = [(JobStatus.PENDING.value, payloads[:1]), (BLOCKED, payloads[1:])]
-    stored = [
-        await _ids_and_time(
-            db, await _insert_alike(db, is_timed, status, len(parts) > 1, payloads=each, **fields), each
-        )
-        for status, part in parts
-        for each in _in_statements(part)
-    ]
-    return list(chain.from_iterable(ids for ids, _ in stored)), stored[0][1]
+    limit_keys = _lines_of(template, len(payloads), limits, partition_keys)
+    is_blocked = (place > 0 and key is not None for place, key in enumerate(limit_keys))
+    rows = list(zip(payloads, partition_keys or repeat(None), limit_keys, is_blocked, strict=False))
+    ids: list[int] = []
+    for part in _in_statements(payloads, 0, len(payloads)):
+        if rows:
+            returned = await _insert_in_lines(db, is_timed, rows=rows[part], **fields)
+        else:
+            returned = await _insert_alike(db, is_timed, payloads=payloads[part], **fields)
+        stored, now = await _ids_and_time(db, returned, range(part.start, part.stop))
+        ids += stored
+    return ids, now
 
 
-def is_one_statement(payloads: Sequence[str], limits: Limits) -> bool:
+def is_one_statement(payloads: Sequence[str]) -> bool:
     """Whether ``insert_alike`` can do without a transaction."""
-    return not limits.defer_starts and sum(map(len, payloads)) <= TEXT_PER_STATEMENT
+    return sum(map(len, payloads)) <= TEXT_PER_STATEMENT
 
 
 async def insert_mixed(db: Connection, new: Sequence[NewJob]) -> tuple[list[int], int]:
@@ -66,20 +75,14 @@ async def insert_follow_ups(db: Connection, new: Sequence[tuple[JobTemplate, str
     await _ids_and_time(db, await _insert_follow_ups(db, rows=rows), new)
 
 
-async def insert_keyed(db: Connection, new: Sequence[NewJob]) -> list[tuple[JobRow, int]]:
-    """For each job, return the active one with its key, storing it if there is none, and the time."""
-    wanted: dict[str | None, NewJob] = {}
-    for job in new:
-        wanted.setdefault(job.key, job)
-    found: dict[str | None, tuple[JobRow, int]] = {}
-    # The holder of a key can end between the two statements, which frees the key for another round.
-    while missing := [job for key, job in wanted.items() if key not in found]:
-        found |= {job.key: (job, job.created_at) for job in await _insert_unless_taken(db, rows=_flatten(missing))}
-        if taken := [job.key for job in missing if job.key and job.key not in found]:
-            now = await db.now()
-            found |= {job.key: (job, now) for job in await get_active(db, taken)}
-    note_waiting(db, [job.id for job, _ in found.values()])
-    return [found[job.key] for job in new]
+async def insert_first_of_keys(db: Connection, new: Sequence[NewJob]) -> list[JobRow]:
+    """Store and return those of the jobs whose keys no active job has."""
+    return await _insert_keyed(db, True, rows=[(*row, 0) for row in _flatten(new)])
+
+
+async def insert_followers(db: Connection, new: Sequence[tuple[NewJob, int]]) -> list[JobRow]:
+    """Store and return those of the jobs whose slots in their keys are still free."""
+    return await _insert_keyed(db, False, rows=[(*job.template, *job[1:], slot) for job, slot in new])
 
 
 @lru_cache(maxsize=16)
@@ -87,11 +90,22 @@ def _spread(template: JobTemplate) -> tuple[bool, dict[str, Any]]:
     return bool(template.delay) or template.run_at is not None or template.expires is not None, template._asdict()
 
 
-def _in_statements(payloads: list[str]) -> list[list[str]]:
-    if len(payloads) == 1 or sum(map(len, payloads)) <= TEXT_PER_STATEMENT:
-        return [payloads]
-    half = len(payloads) // 2
-    return _in_statements(payloads[:half]) + _in_statements(payloads[half:])
+def _lines_of(
+    template: JobTemplate, count: int, limits: Limits | None, partition_keys: Sequence[str | None]
+) -> list[str | None]:
+    """Return the ``limit_key`` of each job of a batch, or nothing if no limit holds them."""
+    if partition_keys:
+        first = dict(zip(reversed(partition_keys), reversed(range(count)), strict=True))
+        is_later = template.delay or template.run_at is not None
+        return [None if is_later or first[key] == place else key for place, key in enumerate(partition_keys)]
+    return [template.task_name] * count if limits and limits.defer_starts else []
+
+
+def _in_statements(payloads: list[str], start: int, stop: int) -> list[slice]:
+    if stop - start == 1 or is_one_statement(payloads[start:stop]):
+        return [slice(start, stop)]
+    half = (start + stop) // 2
+    return _in_statements(payloads, start, half) + _in_statements(payloads, half, stop)
 
 
 def _flatten(new: Sequence[NewJob]) -> list[tuple[object, ...]]:
@@ -115,15 +129,19 @@ async def _ids_and_time(db: Connection, returned: list[_Inserted], new: Sized) -
     return ids, now
 
 
-def _insert(sql: Dialect, given: Mapping[str, Any], is_timed: bool = True, due_status: str = "pending") -> Any:
+def _insert(sql: Dialect, given: Mapping[str, Any], is_timed: bool = True, only: Any = None) -> Any:
     columns = {name: value for name, value in given.items() if name in jobs.c}
-    columns |= {"namespace": NAMESPACE, "status": constant(due_status), "created_at": sql.now, "scheduled_at": sql.now}
+    status = constant("pending")
+    if "is_blocked" in given:
+        status = case((given["is_blocked"], constant(BLOCKED)), else_=status)
+    columns |= {"namespace": NAMESPACE, "status": status, "created_at": sql.now, "scheduled_at": sql.now}
     if is_timed:
         due = func.coalesce(given["run_at"], sql.now + given["delay"])
-        status = case((due > sql.now, constant("scheduled")), else_=constant(due_status))
+        status = case((due > sql.now, constant("scheduled")), else_=status)
         columns |= {"status": status, "scheduled_at": due, "expires_at": due + given["expires"]}
     # Without a WHERE, SQLite would read ON CONFLICT as part of a join.
-    return sql.insert(jobs).from_select(list(columns), select(*columns.values()).where(true()), include_defaults=False)
+    chosen = select(*columns.values()).where(true() if only is None else only)
+    return sql.insert(jobs).from_select(list(columns), chosen, include_defaults=False)
 
 
 @statement(tuple[str, int])
@@ -135,17 +153,22 @@ def _select_just_inserted(sql: Dialect, *, count: int) -> Any:
 
 
 @statement(tuple[int, int, object])
-def _insert_one(sql: Dialect, /, is_timed: bool, *, payload: str, **template: object) -> Any:
-    return _insert(sql, _GIVEN | {"payload": payload}, is_timed).returning(jobs.c.id, jobs.c.created_at, sql.wake)
+def _insert_one(sql: Dialect, /, is_timed: bool, has_partition: bool, *, payload: str, **template: object) -> Any:
+    given = _GIVEN | {"payload": payload} | ({"partition_key": param("partition_key", Text)} if has_partition else {})
+    return _insert(sql, given, is_timed).returning(jobs.c.id, jobs.c.created_at, sql.wake)
 
 
 @statement(_Inserted)
-def _insert_alike(
-    sql: Dialect, /, is_timed: bool, status: str, is_limited: bool, *, payloads: list[str], **template: object
+def _insert_alike(sql: Dialect, /, is_timed: bool, *, payloads: list[str], **template: object) -> Any:
+    return sql.returning_ids(_insert(sql, _GIVEN | {"payload": sql.values(payloads).subquery().c.value}, is_timed))
+
+
+@statement(_Inserted)
+def _insert_in_lines(
+    sql: Dialect, /, is_timed: bool, *, rows: list[tuple[str, str | None, str | None, bool]], **template: object
 ) -> Any:
-    given = _GIVEN | {"payload": sql.values(payloads).subquery().c.value}
-    limit = {"limit_key": _GIVEN["task_name"]} if is_limited else {}
-    return sql.returning_ids(_insert(sql, given | limit, is_timed, status))
+    given = dict(sql.rows(payload=Text, partition_key=Text, limit_key=Text, is_blocked=Boolean).c.items())
+    return sql.returning_ids(_insert(sql, _GIVEN | given, is_timed))
 
 
 @statement(_Inserted)
@@ -161,8 +184,7 @@ def _insert_follow_ups(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
 
 
 @statement(lambda *row: JobRow(*row[:-1]))
-def _insert_unless_taken(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
-    insert = _insert(sql, dict(sql.rows(**_TEMPLATE, **_REST).c.items()))
-    is_active = and_(jobs.c.key.is_not(None), jobs.c.finished_at.is_(None))
-    unless_taken = insert.on_conflict_do_nothing(index_elements=["namespace", "key"], index_where=is_active)
-    return unless_taken.returning(*COLUMNS, sql.wake)
+def _insert_keyed(sql: Dialect, is_first: bool, *, rows: list[tuple[object, ...]]) -> Any:
+    given = dict(sql.rows(**_TEMPLATE, **_REST, key_slot=Integer).c.items())
+    insert = _insert(sql, given, only=~shares_key(given["key"], given["task_name"]) if is_first else None)
+    return insert.on_conflict_do_nothing().returning(*COLUMNS, sql.wake)

@@ -6,8 +6,12 @@ from sqlalchemy import (
     BigInteger,
     ColumnElement,
     FromClause,
+    Select,
+    Text,
     and_,
     case,
+    func,
+    or_,
     select,
 )
 
@@ -30,13 +34,51 @@ def has_status(status: str, table: FromClause = jobs) -> ColumnElement[bool]:
 
 
 def in_order(table: FromClause) -> tuple[ColumnElement[Any], ...]:
-    """The order in which jobs are claimed."""
+    """The order in which the jobs of one queue are claimed."""
     return table.c.priority.desc(), table.c.scheduled_at, table.c.id
 
 
 def rank(job: Any) -> tuple[int, int, int]:
     """The same order, for sorting."""
     return -job.priority, job.scheduled_at, job.id
+
+
+def has_key(sql: Dialect) -> ColumnElement[bool]:
+    """Matches the active jobs, of any task, with one of the parameter ``keys``."""
+    is_active = and_(jobs.c.key.is_not(None), jobs.c.finished_at.is_(None))
+    return and_(in_namespace(jobs), sql.among(jobs.c.key, sql.unnested("keys", Text)), is_active)
+
+
+def is_active_with(table: FromClause, key: Any, task_name: Any) -> ColumnElement[bool]:
+    is_active = and_(table.c.key.is_not(None), table.c.finished_at.is_(None))
+    return and_(table.c.key == key, as_filter(table.c.task_name == task_name), in_namespace(table), is_active)
+
+
+def shares_key(key: Any, task_name: Any, *, besides: Any = None) -> ColumnElement[bool]:
+    """Whether an active job of this task has this key."""
+    rival = jobs.alias("rival")
+    found = select(rival.c.id).where(is_active_with(rival, key, task_name))
+    found = found if besides is None else found.where(rival.c.id != besides)
+    # As a scalar, it is looked up for each row. PostgreSQL may answer an EXISTS by hashing every active key.
+    return found.limit(1).correlate_except(rival).scalar_subquery().is_not(None)
+
+
+def has_no_rival(table: FromClause) -> ColumnElement[bool]:
+    return as_filter(or_(table.c.key.is_(None), ~shares_key(table.c.key, table.c.task_name, besides=table.c.id)))
+
+
+def in_play(table: FromClause, partition_key: Any, status: str) -> ColumnElement[bool]:
+    """Matches a partition's jobs of a status, but for those that wait in its own line."""
+    job = table.c
+    is_indexed = and_(
+        job.partition_key.is_not(None),
+        job.partition_key != func.coalesce(job.limit_key, constant("")),
+        job.status != constant("scheduled"),
+        job.finished_at.is_(None),
+    )
+    # As a range, the status cannot lead the planner to an index of all pending or running jobs.
+    is_status = job.status.between(constant(status), constant(status + " "))
+    return and_(in_namespace(table), job.partition_key == partition_key, is_status, is_indexed)
 
 
 def is_paused(table: FromClause) -> ColumnElement[bool]:
@@ -46,6 +88,13 @@ def is_paused(table: FromClause) -> ColumnElement[bool]:
 def has_id(sql: Dialect) -> ColumnElement[bool]:
     """Matches the parameter ``ids``, by the primary key alone."""
     return and_(sql.among(jobs.c.id, sql.unnested("ids", BigInteger)), as_filter(in_namespace(jobs)))
+
+
+def for_each(sql: Dialect, given: FromClause, ids: Select[Any], shown: Select[Any]) -> Select[Any]:
+    """Show the jobs that ``ids`` finds for each row of ``given``."""
+    # With an inner join, SQLite scans the jobs first if it was last analysed while they were few.
+    found = given.outerjoin(jobs, sql.among(jobs.c.id, ids.correlate(given)))
+    return shown.select_from(found).where(as_filter(jobs.c.id.is_not(None)))
 
 
 def job_and_time(*row: Any) -> tuple[JobRow, int]:
@@ -91,6 +140,5 @@ def _select_states(sql: Dialect, lock: bool, *, ids: list[int]) -> Any:
 
 @statement(JobRow)
 def _select_active(sql: Dialect, lock: bool, *, keys: list[str]) -> Any:
-    has_key = sql.among(jobs.c.key, sql.values(keys))
-    query = select(*COLUMNS).where(in_namespace(jobs), has_key, jobs.c.key.is_not(None), jobs.c.finished_at.is_(None))
+    query = select(*COLUMNS).where(has_key(sql))
     return query.with_for_update() if lock else query

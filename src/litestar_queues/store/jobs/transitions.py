@@ -5,14 +5,18 @@ together with a change is a ``Follower``, listed in ``store.store``. Jobs that s
 take one statement for the whole batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 import msgspec
 from sqlalchemy import (
+    BigInteger,
     ColumnElement,
     Text,
+    and_,
+    case,
+    func,
     null,
     select,
     update,
@@ -23,7 +27,7 @@ from litestar_queues.jobs.retries import unfit_wait
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import BLOCKED
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, constant, param, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, param, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import job_rows
 
@@ -31,6 +35,7 @@ _UNCHANGING = {"task_name", "created_at", "payload", "metadata", "schedule_name"
 _CHANGING = [name for name in JobRow.__struct_fields__ if name not in _UNCHANGING]
 _changing_fields = attrgetter(*_CHANGING)
 _NEXT_FENCE = {"fence": jobs.c.fence + constant(1)}
+_DUE = func.coalesce(jobs.c.due_at, jobs.c.scheduled_at)
 _PROMOTED_AT_ONCE = 5000
 
 
@@ -49,6 +54,9 @@ class Follower:
 
     async def follow(self, jobs: Sequence[JobRow], now: int) -> None:
         """Write what follows from the jobs as they now stand."""
+
+    async def make_way(self, jobs: Sequence[JobRow]) -> None:
+        """Let others have the places in line that these jobs had. A caller's transaction may be open: take no lock."""
 
 
 async def store_outcomes(db: Connection, batch: OutcomeBatch) -> None:
@@ -92,19 +100,38 @@ async def rewrite(db: Connection, locked: Sequence[JobRow], now: int) -> None:
             await follower.follow(locked, now)
 
 
+async def replace(db: Connection, were: Sequence[JobRow], locked: Sequence[JobRow]) -> None:
+    """Store waiting jobs that have been given new arguments and a new time."""
+    await _write(db, locked)
+    await _write_content(db, rows=[(job.id, job.payload, job.metadata, job.context) for job in locked])
+    for follower in _followers(db):
+        await follower.make_way(were)
+
+
 async def promote_due(db: Connection) -> None:
     """Make the scheduled jobs that have fallen due pending. To users nothing changes, so neither does the fence."""
     await _promote_due(db)
 
 
-async def block(db: Connection, ids: list[int]) -> None:
-    """Set locked jobs aside until their limit has room."""
-    await _block(db, ids=ids)
+async def block(db: Connection, limit_keys: Mapping[int, str]) -> None:
+    """Set locked jobs aside, by id, until the limit with that key has room."""
+    if limit_keys:
+        await _block(db, rows=list(limit_keys.items()))
 
 
 async def unblock(db: Connection, ids: list[int]) -> None:
     await _unblock(db, ids=ids)
     note_waiting(db, ids)
+
+
+async def give_turn(db: Connection, ids: list[int]) -> bool:
+    """Make jobs that their partitions hold pending, at the back of the order. Say whether any was.
+
+    None is while another pending job stands in for it, since that one's claim will see to the partition.
+    """
+    promoted = await _give_turn(db, ids=ids) if ids else []
+    note_waiting(db, promoted)
+    return bool(promoted)
 
 
 def note_waiting(db: Connection, ids: Sequence[int]) -> None:
@@ -118,6 +145,7 @@ def completing(sql: Dialect) -> dict[str, Any]:
     return {
         "status": constant("completed"),
         "finished_at": sql.now,
+        "scheduled_at": _DUE,
         "error": null(),
         "worker_id": null(),
         **_NEXT_FENCE,
@@ -188,10 +216,35 @@ def _promote_due(sql: Dialect) -> Any:
 
 
 @statement()
-def _block(sql: Dialect, *, ids: list[int]) -> Any:
+def _write_content(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
+    return sql.update_rows(jobs, ["id"], ["payload", "metadata", "context"])
+
+
+@statement()
+def _block(sql: Dialect, *, rows: list[tuple[int, str]]) -> Any:
+    given = sql.rows(id=BigInteger, limit_key=Text)
+    # A partition's own line goes by due time. In its task's line a job keeps its turn.
+    loses_turn = jobs.c.partition_key == given.c.limit_key
+    times = {
+        "scheduled_at": case((loses_turn, _DUE), else_=jobs.c.scheduled_at),
+        "due_at": case((loses_turn, null()), else_=jobs.c.due_at),
+    }
     unclaimed = dict.fromkeys(("worker_id", "started_at", "prefetched"))
-    blocked = {"status": constant(BLOCKED), "limit_key": jobs.c.task_name, **unclaimed, **_NEXT_FENCE}
-    return update(jobs).where(job_rows.has_id(sql)).values(blocked)
+    blocked = {"status": constant(BLOCKED), "limit_key": given.c.limit_key, **times, **unclaimed, **_NEXT_FENCE}
+    return update(jobs).where(sql.looked_up(jobs.c.id, given.c.id)).values(blocked)
+
+
+@statement(int)
+def _give_turn(sql: Dialect, *, ids: list[int]) -> Any:
+    job, other = jobs.alias("job"), jobs.alias("other")
+    is_alike = and_(other.c.queue == job.c.queue, other.c.task_name == job.c.task_name)
+    stand_in = select(other.c.id).where(job_rows.in_play(other, job.c.partition_key, "pending"), as_filter(is_alike))
+    has_none = stand_in.limit(1).scalar_subquery().is_(None)
+    is_held = and_(job.c.status == constant(BLOCKED), job.c.limit_key == job.c.partition_key, has_none)
+    chosen = select(job.c.id).where(sql.among(job.c.id, sql.values(ids)), as_filter(is_held))
+    turn = {"status": constant("pending"), "limit_key": null(), "scheduled_at": sql.now, "due_at": _DUE, **_NEXT_FENCE}
+    promotion = update(jobs).where(sql.among(jobs.c.id, chosen.with_for_update(skip_locked=True))).values(turn)
+    return promotion.returning(jobs.c.id, sql.wake)
 
 
 @statement()

@@ -19,13 +19,18 @@ class Waiters:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._waiting: defaultdict[int, set[asyncio.Future[Ended]]] = defaultdict(set)
+        self.awaited_by: defaultdict[object, list[int]] = defaultdict(list)
+        """The ids of the jobs that each attempt waits for."""
         self._nudged = asyncio.Event()
         self._polling: asyncio.Task[None] | None = None
 
-    async def wait(self, job_id: int) -> Ended:
+    async def wait(self, job_id: int, attempt: object = None) -> Ended:
         """Return the job once it has ended, or ``None`` if it is not in the store."""
         ended: asyncio.Future[Ended] = self._database.loop.create_future()
         self._waiting[job_id].add(ended)
+        if attempt:
+            self.awaited_by[attempt].append(job_id)
+            self._database.wake()
         self.nudge()
         if self._polling is None or self._polling.done():
             self._polling = self._database.loop.create_task(self._poll(), context=Context())
@@ -35,6 +40,10 @@ class Waiters:
             self._waiting[job_id].discard(ended)
             if not self._waiting[job_id]:
                 del self._waiting[job_id]
+            if attempt:
+                self.awaited_by[attempt].remove(job_id)
+                if not self.awaited_by[attempt]:
+                    del self.awaited_by[attempt]
 
     def nudge(self) -> None:
         """Look now: this process has just ended some jobs."""

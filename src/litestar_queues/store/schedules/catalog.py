@@ -17,6 +17,7 @@ from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, in_namespace, statement
 from litestar_queues.store.db.tables import schedules
 from litestar_queues.store.jobs import enqueue, job_rows
+from litestar_queues.store.jobs.keys import KeyedJob, insert_keyed
 from litestar_queues.store.schedules import listing, occurrences, schedule_rows, task_options
 from litestar_queues.store.schedules.redefinition import redefine
 from litestar_queues.store.schedules.schedule_rows import (
@@ -126,7 +127,7 @@ async def backfill(
         if slot not in but:
             new.append(NewJob(schedule.job_template, schedule.payload, backfill_key(name, slot), name, slot))
         slot = timetable.after(slot)
-    return await enqueue.insert_keyed(db, new)
+    return [(each.job, each.now) for each in await insert_keyed(db, list(map(KeyedJob, new)))]
 
 
 async def require(db: Connection, name: str) -> ScheduleRow:

@@ -63,7 +63,7 @@ class Attempt:
     @property
     def scheduled_for(self) -> datetime:
         job = self.job
-        return in_schedules_zone(job.scheduled_for or job.scheduled_at, job.metadata if job.schedule_name else None)
+        return in_schedules_zone(job.scheduled_for or job.due, job.metadata if job.schedule_name else None)
 
     @property
     def options(self) -> RunOptions:
