@@ -172,12 +172,14 @@ class Poller:
             return False
         self._claim_at = math.inf
         by_lane, is_crowded = self._head.is_obstructed or bool(self._caps), self._has_backlog or self._head.seen > 0
+        if not (is_crowded or by_lane):
+            self._turns.clear()  # With no backlog, a claim need not look whose turn it is.
         request = ClaimRequest(
             wanted,
             self.active.free,
+            self._turns,
             by_lane,
             promote,
-            self._turns if is_crowded or by_lane else None,
             self._room() if self._caps else None,
             # What a plain claim has left behind may be a job that waits for the holder of its key.
             is_atomic=by_lane or self.active.worker.has_limits or (is_crowded and not self._has_backlog),

@@ -322,7 +322,7 @@ async def test_retry_job_revives_only_an_unsuccessful_job(queue, echo, broken):
     assert (await queue.service.retry_job(bad.id)).status == "pending"
     assert [(job.id, job.error) for job in await queue.advance(60)] == [(bad.id, f"OSError: try {n}") for n in (1, 2)]
 
-    holder = await echo.using(key="k").enqueue()
+    holder = await broken.using(key="k").enqueue()
     assert (await queue.service.retry_job(bad.id)).id == holder.id
 
 

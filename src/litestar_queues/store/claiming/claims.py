@@ -101,14 +101,13 @@ async def _take_in_turn(db: Connection, worker: WorkerSpec, request: ClaimReques
     if len(taken) < request.most:
         how = _how(request, await _params_for_head(db, worker, depth))
         from_start = await _take_first(db, count=request.most - len(taken), **how)
-        if last is not None:
-            turns.note(last, from_start)
+        turns.note(last, from_start)
         taken += sorted(from_start, key=rank)
     return taken, len(taken) == request.most
 
 
 async def _take_by_lane(db: Connection, worker: WorkerSpec, request: ClaimRequest) -> tuple[list[JobRow], bool]:
-    last, how = {} if request.turns is None else request.turns, _how(request, worker.params)
+    last, how = request.turns, _how(request, worker.params)
     chosen, more = await candidates.choose(db, worker, request.most, last, request.room)
     if not chosen:
         return [], False

@@ -90,12 +90,12 @@ class ClaimRequest(NamedTuple):
 
     most: int
     free_slots: int
+    turns: dict[int, str]
+    """The flow that had the last turn in each priority, which the claim updates."""
     by_lane: bool = False
     """Whether many jobs that this worker cannot take lie at the head of the order."""
     promote: bool = False
     """Whether a scheduled job has fallen due."""
-    turns: dict[int, str] | None = None
-    """The flow that had the last turn in each priority, which the claim updates. ``None`` if few jobs wait."""
     room: Mapping[str, int] | None = None
     """How many more jobs the worker takes from each queue, if its queues have caps."""
     is_atomic: bool = True
