@@ -1,7 +1,5 @@
 """Letting claimed jobs past the limits of their partition and their task: all places together, or none."""
 
-
-
 from bisect import bisect
 from collections import Counter
 from dataclasses import dataclass, field

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Select, func, select, true
 
 from litestar_queues.jobs.schedule_reports import OVERDUE_AFTER, ScheduleInfo, ScheduleState
-from litestar_queues.jobs.states import WAITING, JobStatus
+from litestar_queues.jobs.states import JobStatus
 from litestar_queues.schedules.stored import outline, stored_config
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, constant, statement
@@ -109,7 +109,7 @@ def _state(found: _Found, *, is_readable: bool, is_orphaned: bool) -> ScheduleSt
     if is_orphaned:
         return ScheduleState.ORPHANED
     is_late = found.now - (found.due or schedule.slot) > micros(OVERDUE_AFTER)
-    if is_late and found.job_status in (None, *WAITING):
+    if is_late and found.job_status in (None, JobStatus.PENDING, JobStatus.SCHEDULED):
         return ScheduleState.OVERDUE
     return ScheduleState.FAILING if schedule.failure_streak else ScheduleState.ACTIVE
 
