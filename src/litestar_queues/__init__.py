@@ -31,6 +31,7 @@ from litestar_queues.store.db.tables import include_name
 from litestar_queues.tasks.context import JobContext, current_job
 from litestar_queues.tasks.definition import Task, task
 from litestar_queues.tasks.exceptions import Fail, Retry, Snooze
+from litestar_queues.web.events import job_events
 from litestar_queues.web.signatures import make_secret, signed_headers
 from litestar_queues.worker.maintenance import PhaseSummary, QueueMaintenanceService
 from litestar_queues.worker.worker import Worker
@@ -81,6 +82,7 @@ __all__ = [
     "WorkerConfig",
     "current_job",
     "include_name",
+    "job_events",
     "job_log_fields",
     "log_attempts",
     "make_secret",

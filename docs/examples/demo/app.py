@@ -1,15 +1,16 @@
-"""A small app on the SQLite default. `make demo` serves it; open the address that it prints for the dashboard."""
+"""A small app on the SQLite default. `make demo` serves it, with the dashboard at / and a progress bar at /import."""
 
 import asyncio
 import logging
+from pathlib import Path
 from uuid import uuid4
 
 import msgspec
-from litestar import Litestar, Response, get, post
+from litestar import Litestar, Response, Router, get, post
 from litestar.di import NamedDependency
 from litestar.exceptions import NotFoundException
 from litestar.params import FromCookie, FromPath, JSONBody
-from litestar.response import Redirect
+from litestar.response import File, Redirect, ServerSentEvent
 from shop import open_shop
 
 from litestar_queues import (
@@ -21,6 +22,7 @@ from litestar_queues import (
     TaskResult,
     WorkerConfig,
     current_job,
+    job_events,
     task,
 )
 
@@ -60,6 +62,15 @@ async def count_completed(queue_service: NamedDependency[QueueService]) -> int:
     return completed
 
 
+@task("contacts.import")
+async def import_contacts(rows: int) -> str:
+    for done in range(0, rows, 10):
+        current_job().report_progress(done, rows, "contacts")
+        await asyncio.sleep(0.05)
+    current_job().report_progress(rows, rows, "contacts")
+    return f"Imported {rows:,} contacts."
+
+
 async def welcome(user: User, owner: str) -> list[TaskResult[str]]:
     return [await each.using(metadata={"owner": owner}).enqueue(user) for each in (send_welcome, add_contact)]
 
@@ -70,8 +81,19 @@ async def sign_up(data: JSONBody[User], visitor: FromCookie[str] = "") -> Respon
     return Response(await welcome(data, visitor), cookies={"visitor": visitor})
 
 
-@get("/jobs/{job_id:int}")
-async def show_job(
+@get("/import")
+async def import_page() -> File:
+    return File(Path(__file__).with_name("import.html"), media_type="text/html", content_disposition_type="inline")
+
+
+@post("/import")
+async def start_import(visitor: FromCookie[str] = "") -> Response[TaskResult[str]]:
+    visitor = visitor or uuid4().hex
+    job = await import_contacts.using(metadata={"owner": visitor}).enqueue(1000)
+    return Response(job, cookies={"visitor": visitor})
+
+
+async def own_job(
     job_id: FromPath[int], visitor: FromCookie[str], queue_service: NamedDependency[QueueService]
 ) -> QueuedTaskRecord:
     """Ids are easy to guess, so a job is shown only to the visitor who asked for it."""
@@ -79,6 +101,21 @@ async def show_job(
     if job is None or job.metadata.get("owner") != visitor:
         raise NotFoundException(f"You have no job {job_id}.")
     return job
+
+
+@get("/")
+async def show_job(job: NamedDependency[QueuedTaskRecord]) -> QueuedTaskRecord:
+    return job
+
+
+@get("/events")
+async def follow_job(job: NamedDependency[QueuedTaskRecord]) -> ServerSentEvent:
+    return job_events(job, result=True)
+
+
+@post("/cancel", status_code=204)
+async def cancel_job(job: NamedDependency[QueuedTaskRecord], queue_service: NamedDependency[QueueService]) -> None:
+    await queue_service.cancel_job(job.id)
 
 
 @get("/")
@@ -94,8 +131,9 @@ async def make_first_jobs() -> None:
 
 # The demo listens on loopback only. A real app gives the dashboard guards=[...].
 plugin = QueuePlugin(QueueConfig(dashboard=DashboardConfig(public=True), worker=WorkerConfig(shutdown_grace=1)))
+jobs = Router("/jobs/{job_id:int}", route_handlers=[show_job, follow_job, cancel_job], dependencies={"job": own_job})
 app = Litestar(
-    [home, sign_up, show_job],
+    [home, sign_up, import_page, start_import, jobs],
     on_startup=[make_first_jobs],
     plugins=[plugin],
 )

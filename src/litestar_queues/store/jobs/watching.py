@@ -1,0 +1,158 @@
+"""Following jobs as they change. One poll serves all of a process's watchers, and workers know nothing of them."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import Context
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+from sqlalchemy import select
+
+from litestar_queues.blocking import is_running_on
+from litestar_queues.errors import StoreError
+from litestar_queues.jobs.rows import JobRow
+from litestar_queues.jobs.states import JobStatus, shown_status
+from litestar_queues.store.db.database import Connection, Database
+from litestar_queues.store.db.statements import Dialect, statement
+from litestar_queues.store.db.tables import jobs
+from litestar_queues.store.jobs import job_rows
+
+_POLL_INTERVAL = 0.1
+
+
+class Snapshot(NamedTuple):
+    """A job, when it was read, and the status that users saw then."""
+
+    row: JobRow
+    now: int
+    status: JobStatus
+
+
+class Watch:
+    """One caller's view of one job, on the caller's loop. It keeps only the latest change, so none piles up."""
+
+    def __init__(self, job_id: int, *, is_stream: bool) -> None:
+        self.job_id = job_id
+        self.is_stream = is_stream
+        self.latest: Snapshot | None = None
+        self._given: Snapshot | None = None
+        self._error: Exception | None = None
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
+
+    async def next(self) -> Snapshot | None:
+        """Return the job once it has changed, or ``None`` if it is not in the store. Cancelling loses no change."""
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            if self._error:
+                raise self._error
+            # From another loop, the wake-up for a change can come after the change was taken.
+            if (job := self.latest) is None or job is not self._given:
+                self._given = job
+                return job
+
+    def offer(self, job: Snapshot | None) -> None:
+        last = self.latest
+        if not (job and last and job.status == last.status and job.row.progress == last.row.progress):
+            self.latest = job
+            self._wake()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self._wake()
+
+    def _wake(self) -> None:
+        if is_running_on(self._loop):
+            self._changed.set()
+        else:
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._changed.set)
+
+
+class Watchers:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._watches: set[Watch] = set()
+        self._polling: asyncio.Task[None] | None = None
+        self._allows_streams = True
+
+    @contextmanager
+    def watch(self, job_id: int, *, is_stream: bool = False) -> Iterator[Watch]:
+        """Follow a job, from any loop. Its first snapshot is read after this call."""
+        loop, watch = self._database.loop, Watch(job_id, is_stream=is_stream)
+        self._watches.add(watch)
+        try:
+            loop.call_soon_threadsafe(self._start, watch, context=Context())
+            yield watch
+        finally:
+            self._watches.discard(watch)
+
+    def end_streams(self) -> None:
+        """Fail the watches of event streams, from now on: a server does not stop while a response is open."""
+        self._allows_streams = False
+        self._fail([each for each in list(self._watches) if each.is_stream], StoreError("The server is stopping."))
+
+    def close(self) -> None:
+        if self._polling:
+            self._polling.cancel()
+        self._fail(list(self._watches), StoreError("The queue service was closed while a caller watched a job."))
+
+    def _start(self, watch: Watch) -> None:
+        if watch.is_stream and not self._allows_streams:
+            self.end_streams()
+        elif self._watches and (self._polling is None or self._polling.done()):
+            self._polling = asyncio.create_task(self._poll())
+
+    def _fail(self, watches: list[Watch], error: Exception) -> None:
+        self._watches.difference_update(watches)
+        for watch in watches:
+            watch.fail(error)
+
+    async def _poll(self) -> None:
+        known: dict[int, Snapshot] = {}
+        while watches := list(self._watches):
+            next_poll = time.monotonic() + _POLL_INTERVAL
+            for watch in watches:
+                if watch.latest is None:  # A newcomer gets all of the job as it is now.
+                    known.pop(watch.job_id, None)
+            try:
+                known = await self._database.read(_read_changes, list({each.job_id for each in watches}), known)
+            except StoreError:
+                pass  # A watch outlasts an outage.
+            except Exception as error:
+                self._fail(watches, error)
+            else:
+                for watch in watches:
+                    watch.offer(job := known.get(watch.job_id))
+                    # An ending stays with its watch, whether the job is then retried or removed.
+                    if job is None or job.row.finished_at is not None:
+                        self._watches.discard(watch)
+            await asyncio.sleep(next_poll - time.monotonic())
+
+
+async def _read_changes(db: Connection, ids: list[int], known: dict[int, Snapshot]) -> dict[int, Snapshot]:
+    """Arguments can be large, so a whole job is read only when its status or its attempt has changed."""
+    found, changed = {}, []
+    for job_id, status, fence, due_at, progress, now in await _select_marks(db, ids=ids):
+        job = known.get(job_id)
+        if job is None or (job.row.status, job.row.fence, job.row.scheduled_at) != (status, fence, due_at):
+            changed.append(job_id)
+        elif job.row.progress != progress or job.now < due_at <= now:
+            found[job_id] = _snapshot(replace(job.row, progress=progress), now)
+        else:
+            found[job_id] = job
+    if changed:
+        found.update((row.id, _snapshot(row, now)) for row, now in await job_rows.get_jobs(db, changed))
+    return found
+
+
+def _snapshot(row: JobRow, now: int) -> Snapshot:
+    return Snapshot(row, now, shown_status(row.status, is_due=row.scheduled_at <= now))
+
+
+@statement(tuple[int, str, int, int, str | None, int])
+def _select_marks(sql: Dialect, *, ids: list[int]) -> Any:
+    return select(*jobs.c["id", "status", "fence", "scheduled_at", "progress"], sql.now).where(job_rows.has_id(sql))

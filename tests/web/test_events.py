@@ -1,0 +1,137 @@
+"""`job_events`, over real HTTP."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import pytest
+from litestar import Litestar, get, post
+from litestar.params import FromPath, FromQuery
+from litestar.response import ServerSentEvent
+
+from litestar_queues import ConfigurationError, QueueConfig, QueuePlugin, WorkerConfig, job_events
+from tests.cloud.deployment import serve
+from tests.support.queue import QUICK
+from tests.support.stepper import Stepper
+
+
+@pytest.fixture
+def stepper():
+    return Stepper()
+
+
+@pytest.fixture
+async def site(url, stepper):
+    """A client of an app that has a worker, and the app's service."""
+    plugin = QueuePlugin(QueueConfig(queue_backend=url, worker=WorkerConfig(**QUICK)))
+
+    @get("/{job_id:int}")
+    async def follow(job_id: FromPath[int], result: FromQuery[bool] = False) -> ServerSentEvent:
+        return job_events(await plugin.service.get_job(job_id), result=result)
+
+    @post("/")
+    async def start(key: FromQuery[str | None] = None) -> ServerSentEvent:
+        return job_events(await stepper.task.using(key=key).enqueue())
+
+    async with serve(Litestar([follow, start], plugins=[plugin], logging_config=None)) as client:
+        yield client, plugin.service
+
+
+async def parse(response):
+    fields = {}
+    async for line in response.aiter_lines():
+        if line:
+            name, _, value = line.partition(": ")
+            assert name not in fields
+            fields[name] = value
+        else:
+            if "data" in fields:
+                yield fields if "event" in fields else json.loads(fields["data"])
+            fields = {}
+
+
+@asynccontextmanager
+async def stream(client, path, method="GET"):
+    async with asyncio.timeout(20), client.stream(method, path) as response:
+        assert response.headers["content-type"].startswith("text/event-stream")
+        yield parse(response)
+
+
+async def all_events(client, path, method="GET"):
+    async with stream(client, path, method) as events:
+        return [each async for each in events]
+
+
+async def next_progress(events):
+    return await anext(each["progress"] async for each in events if each["progress"])
+
+
+def end(status):
+    return {"id": "end", "event": "end", "data": status}
+
+
+async def test_text_stays_text_and_neither_arguments_nor_errors_are_sent(site, stepper):
+    client, service = site
+    job = await service.enqueue(stepper.task.using(metadata={"owner": "hidden"}), "hidden")
+    message = "Zoë\r\n\r\nevent: end\ndata: <b>completed</b>"
+    async with stream(client, f"/{job.id}?result=true") as events:
+        stepper.report(1, message)
+        assert await next_progress(events) == {"done": 1, "total": 10, "message": message}
+        stepper.finish(RuntimeError("hidden"))
+        last, ending = [each async for each in events]
+    assert (last, ending) == ((await job.refresh()).record.summary(), end("failed"))
+    assert "hidden" not in str(last)
+
+
+@pytest.mark.parametrize("query", ["", "?key=once"])
+async def test_the_result_is_sent_only_if_asked(site, stepper, query):
+    client, _ = site
+    stepper.finish()
+    *changes, ending = await all_events(client, f"/{query}", "POST")
+    assert (changes[-1]["status"], ending) == ("completed", end("completed"))
+    assert not any("result" in each for each in changes)
+    last, _ = await all_events(client, f"/{changes[0]['id']}?result=true")
+    assert last["result"] == "done"
+
+
+async def test_a_client_that_reconnects_gets_the_ending_and_is_then_told_to_stop(site, stepper):
+    client, service = site
+    job = await service.enqueue(stepper.task)
+    async with stream(client, f"/{job.id}") as events:
+        await anext(events)
+    stepper.finish()
+    await job.wait(timeout=20)
+    last, ending = await all_events(client, f"/{job.id}")
+    assert last["status"] == "completed"
+    assert (await client.get(f"/{job.id}", headers={"Last-Event-ID": ending["id"]})).status_code == 204
+
+
+async def test_a_stopping_server_closes_its_streams_without_an_ending(site, stepper):
+    client, service = site
+    job = await service.enqueue(stepper.task.using(delay=60))
+    async with stream(client, f"/{job.id}") as events:
+        await anext(events)
+        service.store.watchers.end_streams()
+        assert [each async for each in events] == []
+    assert await all_events(client, f"/{job.id}") == []
+    assert (await anext(job.watch())).status == "scheduled"
+
+
+async def test_a_job_of_another_store_does_not_show_the_one_that_has_its_id_here(url, open_service, echo):
+    ours, theirs = await open_service(), await open_service(queue_backend="memory")
+    job = await theirs.enqueue(echo)
+    assert (await ours.enqueue(echo)).id == job.id
+
+    @get("/")
+    async def follow() -> ServerSentEvent:
+        return job_events(job)
+
+    plugin = QueuePlugin(QueueConfig(queue_backend=url))
+    async with serve(Litestar([follow], plugins=[plugin], logging_config=None)) as client:
+        assert await all_events(client, "/") == [end("missing")]
+
+
+@pytest.mark.parametrize("wrong", [None, 7])
+def test_anything_but_a_job_is_refused(wrong):
+    with pytest.raises(ConfigurationError, match="get_job"):
+        job_events(wrong)
