@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import UserList
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar, cast
 
 from litestar_queues import validation
@@ -28,6 +29,14 @@ class JobSource(Protocol):
     async def get_job(self, job_id: int) -> QueuedTaskRecord | None: ...
 
     async def wait_for_job(self, job_id: int) -> QueuedTaskRecord | None: ...
+
+    def watch_job(self, job_id: int) -> AsyncGenerator[QueuedTaskRecord, None]: ...
+
+
+def not_in_store(job_id: int) -> QueueError:
+    return QueueError(
+        f"Job {job_id} is not in the store: its transaction has not been committed, or its record was removed."
+    )
 
 
 class TaskResult(Generic[R]):
@@ -90,7 +99,7 @@ class TaskResult(Generic[R]):
 
     @property
     def sync(self) -> "BlockingResult[R]":
-        """``refresh`` and ``wait`` for blocking code."""
+        """``refresh``, ``wait`` and ``watch`` for blocking code."""
         return BlockingResult(self, lambda: self._source.loop)
 
     async def refresh(self) -> Self:
@@ -108,11 +117,15 @@ class TaskResult(Generic[R]):
                 return self
             raise TimeoutError(f"Job {self.id} is still {self.status} after {limit:g} seconds.") from None
 
+    async def watch(self) -> AsyncGenerator[QueuedTaskRecord, None]:
+        """Yield the job now, and whenever its status or progress changes, until it ends. Quick changes may merge."""
+        async with aclosing(self._source.watch_job(self.id)) as records:
+            async for record in records:
+                yield self._update(record).record
+
     def _update(self, record: QueuedTaskRecord | None) -> Self:
         if record is None:
-            raise QueueError(
-                f"Job {self.id} is not in the store: its transaction has not been committed, or its record was removed."
-            )
+            raise not_in_store(self.id)
         self._known = record
         return self
 
@@ -123,6 +136,7 @@ class BlockingResult(Blocking, Generic[R]):
     if TYPE_CHECKING:
 
         def refresh(self) -> TaskResult[R]: ...
+        def watch(self) -> Iterator[QueuedTaskRecord]: ...
         def wait(self, timeout: Duration | None = None) -> TaskResult[R]: ...
 
 

@@ -1,7 +1,7 @@
 """The life of a service, and what all its calls share."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from litestar_queues import validation
@@ -12,7 +12,7 @@ from litestar_queues.config.monitoring import AttemptHook
 from litestar_queues.config.queue import QueueConfig
 from litestar_queues.errors import ConfigurationError, QueueError
 from litestar_queues.jobs.records import QueuedTaskRecord
-from litestar_queues.jobs.results import TaskResult
+from litestar_queues.jobs.results import TaskResult, not_in_store
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.schedule_reports import OVERDUE_AFTER
 from litestar_queues.observability.health import HealthReport, check_health
@@ -133,6 +133,15 @@ class ServiceCore:
         """Return a job once it has ended, or ``None`` if there is no such job."""
         ended = await on_loop(self.loop, self.store.waiters.wait(validation.job_id(job_id), active_job.get(None)))
         return ended and self.record_of(*ended)
+
+    async def watch_job(self, job_id: int | str) -> AsyncGenerator[QueuedTaskRecord, None]:
+        """Yield a job now, and whenever its status or progress changes, until it ends. Quick changes may merge."""
+        with self.store.watchers.watch(validation.job_id(job_id)) as watch:
+            while found := await watch.next():
+                yield self.record_of(found.row, found.now)
+                if found.status.is_ending:
+                    return
+        raise not_in_store(watch.job_id)
 
     async def health(self, *, overdue_after: Duration = OVERDUE_AFTER) -> HealthReport:
         """Report what needs attention. A store that cannot be reached is a problem in the report, not an error."""

@@ -18,6 +18,7 @@ from litestar_queues.store.follow_ups import FollowUps, store_alert
 from litestar_queues.store.jobs.batcher import EnqueueBatcher
 from litestar_queues.store.jobs.outbox import NoteWaiting, Outbox
 from litestar_queues.store.jobs.waiting import Waiters
+from litestar_queues.store.jobs.watching import Watchers
 from litestar_queues.store.processes.heartbeat import Heartbeat
 from litestar_queues.store.schedules.occurrences import Successors
 from litestar_queues.store.schedules.sync import ScheduleSync
@@ -38,6 +39,7 @@ class Store:
         self.heartbeat = Heartbeat(database, self.lease)
         self.schedule_sync = ScheduleSync(database, tasks, None if config.cloud else self.heartbeat)
         self.waiters = Waiters(database)
+        self.watchers = Watchers(database)
         self.sessions = Sessions(database)
 
     @classmethod
@@ -64,6 +66,7 @@ class Store:
     async def close(self) -> None:
         self.schedule_sync.close()
         self.waiters.close()
+        self.watchers.close()
         await self.batcher.finish()
         await self.heartbeat.close()
         await self.database.close()
