@@ -119,7 +119,7 @@ async def test_a_stopping_server_closes_its_streams_without_an_ending(site, step
 
 async def test_a_job_of_another_store_does_not_show_the_one_that_has_its_id_here(url, open_service, echo):
     ours, theirs = await open_service(), await open_service(queue_backend="memory")
-    job = await theirs.enqueue(echo)
+    job = await theirs.get_job((await theirs.enqueue(echo)).id)
     assert (await ours.enqueue(echo)).id == job.id
 
     @get("/")
@@ -135,3 +135,21 @@ async def test_a_job_of_another_store_does_not_show_the_one_that_has_its_id_here
 def test_anything_but_a_job_is_refused(wrong):
     with pytest.raises(ConfigurationError, match="get_job"):
         job_events(wrong)
+
+
+async def test_a_handle_from_any_kind_of_enqueue_streams_its_job(url, echo):
+    plugin = QueuePlugin(QueueConfig(queue_backend=url, worker=WorkerConfig(placement="external")))
+
+    @get("/{place:int}")
+    async def follow(place: FromPath[int]) -> ServerSentEvent:
+        return job_events(jobs[place])
+
+    async with serve(Litestar([follow], plugins=[plugin], logging_config=None)) as client:
+        debounced = echo.using(key="b", debounce=5)
+        kinds = [echo, echo, echo.using(delay=5), echo.using(key="a"), echo.using(key="a"), debounced, debounced]
+        jobs = await asyncio.gather(*(each.enqueue() for each in kinds))
+        large = await plugin.service.enqueue_many(echo, [("x" * 500_000,)] * 20)
+        jobs += [large[0], large[-1]]
+        await plugin.service.cancel_jobs(task_name=echo.name)
+        streams = await asyncio.gather(*(all_events(client, f"/{place}") for place in range(len(jobs))))
+    assert [events[-1] for events in streams] == [end("cancelled")] * len(jobs)

@@ -33,6 +33,10 @@ class JobSource(Protocol):
     def watch_job(self, job_id: int) -> AsyncGenerator[QueuedTaskRecord, None]: ...
 
 
+def source_of(job: "TaskResult[Any]") -> JobSource:
+    return job._source
+
+
 def not_in_store(job_id: int) -> QueueError:
     return QueueError(
         f"Job {job_id} is not in the store: its transaction has not been committed, or its record was removed."

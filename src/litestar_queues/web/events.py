@@ -13,7 +13,7 @@ from litestar.status_codes import HTTP_204_NO_CONTENT
 
 from litestar_queues.errors import ConfigurationError, StoreError
 from litestar_queues.jobs.records import QueuedTaskRecord
-from litestar_queues.jobs.results import TaskResult
+from litestar_queues.jobs.results import TaskResult, source_of
 from litestar_queues.service import QueueService
 from litestar_queues.tasks.context import running_service
 
@@ -29,7 +29,7 @@ def job_events(job: TaskResult[Any] | QueuedTaskRecord, *, result: bool = False)
     It checks no rights: the handler must first make sure that this client may see this job.
 
     Args:
-        job: A job of the app's queue, from an enqueue or from ``get_job``.
+        job: What an enqueue returned, or a record of the app's own queue.
         result: Whether to send the job's result too.
     """
     if not isinstance(job, TaskResult | QueuedTaskRecord):
@@ -37,8 +37,8 @@ def job_events(job: TaskResult[Any] | QueuedTaskRecord, *, result: bool = False)
             f"job_events takes a job, not a {type(job).__name__}. Read it with `await queue_service.get_job(id)`, "
             "and raise NotFoundException if that is None or another user's."
         )
-    record = job.record if isinstance(job, TaskResult) else job
-    return _JobEvents(_messages(cast("QueueService", running_service()), record, result))
+    service = source_of(job) if isinstance(job, TaskResult) else running_service()
+    return _JobEvents(_messages(cast("QueueService", service), job, result))
 
 
 class _JobEvents(ServerSentEvent):
@@ -50,7 +50,7 @@ class _JobEvents(ServerSentEvent):
 
 
 async def _messages(
-    service: QueueService, job: QueuedTaskRecord, result: bool
+    service: QueueService, job: TaskResult[Any] | QueuedTaskRecord, result: bool
 ) -> AsyncIterator[ServerSentEventMessage]:
     # When the server stops, the stream closes with no `end`, and so the browser asks the next server.
     with suppress(StoreError), service.store.watchers.watch(job.id, is_stream=True) as watch:
@@ -63,8 +63,8 @@ async def _messages(
                 yield ServerSentEventMessage(None, comment="keep-alive")
                 continue
             record = found and service.record_of(found.row, found.now)
-            # If the job came from another service's store, its id stands for a stranger's job here.
-            if record is None or (record.task_name, record.created_at) != (job.task_name, job.created_at):
+            # The id of a record from another service's store stands for a stranger's job here.
+            if record is None or (isinstance(job, QueuedTaskRecord) and record.created_at != job.created_at):
                 yield ServerSentEventMessage("missing", event=_END, id=_END)
                 return
             shown = record.summary()
