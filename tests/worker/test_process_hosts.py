@@ -1,5 +1,6 @@
 """Process tasks under each program that can hold a worker."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -10,10 +11,11 @@ import psutil
 import pytest
 
 from litestar_queues import QueueConfig, QueueService
+from litestar_queues.testing import QueueTester
 from tests.support import process_tasks as tasks
 from tests.support.postgres import free_port
 from tests.support.queue import until
-from tests.worker.test_process_tasks import is_gone, pids_in, result_of
+from tests.worker.test_process_tasks import in_memory, is_gone, pids_in, result_of
 
 HOSTS = {
     "worker": "litestar --app {app} queues worker",
@@ -53,3 +55,18 @@ async def test_a_task_runs_and_logs_once_and_no_child_outlives_a_killed_worker(h
                 os.killpg(server.pid, signal.SIGKILL)
                 print(log.read_text())  # pytest shows it if the test fails.
     assert log.read_text().count("Packed 3 boxes") == 1
+
+
+def run_one_job():
+    with QueueTester(QueueService(in_memory())).sync as queue:
+        queue.service.sync.enqueue(tasks.pid)
+        [job] = queue.run_due()
+    assert job.result not in (None, os.getpid())
+
+
+def test_a_daemonic_process_may_have_children():
+    server = multiprocessing.get_context("spawn").Process(target=run_one_job, daemon=True)
+    server.start()
+    server.join(60)
+
+    assert server.exitcode == 0

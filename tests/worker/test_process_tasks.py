@@ -80,6 +80,8 @@ async def test_a_task_uses_the_queue_through_its_worker(open_service):
     async with Worker(service):
         seen = await result_of(service, tasks.fan_out)
         assert await result_of(service, tasks.fan_out_blocking) == 42
+        assert (await result_of(service, tasks.follow))[-1] == 10
+        assert (await result_of(service, tasks.follow_blocking))[-1] == 12
 
     assert seen["results"] == [2, 4, 6]
     assert seen["errors"] == ["PayloadError", "UnknownTaskError", "ConfigurationError", "TimeoutError"]

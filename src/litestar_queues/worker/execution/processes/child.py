@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from contextvars import Context
 from typing import cast
@@ -50,6 +50,7 @@ class ChildProcess(asyncio.Protocol):
         self._known_tasks: set[str] = set()
         self._log_levels: dict[str, int] = {}
         self._calls: dict[int, asyncio.Task[None]] = {}
+        self._streams: dict[int, AsyncIterator[object]] = {}
         self._attempt: Attempt | None = None
         self._ending: asyncio.Future[messages.Ending | None] = self._loop.create_future()
         self._exit_code: asyncio.Future[int] = self._loop.create_future()
@@ -142,13 +143,20 @@ class ChildProcess(asyncio.Protocol):
                 call.add_done_callback(lambda _: self._calls.pop(call_id))
             case messages.CancelCall(call_id) if call_id in self._calls:
                 self._calls[call_id].cancel()
+            case messages.CloseStream(stream_id):
+                self._streams.pop(stream_id, None)  # The loop closes a generator that is dropped.
 
     async def _answer(self, call: messages.Call) -> None:
         try:
             if call.context:
                 propagation.restore(self._service.config.propagate, call.context)
-            args, kwargs = self._pickling.loads(call.arguments)
-            value = await getattr(self._service, call.method)(*args, **kwargs)
+            method, (args, kwargs) = getattr(self._service, call.method), self._pickling.loads(call.arguments)
+            if call.stream_id is None:
+                value = await method(*args, **kwargs)
+            else:
+                if call.stream_id not in self._streams:
+                    self._streams[call.stream_id] = method(*args, **kwargs)
+                value = await anext(self._streams[call.stream_id])
             self._send(messages.Reply(call.call_id, self._pickling.dumps(value), is_error=False))
         except Exception as error:
             self._send(messages.Reply(call.call_id, self._pickling.dump_error(error), is_error=True))
@@ -175,6 +183,7 @@ class ChildProcess(asyncio.Protocol):
             (transport or ours).close()
             for call in self._calls.values():
                 call.cancel()
+            self._streams.clear()
             if not self._ending.done():
                 self._ending.set_result(None)
 

@@ -52,11 +52,11 @@ class Link:
         else:
             self.send(messages.Logged(attributes))
 
-    async def call(self, method: str, arguments: bytes, context: str | None) -> messages.Reply:
+    async def call(self, method: str, arguments: bytes, context: str | None, stream_id: int | None) -> messages.Reply:
         call_id = next(self._call_ids)
         self._replies[call_id] = reply = Future[messages.Reply]()
         try:
-            self.send(messages.Call(call_id, method, arguments, context))
+            self.send(messages.Call(call_id, method, arguments, context, stream_id))
             return await asyncio.wrap_future(reply)
         except asyncio.CancelledError:
             self.send(messages.CancelCall(call_id))

@@ -67,12 +67,17 @@ class Logged(_Message):
 
 
 class Call(_Message):
-    """Call a method of the worker's service."""
+    """Call a method of the worker's service. For a generator, each call with one ``stream_id`` takes the next item."""
 
     call_id: int
     method: str
     arguments: bytes
     context: str | None
+    stream_id: int | None
+
+
+class CloseStream(_Message):
+    stream_id: int
 
 
 class CancelCall(_Message):
@@ -98,7 +103,7 @@ class NotLoaded(_Message):
 
 Ending: TypeAlias = Returned | Raised | NotLoaded
 ToChild: TypeAlias = Run | Reply
-ToWorker: TypeAlias = Ready | Begun | Progressed | Logged | Call | CancelCall | Ending
+ToWorker: TypeAlias = Ready | Begun | Progressed | Logged | Call | CancelCall | CloseStream | Ending
 
 read_in_child = msgspec.msgpack.Decoder(ToChild).decode
 read_in_worker = msgspec.msgpack.Decoder(ToWorker).decode
