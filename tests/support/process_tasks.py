@@ -136,6 +136,11 @@ def fan_out_blocking(queue_service: NamedDependency[QueueService]) -> int:
 
 
 @task(executor="process")
+async def again(repeat: bool) -> int | None:
+    return (await again.using(key="own").enqueue(False)).id if repeat else None
+
+
+@task(executor="process")
 async def follow() -> list:
     job = await double.enqueue(5)
     return [record.result async for record in job.watch()]

@@ -77,9 +77,12 @@ async def test_one_child_runs_job_after_job_and_ends_with_its_worker(open_servic
 
 async def test_a_task_uses_the_queue_through_its_worker(open_service):
     service = await open_service(tasks=ALL)
-    async with Worker(service):
+    async with Worker(service, concurrency=1):  # So a task that waits has to lend its slot.
         seen = await result_of(service, tasks.fan_out)
         assert await result_of(service, tasks.fan_out_blocking) == 42
+        first = await (await service.enqueue(tasks.again.using(key="own"), True)).wait(60)
+        assert first.result not in (None, first.id)
+    async with Worker(service):
         assert (await result_of(service, tasks.follow))[-1] == 10
         assert (await result_of(service, tasks.follow_blocking))[-1] == 12
 
