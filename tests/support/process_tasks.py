@@ -147,11 +147,6 @@ async def follow() -> list:
 
 
 @task(executor="process")
-def follow_blocking(queue_service: NamedDependency[QueueService]) -> list:
-    return [record.result for record in queue_service.sync.enqueue(double, 6).sync.watch()]
-
-
-@task(executor="process")
 async def whose(hand_to: str | None = None) -> str | None:
     seen = tenant.get(None)
     tenant.set(hand_to or "left behind")

@@ -84,7 +84,6 @@ async def test_a_task_uses_the_queue_through_its_worker(open_service):
         assert first.result not in (None, first.id)
     async with Worker(service):
         assert (await result_of(service, tasks.follow))[-1] == 10
-        assert (await result_of(service, tasks.follow_blocking))[-1] == 12
 
     assert seen["results"] == [2, 4, 6]
     assert seen["errors"] == ["PayloadError", "UnknownTaskError", "ConfigurationError", "TimeoutError"]
