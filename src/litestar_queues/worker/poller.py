@@ -170,7 +170,7 @@ class Poller:
         # An ending can free a place in a limit, or leave a retry or an occurrence that is due at once.
         if not (wanted and (is_due or completer.unsent.others)):
             return False
-        self._claim_at = math.inf
+        claim_at, self._claim_at = self._claim_at, math.inf
         by_lane, is_crowded = self._head.is_obstructed or bool(self._caps), self._has_backlog or self._head.seen > 0
         if not (is_crowded or by_lane):
             self._turns.clear()  # With no backlog, a claim need not look whose turn it is.
@@ -184,7 +184,9 @@ class Poller:
             # What a plain claim has left behind may be a job that waits for the holder of its key.
             is_atomic=by_lane or self.active.worker.has_limits or (is_crowded and not self._has_backlog),
         )
-        if not is_due and handover.can_hand_over(self.active.worker, completer.unsent):
+        # A handover keeps the slot, so whatever else is due must have another.
+        if (not is_due or self.active.free > 1) and handover.can_hand_over(self.active.worker, completer.unsent):
+            self._claim_at = claim_at
             claim = await completer.send(partial(self._hand_over, request))
         elif request.is_prefetch and self._has_backlog:
             # The completer sends the outcomes beside this claim, and the database does both at once.
@@ -201,6 +203,8 @@ class Poller:
     async def _hand_over(self, request: ClaimRequest, batch: OutcomeBatch) -> Claim:
         self._claimed_with = batch
         claim = await self._store.database.write_each(handover.hand_over, self.active.worker, batch.others[0])
+        if claim is None:
+            self._claim_at = math.inf
         return claim or await self._complete_and_claim(request, batch)
 
     async def _complete_and_claim(self, request: ClaimRequest, batch: OutcomeBatch) -> Claim:

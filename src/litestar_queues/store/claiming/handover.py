@@ -1,4 +1,4 @@
-"""Passing a place in ``max_concurrent`` straight from a job that has completed to the next in line.
+"""Passing a place in the cap of a task or a partition straight from a job that has completed to the next in line.
 
 The number of running jobs stays the same, so this needs no lock and no count: it is one statement and one commit.
 """
@@ -9,19 +9,22 @@ from sqlalchemy import (
     and_,
     case,
     false,
+    func,
     or_,
     select,
     union_all,
     update,
 )
 
+from litestar_queues.jobs.options import Limits
 from litestar_queues.jobs.outcomes import Outcome, OutcomeBatch
 from litestar_queues.jobs.rows import JobRow
+from litestar_queues.jobs.states import BLOCKED
 from litestar_queues.store.claiming.lines import is_in_line
 from litestar_queues.store.claiming.requests import Claim, WorkerSpec
 from litestar_queues.store.claiming.start_checks import check_times
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import transitions
 from litestar_queues.store.jobs.job_rows import CLAIMED, has_no_rival, in_order, is_paused
@@ -31,18 +34,28 @@ def can_hand_over(worker: WorkerSpec, batch: OutcomeBatch) -> bool:
     if batch.successes or len(batch.others) != 1:
         return False
     outcome, limits = batch.others[0], worker.tasks[batch.others[0].job.task_name]
-    is_only_capped = limits.max_concurrent is not None and limits.rate_limit is None and limits.partition is None
-    return is_only_capped and outcome.is_plain_success and not (outcome.job.key or outcome.job.partition_key)
+    if limits.partition:
+        is_only_capped = _is_only_capped(limits.partition) and not (limits.restrict_starts or outcome.job.limit_key)
+    else:
+        is_only_capped = _is_only_capped(limits) and not outcome.job.partition_key
+    return is_only_capped and outcome.is_plain_success and not outcome.job.key
+
+
+def _is_only_capped(limits: Limits) -> bool:
+    return limits.max_concurrent is not None and limits.rate_limit is None
 
 
 async def hand_over(db: Connection, worker: WorkerSpec, success: Outcome) -> Claim | None:
     """Store a success and claim the next job. If no job is plainly next, do neither and return ``None``."""
     job = success.job
+    partition = worker.tasks[job.task_name].partition
     changed = await _swap(
         db,
+        bool(partition and partition.ordered),
         id=job.id,
         fence=job.fence,
-        key=job.task_name,
+        key=job.partition_key or job.task_name,
+        task_name=job.task_name,
         queue=job.queue,
         result=success.result,
         worker=worker.id,
@@ -53,21 +66,41 @@ async def hand_over(db: Connection, worker: WorkerSpec, success: Outcome) -> Cla
 
 @statement(JobRow)
 def _swap(
-    sql: Dialect, *, id: int, fence: int, key: str, queue: str, result: str | None, worker: str, lease: int
+    sql: Dialect,
+    is_ordered: bool,
+    *,
+    id: int,
+    fence: int,
+    key: str,
+    task_name: str,
+    queue: str,
+    result: str | None,
+    worker: str,
+    lease: int,
 ) -> Any:
-    holder, job, other = jobs.alias("holder"), jobs.alias("job"), jobs.alias("other")
+    holder, job, other, aside = (jobs.alias(name) for name in ("holder", "job", "other", "aside"))
     still_holds = select(holder.c.id).where(holder.c.id == id, holder.c.fence == fence).with_for_update()
     elsewhere = [
-        select(other.c.id).where(is_in_line(other, key), side).exists()
-        for side in (other.c.queue < queue, other.c.queue > queue)
+        select(aside.c.id).where(is_in_line(aside, key), side).exists()
+        for side in (aside.c.queue < queue, aside.c.queue > queue)
     ]
-    in_line = select(job.c.id).where(is_in_line(job, key), job.c.queue == queue, ~or_(*elsewhere, is_paused(job)))
-    in_line = in_line.where(has_no_rival(job), as_filter(job.c.partition_key.is_(None)))
-    first = in_line.order_by(*in_order(job)).limit(1).with_for_update(skip_locked=True)
+    if is_ordered:
+        is_active = and_(in_namespace(other), other.c.partition_key.is_not(None), other.c.finished_at.is_(None))
+        active = select(other.c.id).where(is_active, sql.pinned(other.c.partition_key, key), other.c.id != id)
+        head = active.order_by(other.c.partition_key, other.c.id)
+    else:
+        in_line = select(other.c.id).where(is_in_line(other, key), other.c.queue == queue, ~or_(*elsewhere))
+        head = in_line.order_by(*in_order(other))
+    is_waiting = and_(job.c.limit_key == key, job.c.status.in_([constant("pending"), constant(BLOCKED)]))
+    is_alike = and_(job.c.task_name == task_name, job.c.queue == queue, func.coalesce(job.c.partition_key, key) == key)
+    may_start = as_filter(and_(is_waiting, is_alike, ~is_paused(job), has_no_rival(job)))
+    first = select(job.c.id).where(job.c.id == head.limit(1).scalar_subquery(), may_start)
+    first = first.with_for_update(skip_locked=True)
     pair = select(still_holds.scalar_subquery().label("old"), first.scalar_subquery().label("new")).cte("pair")
     whole = and_(pair.c.old.is_not(None), pair.c.new.is_not(None))
     both = union_all(select(pair.c.old).where(whole), select(pair.c.new).where(whole)).subquery()
     old, new = transitions.completing(sql) | {"result": result}, transitions.starting(sql, false())
+    new["limit_key"] = func.nullif(jobs.c.limit_key, jobs.c.partition_key)
     changes = {
         name: case((jobs.c.id == id, old.get(name, jobs.c[name])), else_=new.get(name, jobs.c[name]))
         for name in old | new
