@@ -53,6 +53,7 @@ nav:
       - limits.md
       - processes.md
       - app.md
+      - progress.md
       - recipes.md
       - testing.md
       - migrating.md

@@ -3,8 +3,9 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import wraps
 from typing import Any, Self, TypeVar
 
@@ -56,20 +57,36 @@ class Blocking:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._target, name)
+        if inspect.isasyncgenfunction(member):
+            return lambda *args, **kwargs: self._iterate(name, member(*args, **kwargs))
         if not inspect.iscoroutinefunction(member):
             return member
 
         @wraps(member)
         def call(*args: Any, **kwargs: Any) -> Any:
-            loop = self._find_loop()
-            if is_running_on(loop):
-                raise QueueError(
-                    f"sync.{name}() would block the event loop that has to answer it. "
-                    f"Await {name}() instead, or give the handler sync_to_thread=True."
-                )
+            loop = self._other_loop(name)
             return asyncio.run_coroutine_threadsafe(member(*args, **kwargs), loop).result()
 
         return call
+
+    def _iterate(self, name: str, items: AsyncGenerator[T, None]) -> Iterator[T]:
+        """When the iterator is dropped, the loop closes ``items``."""
+        loop = self._other_loop(name)
+
+        async def step() -> T:
+            return await anext(items)
+
+        with suppress(StopAsyncIteration):
+            while True:
+                yield asyncio.run_coroutine_threadsafe(step(), loop).result()
+
+    def _other_loop(self, name: str) -> asyncio.AbstractEventLoop:
+        if is_running_on(loop := self._find_loop()):
+            raise QueueError(
+                f"sync.{name}() would block the event loop that has to answer it. "
+                f"Await {name}() instead, or give the handler sync_to_thread=True."
+            )
+        return loop
 
     def __enter__(self) -> Self:
         self._own_loop = LoopThread("litestar-queues-sync")

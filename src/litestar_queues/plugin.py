@@ -127,14 +127,16 @@ class QueuePlugin(InitPlugin, CLIPlugin):
         yield
 
     async def _start(self, app: Litestar) -> None:
+        # The server ends the lifespan only after its last request, and an event stream may never finish.
+        loop, watchers = self.service.loop, self.service.store.watchers
+        self._worker.enter_context(StopSignals(lambda _: loop.call_soon_threadsafe(watchers.end_streams)))
         if self._endpoints:
             await self._worker.enter_async_context(self._endpoints.serving(app))
         if self.service.dispatcher:
             await self.service.dispatcher.arm_maintenance()
         if self._runs_worker:
             self._worker.push_async_callback(self.stop_worker)
-            worker, loop = Worker(self.service, app=app), self.service.loop
-            # The server ends the lifespan only after its last request, and an event stream may never finish.
+            worker = Worker(self.service, app=app)
             self._own_worker.enter_context(StopSignals(lambda _: loop.call_soon_threadsafe(worker.stop))).guard()
             await self._own_worker.enter_async_context(worker)
             return

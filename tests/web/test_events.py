@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 from contextlib import asynccontextmanager
 
+import httpx
 import pytest
 from litestar import Litestar, get, post
 from litestar.params import FromPath, FromQuery
@@ -11,6 +14,7 @@ from litestar.response import ServerSentEvent
 
 from litestar_queues import ConfigurationError, QueueConfig, QueuePlugin, WorkerConfig, job_events
 from tests.cloud.deployment import serve
+from tests.support.postgres import free_port
 from tests.support.queue import QUICK
 from tests.support.stepper import Stepper
 
@@ -135,6 +139,41 @@ async def test_a_job_of_another_store_does_not_show_the_one_that_has_its_id_here
 def test_anything_but_a_job_is_refused(wrong):
     with pytest.raises(ConfigurationError, match="get_job"):
         job_events(wrong)
+
+
+APP = """
+from litestar import Litestar, get
+from litestar.response import ServerSentEvent
+from litestar_queues import QueueConfig, QueuePlugin, WorkerConfig, job_events, task
+
+@task("later")
+async def later() -> None: ...
+
+@get("/")
+async def follow() -> ServerSentEvent:
+    return job_events(await later.using(delay=600).enqueue())
+
+config = QueueConfig(queue_backend={url!r}, worker=WorkerConfig(placement={placement!r}))
+app = Litestar([follow], plugins=[QueuePlugin(config)])
+"""
+
+
+@pytest.mark.parametrize("placement", ["asgi", "external"])
+async def test_an_open_stream_does_not_hold_up_the_servers_shutdown(sqlite_url, tmp_path, placement):
+    (tmp_path / "app.py").write_text(APP.format(url=sqlite_url, placement=placement))
+    port, transport = free_port(), httpx.AsyncHTTPTransport(retries=7)
+    with subprocess.Popen([sys.executable, "-m", "uvicorn", "--port", str(port), "app:app"], cwd=tmp_path) as server:
+        try:
+            async with (
+                httpx.AsyncClient(transport=transport, trust_env=False) as client,
+                stream(client, f"http://127.0.0.1:{port}") as events,
+            ):
+                assert (await anext(events))["status"] == "scheduled"
+                server.terminate()
+                assert [each async for each in events] == []
+            await asyncio.to_thread(server.wait, 10)
+        finally:
+            server.kill()
 
 
 async def test_a_handle_from_any_kind_of_enqueue_streams_its_job(url, echo):

@@ -1,6 +1,6 @@
 """``service.sync``, as type checkers see it."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
 from litestar_queues.blocking import Blocking
@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession
     from sqlalchemy.orm import Session
 
+    from litestar_queues.jobs.records import QueuedTaskRecord
     from litestar_queues.jobs.results import TaskResult
     from litestar_queues.service.commands import CommandCalls
     from litestar_queues.service.queries import QueryCalls
@@ -40,6 +41,8 @@ class BlockingService(Blocking):
         resume_schedule = _blocking(ScheduleCalls.resume_schedule)
         delete_schedule = _blocking(ScheduleCalls.delete_schedule)
         list_schedules = _blocking(ScheduleCalls.list_schedules)
+
+        def watch_job(self, job_id: int | str) -> Iterator[QueuedTaskRecord]: ...
 
         @overload
         def enqueue(self, task: Task[P, Awaitable[R]], /, *args: P.args, **kwargs: P.kwargs) -> TaskResult[R]: ...

@@ -157,3 +157,18 @@ async def test_watchers_share_one_connection_and_reading_stops_with_the_last(url
     async with aclosing(watches[0]):
         await until(lambda: idle_for()[0][0] < 0.1)
     await until(lambda: idle_for()[0][0] > 0.4)
+
+
+async def test_blocking_code_can_watch(open_service, echo):
+    service = await open_service()
+    job = await service.enqueue(echo)
+
+    def watch():
+        for record in job.sync.watch():
+            service.sync.cancel_job(job.id)
+            yield record.status
+        yield from (record.status for record in service.sync.watch_job(job.id))
+
+    assert await asyncio.to_thread(list, watch()) == ["pending", "cancelled", "cancelled"]
+    with pytest.raises(QueueError, match="would block the event loop"):
+        next(job.sync.watch())
