@@ -126,7 +126,7 @@ def test_a_long_closure_is_crossed():
         ({"start_at": "2030-01-01", "end_at": "2030-01-01", "exclude": ["2030-01-01"]}, "all of its days"),
         ({"cron": None, "interval": DAY, "holidays": "US", "if_excluded": "after"}, "needs start_at="),
     ],
-    ids=lambda each: str(each)[:50],
+    ids=lambda each: str(each)[:50].partition(" at 0x")[0],
 )
 def test_a_bad_option_is_refused_with_what_to_write(timing, remedy):
     with pytest.raises(ValueError, match=remedy):

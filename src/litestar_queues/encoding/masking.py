@@ -4,6 +4,7 @@ import base64
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from litestar_queues.errors import ConfigurationError
@@ -81,6 +82,7 @@ def _is_secret(name: Any, value: Any = None) -> bool:
     return bool(_SECRET.search(_AMOUNT_OF_TOKENS.sub("", words) if isinstance(value, int | float) else words))
 
 
+@lru_cache(maxsize=1024)
 def _words(name: str) -> str:
     """Return ``X-Api-Key``, ``apiKey`` and ``api_key`` alike, as lower-case words."""
     return " ".join(_WORD.findall(name)).lower()
