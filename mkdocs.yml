@@ -51,6 +51,7 @@ nav:
       - calendars.md
       - catalog.md
       - limits.md
+      - workflows.md
       - processes.md
       - app.md
       - progress.md

@@ -23,6 +23,7 @@ def index(table, name, *columns, where, unique=False):
 
 def upgrade():
     upgrade_jobs()
+    add_workflows()
     add("processes", problem=sa.Text, sync_tasks=sa.Text, back_at=sa.BigInteger)
     add("schedules", overrides=sa.Text, follows=sa.Text, displaced=sa.Text, flips=sa.Integer, flipped_at=sa.BigInteger)
     add("schedules", written_at=sa.BigInteger, spent_early=sa.Text, run_count=sa.Integer)
@@ -48,7 +49,6 @@ def upgrade_jobs():
         "litestar-queues\" CHECK (status <> 'running' OR prefetched IS NOT NULL)"
     )
     add("jobs", parent_id=sa.BigInteger, context=sa.Text)
-    index("jobs", "active_children", "namespace", "parent_id", where="parent_id IS NOT NULL AND finished_at IS NULL")
     op.drop_index("litestar_queues_jobs_running")
     index("jobs", "running", "namespace", "limit_key", where="status = 'running'")
     in_line = ("namespace", "limit_key", "queue", "priority DESC", "scheduled_at", "id")
@@ -70,3 +70,43 @@ def upgrade_jobs():
     index("jobs", "in_play", "namespace", "partition_key", "status", where=f"partition_key IS NOT NULL AND {in_play}")
     lacks_options = """substr(options, 1, 8) = '{"using"' AND finished_at IS NULL"""
     index("jobs", "lacking_options", "namespace", where=lacks_options)
+
+
+def add_workflows():
+    add("jobs", parent_step=sa.Integer, root_id=sa.BigInteger, waiting_for=sa.Text)
+    index("jobs", "children", "namespace", "parent_id", "parent_step", "finished_at", where="parent_id IS NOT NULL")
+    op.drop_index("litestar_queues_jobs_filed")
+    filed = ("namespace", "status", "task_name", "queue", "id", "created_at", "scheduled_at")
+    index("jobs", "filed", *filed, where="status || '' NOT IN ('pending', 'running') AND waiting_for IS NULL")
+    suspended = ("namespace", "id", "status", "task_name", "queue", "scheduled_at")
+    index("jobs", "suspended", *suspended, where="waiting_for IS NOT NULL")
+    op.create_table(
+        "litestar_queues_steps",
+        sa.Column("job_id", sa.BigInteger, primary_key=True),
+        sa.Column("number", sa.Integer, primary_key=True),
+        sa.Column("kind", sa.Text, nullable=False),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("follows", sa.Integer, nullable=False),
+        sa.Column("state", sa.Text, nullable=False),
+        sa.Column("tries", sa.Integer, nullable=False),
+        sa.Column("due_at", sa.BigInteger),
+        sa.Column("started_at", sa.BigInteger),
+        sa.Column("finished_at", sa.BigInteger),
+        sa.Column("children", sa.Integer),
+        sa.Column("children_ended", sa.Integer),
+        sa.Column("is_outdated", sa.Boolean),
+        sa.Column("undo_state", sa.Text),
+        sa.Column("undo_id", sa.BigInteger),
+        sa.Column("undo", sa.Text),
+        sa.Column("error", sa.Text),
+        sa.Column("result", sa.Text),
+        sa.Column("arguments", sa.Text, nullable=False),
+    )
+    op.create_table(
+        "litestar_queues_signals",
+        sa.Column("job_id", sa.BigInteger, primary_key=True),
+        sa.Column("name", Name, primary_key=True),
+        sa.Column("number", sa.BigInteger, primary_key=True),
+        sa.Column("sent_at", sa.BigInteger, nullable=False),
+        sa.Column("value", sa.Text, nullable=False),
+    )

@@ -15,7 +15,9 @@ from litestar_queues.errors import (
     StoreRefusedError,
     UnknownScheduleError,
     UnknownTaskError,
+    WorkflowError,
 )
+from litestar_queues.jobs.journal import Wait
 from litestar_queues.jobs.partitions import Partition
 from litestar_queues.jobs.records import JobPage, QueuedTaskRecord
 from litestar_queues.jobs.reports import Statistics
@@ -30,15 +32,17 @@ from litestar_queues.service import QueueService
 from litestar_queues.store.db.tables import include_name
 from litestar_queues.tasks.context import JobContext, current_job
 from litestar_queues.tasks.definition import Task, task
-from litestar_queues.tasks.exceptions import Fail, Retry, Snooze
+from litestar_queues.tasks.exceptions import ChildFailed, Fail, Retry, Snooze, StepFailed
 from litestar_queues.web.events import job_events
 from litestar_queues.web.signatures import make_secret, signed_headers
 from litestar_queues.worker.maintenance import PhaseSummary, QueueMaintenanceService
 from litestar_queues.worker.worker import Worker
+from litestar_queues.workflows.steps import Step, step
 
 __all__ = [
     "INJECTED",
     "AttemptHook",
+    "ChildFailed",
     "CloudRunJobsConfig",
     "CloudTasksConfig",
     "ConfigurationError",
@@ -70,6 +74,8 @@ __all__ = [
     "SchemaError",
     "Snooze",
     "Statistics",
+    "Step",
+    "StepFailed",
     "StoreBusyError",
     "StoreError",
     "StoreRefusedError",
@@ -78,8 +84,10 @@ __all__ = [
     "TracingConfig",
     "UnknownScheduleError",
     "UnknownTaskError",
+    "Wait",
     "Worker",
     "WorkerConfig",
+    "WorkflowError",
     "current_job",
     "include_name",
     "job_events",
@@ -87,5 +95,6 @@ __all__ = [
     "log_attempts",
     "make_secret",
     "signed_headers",
+    "step",
     "task",
 ]

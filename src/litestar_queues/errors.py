@@ -21,6 +21,10 @@ class UnknownScheduleError(QueueError, LookupError, ValueError):
     """No schedule has this name."""
 
 
+class WorkflowError(QueueError):
+    """A workflow broke one of its rules, or passed a limit."""
+
+
 class StoreError(QueueError):
     """The database could not be reached, or refused the work."""
 

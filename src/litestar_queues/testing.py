@@ -36,9 +36,11 @@ class QueueTester:
     Args:
         target: An app with ``QueuePlugin``, whose dependencies tasks receive, or a service. Either is opened unless
             it already is, as inside a test client. By default, a new service in memory.
+        replay: Start each workflow again from the top after every step, which shows code that is unsafe to repeat.
     """
 
-    def __init__(self, target: Litestar | QueueService | None = None) -> None:
+    def __init__(self, target: Litestar | QueueService | None = None, *, replay: bool = False) -> None:
+        self._replay = replay
         self._app = target if isinstance(target, Litestar) else None
         plugins = self._app.plugins if self._app else ()
         self._plugin = next((each for each in plugins if isinstance(each, QueuePlugin)), None)
@@ -133,6 +135,8 @@ class QueueTester:
                 whole = self._plugin.without_worker(self._app) if self._plugin and self._app else self.service
                 await opened.enter_async_context(whole)
             await on_loop(self.service.loop, self._take_over())
+            opened.callback(setattr, self.service, "replays_steps", self.service.replays_steps)
+            self.service.replays_steps = self._replay
             yield
 
     async def _take_over(self) -> None:

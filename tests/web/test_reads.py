@@ -96,7 +96,7 @@ async def test_searches_and_counts_find_old_jobs_behind_thousands_of_others(open
 
     own = [each for each in jobs if each["namespace"] == "default"]
     counts = await service.insights.count_by_status(task_name="common", queue=None)
-    assert {status: f"{count:,}" for status, count in counts.items()} == {
+    assert {status: f"{count:,}" for status, count in counts.items()} == {"waiting": "0"} | {
         status: f"{number:,}"
         for status, number in Counter(shown_status(each, now) for each in own if each["task_name"] == "common").items()
     }

@@ -105,7 +105,10 @@ def reserve(sql: Dialect, afresh: bool, *, ids: list[int]) -> Any:
     conditions = [in_namespace(job), job.c.finished_at.is_(None)]
     conditions += [or_(job.c.status == constant("running"), ~_is_parked(sql, job))]
     if not afresh:
-        conditions += [job.c.status.not_in([constant("running"), constant(BLOCKED)]), _is_doubtful(sql, job)]
+        conditions += [
+            job.c.status.not_in([constant(each) for each in ("running", "waiting", BLOCKED)]),
+            _is_doubtful(sql, job),
+        ]
     chosen = select(job.c.id).where(sql.among(job.c.id, sql.values(ids)), as_filter(and_(*conditions)))
     return (
         update(jobs)

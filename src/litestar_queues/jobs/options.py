@@ -209,7 +209,7 @@ def _rate(value: object, option: str) -> Rate:
     return rate
 
 
-def _delay(value: object, option: str) -> float:
+def delay_in_seconds(value: object, option: str) -> float:
     """A delay is often a time less now. If that time has passed, the job is due."""
     amount = value.total_seconds() if isinstance(value, timedelta) else value
     return 0.0 if isinstance(amount, int | float) and amount < 0 else validation.seconds(value, option)
@@ -244,7 +244,7 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "timeout": _positive_seconds,
     "expires": _positive_seconds,
     "result_ttl": validation.seconds,
-    "delay": _delay,
+    "delay": delay_in_seconds,
     "run_at": validation.to_timestamp,
     "key": _key,
     "debounce": validation.seconds,

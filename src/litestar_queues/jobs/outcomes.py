@@ -26,6 +26,8 @@ class OutcomeKind(StrEnum):
     RETRY = "retry"
     SNOOZED = "snoozed"
     """The task asked to run again later, which costs nothing."""
+    SUSPENDED = "suspended"
+    """The workflow can only wait, which costs nothing."""
     RELEASED = "released"
     """The job waits again, at no cost."""
     LOST = "lost"
@@ -53,11 +55,21 @@ class Outcome(msgspec.Struct, gc=False):
     retry_budget: Rate | None = None
     was_started: bool = False
     """Whether a job that is released or lost had begun, and so can no longer expire."""
+    waiting_for: str | None = None
+    """The waits of a suspended job, as JSON."""
+    wake_at: int | None = None
+    failed_steps: tuple[int, ...] = ()
+    """The numbers of the journal's entries whose errors failed the attempt."""
+
+    @property
+    def is_known_success(self) -> bool:
+        """Whether it can be stored without a look at the job's row."""
+        return self.kind is OutcomeKind.COMPLETED and self.progress is None
 
     @property
     def is_plain_success(self) -> bool:
-        """Whether it can be stored without a look at the job's row."""
-        return self.kind is OutcomeKind.COMPLETED and self.progress is None
+        """Whether, on top of that, it is nothing to any workflow."""
+        return self.kind is OutcomeKind.COMPLETED and not (self.progress or self.job.root_id or self.job.parent_id)
 
     def turned_into(self, kind: OutcomeKind, why: str = "") -> Self:
         return msgspec.structs.replace(self, kind=kind, error=f"{self.error} ({why})" if why else self.error)
@@ -66,13 +78,16 @@ class Outcome(msgspec.Struct, gc=False):
         """Change the stored job, which is locked."""
         kind = self.kind
         job.scheduled_at = job.due
-        job.worker_id = job.prefetched = job.due_at = None
+        job.worker_id = job.prefetched = job.due_at = job.waiting_for = None
         job.progress = self.progress or job.progress
         if self.error and kind in (OutcomeKind.FAILED, OutcomeKind.RETRY, OutcomeKind.LOST):
             _add_failure(job, Failure(job.retry_count + 1, to_datetime(now), self.error, self.traceback))
         if kind.is_ending:
             job.end(JobStatus(kind.value), now, self.error)
             job.result, job.started_at = self.result, None if kind is OutcomeKind.EXPIRED else job.started_at
+            return
+        if kind is OutcomeKind.SUSPENDED:
+            self._suspend(job, now)
             return
         if kind in (OutcomeKind.RETRY, OutcomeKind.SNOOZED) or self.was_started:
             job.expires_at = None
@@ -87,6 +102,16 @@ class Outcome(msgspec.Struct, gc=False):
             self._put_back(job, now)
         job.was_admitted = kind is not OutcomeKind.SKIP
         job.wait(now)
+
+    def _suspend(self, job: JobRow, now: int) -> None:
+        """A wait with an end is stored as scheduled, so that it falls due and is dispatched like any other job."""
+        job.expires_at, job.lost_count, job.unfit_count, job.was_admitted = None, 0, None, True
+        job.root_id, job.scheduled_at = job.root_id or job.id, self.wake_at or now
+        job.wait(now)
+        if self.wake_at is None:
+            job.status = JobStatus.WAITING.value
+        if job.status != JobStatus.PENDING:
+            job.waiting_for = self.waiting_for
 
     def _put_back(self, job: JobRow, now: int) -> None:
         """Leave no trace of an attempt."""

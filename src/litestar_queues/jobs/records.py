@@ -14,6 +14,7 @@ from litestar_queues.encoding.masking import masked
 from litestar_queues.encoding.plain import nearest_json, unmarked
 from litestar_queues.encoding.signature import Signature
 from litestar_queues.errors import ConfigurationError, PayloadError
+from litestar_queues.jobs.journal import Wait
 from litestar_queues.jobs.options import JobTemplate
 from litestar_queues.jobs.partitions import value_and_group
 from litestar_queues.jobs.retries import RunOptions
@@ -78,7 +79,13 @@ class QueuedTaskRecord:
 
     @property
     def status(self) -> JobStatus:
-        return shown_status(self._row.status, is_due=self._row.scheduled_at <= self._now)
+        status = shown_status(self._row.status, is_due=self._row.scheduled_at <= self._now)
+        return JobStatus.WAITING if self._row.waiting_for and status is JobStatus.SCHEDULED else status
+
+    @property
+    def waiting_for(self) -> list[Wait]:
+        """What a ``waiting`` job waits for. Any one of them lets it go on."""
+        return _read(self._row.waiting_for, list[Wait], []) if self.status is JobStatus.WAITING else []
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -228,7 +235,7 @@ _SHOWN = (
         "max_retries",
     ),
     *("created_at", "scheduled_at", "scheduled_for", "started_at", "finished_at", "expires_at"),
-    *("parent_id", "error", "failures", "progress"),
+    *("parent_id", "waiting_for", "error", "failures", "progress"),
 )
 
 

@@ -26,6 +26,7 @@ class QueueStatistics(msgspec.Struct, kw_only=True):
     pending: int = 0
     scheduled: int = 0
     running: int = 0
+    waiting: int = 0
     oldest_due: datetime | None = None
     paused: bool = False
 
@@ -36,6 +37,7 @@ class Statistics(msgspec.Struct, frozen=True, kw_only=True):
     pending: int
     scheduled: int
     running: int
+    waiting: int
     completed: int
     failed: int
     cancelled: int

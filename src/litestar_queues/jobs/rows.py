@@ -53,6 +53,7 @@ class JobRow(msgspec.Struct, gc=False, array_like=True):
     context: str | None = None
     partition_key: str | None = None
     due_at: int | None = None
+    root_id: int | None = None
     status: str = "running"
     finished_at: int | None = None
     result: str | None = None
@@ -65,6 +66,7 @@ class JobRow(msgspec.Struct, gc=False, array_like=True):
     unfit_count: int | None = None
     key_slot: int = 0
     due_by: int | None = None
+    waiting_for: str | None = None
 
     @property
     def is_occurrence(self) -> bool:
@@ -72,8 +74,13 @@ class JobRow(msgspec.Struct, gc=False, array_like=True):
 
     @property
     def has_followers(self) -> bool:
-        """Whether something must commit with its ending."""
-        return self.limit_key is not None or self.key is not None or self.partition_key is not None
+        """Whether something must commit with its ending, for a limit, a key or a partition."""
+        return bool(self.limit_key or self.key or self.partition_key)
+
+    @property
+    def is_child(self) -> bool:
+        """Whether a workflow called it. A job that follows a failure has a parent too, but is in no tree of its."""
+        return self.root_id is not None and self.root_id != self.id
 
     @property
     def due(self) -> int:

@@ -9,6 +9,7 @@ class JobStatus(StrEnum):
     PENDING = "pending"
     SCHEDULED = "scheduled"
     RUNNING = "running"
+    WAITING = "waiting"
     COMPLETED = "completed"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -25,8 +26,8 @@ RETRIABLE = (JobStatus.FAILED, JobStatus.CANCELLED, JobStatus.EXPIRED)
 
 BLOCKED = "blocked"
 """How a due job is stored while it waits on a limit. Users see it as pending."""
-WAITING = (JobStatus.PENDING, JobStatus.SCHEDULED, BLOCKED)
-"""The stored statuses of a job that is active and not running."""
+QUEUED = (JobStatus.PENDING, JobStatus.SCHEDULED, BLOCKED)
+"""The stored statuses of a job that starts once it is due."""
 
 
 def shown_status(stored: str, *, is_due: bool) -> JobStatus:

@@ -37,7 +37,7 @@ class Tracing:
                 f"send {task.name}", kind=trace.SpanKind.PRODUCER, attributes=attributes
             ) as span:
                 try:
-                    stored = await enqueue(_carrying_the_trace(task), *args[1:], **kwargs)
+                    stored = await enqueue(carrying_the_trace(task), *args[1:], **kwargs)
                 except Exception as error:
                     _mark_failed(span, error)
                     raise
@@ -72,6 +72,16 @@ class Tracing:
             finally:
                 span.set_attribute("litestar_queues.outcome", str(job.outcome))
 
+    @contextmanager
+    def around_step(self, name: str) -> Iterator[None]:
+        """Give one try of a step a span. A replay of a stored step has none."""
+        with self._tracer.start_as_current_span(f"step {name}", attributes={"litestar_queues.step": name}) as span:
+            try:
+                yield
+            except Exception as error:
+                _mark_failed(span, error)
+                raise
+
 
 def _mark_failed(span: trace.Span, error: BaseException) -> None:
     """The messaging conventions require ``error.type`` of a failed operation, and the SDK does not set it."""
@@ -90,7 +100,7 @@ def _attributes(operation: str, task_name: str, queue: str) -> dict[str, str | i
     }
 
 
-def _carrying_the_trace(task: Task[..., Any]) -> Task[..., Any]:
+def carrying_the_trace(task: Task[..., Any]) -> Task[..., Any]:
     carrier: dict[str, str] = {}
     _propagator.inject(carrier)
     if not carrier:

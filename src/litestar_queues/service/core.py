@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from litestar_queues import validation
@@ -45,11 +46,16 @@ class ServiceCore:
         self._stored_options: dict[str, tuple[float, dict[str, Any]]] = {}
         self.on_close: set[Callable[[], None]] = set()
         self.hooks: list[AttemptHook] = [*self.config.hooks]
+        self.trace_step: Callable[[str], AbstractContextManager[object]] | None = None
+        self.carry_trace: Callable[[Task[..., Any]], Task[..., Any]] = lambda task: task
+        self.replays_steps = False
+        """Set by ``QueueTester``: whether a workflow starts again from the top after each step."""
         if self.config.tracing:
-            from litestar_queues.observability.tracing import Tracing
+            from litestar_queues.observability.tracing import Tracing, carrying_the_trace
 
             tracing = Tracing(self.config.tracing)
             self.hooks.insert(0, tracing.around_attempt)
+            self.trace_step, self.carry_trace = tracing.around_step, carrying_the_trace
             # Wrapped here, so that an untraced enqueue has not even a check to make.
             for name in ("enqueue", "enqueue_many"):
                 setattr(self, name, tracing.traced(getattr(self, name), lambda task: self.tasks.resolve(task)))

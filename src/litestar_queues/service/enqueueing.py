@@ -1,7 +1,7 @@
 """The calls that store new jobs."""
 
 import time
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, overload
@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, overload
 import msgspec
 
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.jobs.journal import Lineage
 from litestar_queues.jobs.options import Debounce
 from litestar_queues.jobs.partitions import Selector
 from litestar_queues.jobs.results import TaskResult, TaskResults
 from litestar_queues.jobs.rows import NewJob
 from litestar_queues.service.core import ServiceCore
-from litestar_queues.store.db.database import Access
+from litestar_queues.store.db.database import Access, Connection
 from litestar_queues.store.jobs import enqueue
 from litestar_queues.store.jobs.keys import KeyedJob, insert_keyed
 from litestar_queues.store.schedules import task_options
@@ -83,6 +84,15 @@ class EnqueueCalls(ServiceCore):
                 "One key allows one job, so enqueue_many cannot take key=. Enqueue each by itself."
             )
         return await self._insert_all(task, payloads, session or task.session) if payloads else []
+
+    def child_writer(
+        self, task: Task[..., Any], payloads: list[str]
+    ) -> Callable[[Connection, Lineage], Awaitable[object]]:
+        """Return what stores a workflow's children, with its trace and its context."""
+        task = self.carry_trace(self._resolve(task))
+        template = task.template._replace(context=capture(self.config.propagate))
+        partition_keys = list(map(task.partition_key, payloads)) if task.selector else []
+        return lambda db, lineage: enqueue.insert_alike(db, template, payloads, task.limits, partition_keys, lineage)
 
     async def _with_stored_options(self, task: Task[..., Any]) -> Task[..., Any]:
         """Give a task that this process knows only by name the options that its own code stored."""

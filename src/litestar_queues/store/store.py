@@ -10,6 +10,7 @@ from litestar_queues.store.claiming.partitions import FreedPartitions
 from litestar_queues.store.claiming.rates import RetryBudgets
 from litestar_queues.store.claiming.rivals import FreedKeys
 from litestar_queues.store.db.database import Access, Database, Scope, Work
+from litestar_queues.store.db.group_commit import GroupCommit
 from litestar_queues.store.db.location import open_database
 from litestar_queues.store.db.migrations import StoredSchema, ensure_schema
 from litestar_queues.store.db.sessions import Sessions
@@ -22,11 +23,13 @@ from litestar_queues.store.jobs.watching import Watchers
 from litestar_queues.store.processes.heartbeat import Heartbeat
 from litestar_queues.store.schedules.occurrences import Successors
 from litestar_queues.store.schedules.sync import ScheduleSync
+from litestar_queues.store.workflows import entries
+from litestar_queues.store.workflows.trees import Trees
 from litestar_queues.tasks.registry import TaskRegistry
 
 T = TypeVar("T")
 
-FOLLOWERS = (Successors, RetryBudgets, FreedKeys, FreedPartitions, FreedPlaces, NoteWaiting)
+FOLLOWERS = (Successors, Trees, RetryBudgets, FreedKeys, FreedPartitions, FreedPlaces, NoteWaiting)
 """What commits together with a change of a job's state, in the order of their locks."""
 
 
@@ -36,6 +39,9 @@ class Store:
         self.schema = schema
         self.lease = config.worker.lease
         self.batcher = EnqueueBatcher(database)
+        self.step_writes: GroupCommit[entries.Write, bool] = GroupCommit(
+            database, lambda writes: database.write_each(entries.save, writes)
+        )
         self.heartbeat = Heartbeat(database, self.lease)
         self.schedule_sync = ScheduleSync(database, tasks, None if config.cloud else self.heartbeat)
         self.waiters = Waiters(database)

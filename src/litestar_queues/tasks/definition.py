@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, update_wrapper
 from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, Self, TypeVar, Unpack, overload
@@ -26,7 +26,7 @@ from litestar_queues.jobs.options import (
 )
 from litestar_queues.jobs.partitions import Partition, Selector
 from litestar_queues.schedules.config import ScheduleConfig
-from litestar_queues.tasks.context import running_service
+from litestar_queues.tasks.context import current_workflow, running_service
 from litestar_queues.tasks.declarations import Declaration
 from litestar_queues.tasks.follow_ups import check_takes_same_arguments
 from litestar_queues.tasks.homes import home_of_task
@@ -34,10 +34,12 @@ from litestar_queues.tasks.schedules import ScheduleDefinition, ScheduleOptions,
 
 if TYPE_CHECKING:
     from litestar_queues.jobs.results import TaskResult
+    from litestar_queues.tasks.exceptions import ChildFailed
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
+_Calls = Iterable[Sequence[Any]]
 
 
 class TaskOptions(JobOptions, LimitOptions, ScheduleOptions, total=False):
@@ -136,6 +138,31 @@ class Task(Generic[P, R]):
         """Store a job through the service of the running app or job."""
         return await running_service().enqueue(self, *args, **kwargs)
 
+    @overload
+    async def call(self: "Task[P, Awaitable[T]]", /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    async def call(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    async def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """In a task, run a child job and return its result. Raise ``ChildFailed`` if it does not complete."""
+        return (await current_workflow().call(self, [self.signature.encode(args, kwargs)], return_exceptions=False))[0]
+
+    @overload
+    async def map(
+        self: "Task[P, Awaitable[T]]", calls: _Calls, *, return_exceptions: Literal[False] = ...
+    ) -> list[T]: ...
+    @overload
+    async def map(
+        self: "Task[P, Awaitable[T]]", calls: _Calls, *, return_exceptions: bool
+    ) -> "list[T | ChildFailed]": ...
+    @overload
+    async def map(self, calls: _Calls, *, return_exceptions: Literal[False] = ...) -> list[R]: ...
+    @overload
+    async def map(self, calls: _Calls, *, return_exceptions: bool) -> "list[R | ChildFailed]": ...
+    async def map(self, calls: _Calls, *, return_exceptions: bool = False) -> list[Any]:
+        """In a task, run a child job for each tuple of arguments. When all have ended, return the results in order."""
+        payloads = self.signature.encode_many(calls)
+        return await current_workflow().call(self, payloads, return_exceptions=return_exceptions)
+
     @cached_property
     def signature(self) -> Signature:
         # Variants share it. They may be made before the annotations can be resolved.
@@ -192,8 +219,8 @@ class _Decorator:
             function = function.function
         if isinstance(function, staticmethod):
             function = function.__func__
-        _check_function(function)
-        made = Task(function, _default_name(function) if self._name is None else self._name, self._options)
+        check_function(function)
+        made = Task(function, default_name(function) if self._name is None else self._name, self._options)
         # Annotations may name classes that the module defines further down. Opening a service checks again.
         with suppress(UnresolvedAnnotationError):
             made.check()
@@ -215,31 +242,32 @@ def task(name: Any = None, **options: Any) -> Any:
     return _Decorator(None, options)(name) if is_bare else _Decorator(name, options)
 
 
-def check_follow_up(given: object) -> Task[..., Any] | None:
-    """Return what was given as ``on_failure``, if it is a task as it was declared."""
+def check_follow_up(given: object, option: str = "on_failure") -> Task[..., Any] | None:
+    """Return what was given as ``on_failure`` or ``undo``, if it is a task as it was declared."""
     if given is not None and not isinstance(given, Task):
-        raise ConfigurationError(f"on_failure must be a function that has @task, not a {type(given).__name__}.")
+        raise ConfigurationError(f"{option} must be a function that has @task, not a {type(given).__name__}.")
     if given and given._declared:
-        raise ConfigurationError(f"on_failure takes {given.name!r} without using(). Put the options in its @task.")
+        raise ConfigurationError(f"{option} takes {given.name!r} without using(). Put the options in its @task.")
     return given
 
 
-def _check_function(function: Callable[..., Any]) -> None:
+def check_function(function: Callable[..., Any], decorator: str = "task") -> None:
     original = innermost(function)
     is_plain = inspect.isfunction(original) or inspect.ismethod(original)
     if not is_plain or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         kind = brief(function) if is_plain or isinstance(function, type) else f"a {type(function).__name__}"
-        raise ConfigurationError(f"@task needs a function that does not yield, not {kind}.")
+        raise ConfigurationError(f"@{decorator} needs a function that does not yield, not {kind}.")
     owner = original.__qualname__.rpartition(".")[0]
     first = next(iter(inspect.signature(function if callable(function) else original).parameters), None)
     if owner and not owner.endswith("<locals>") and first in ("self", "cls"):
         raise ConfigurationError(
-            f"@task cannot go on the method {original.__qualname__}, since a worker has no `{first}` to call it on. "
-            f"Use a function or a static method, or bind it first: task(my_object.{original.__name__})."
+            f"@{decorator} cannot go on the method {original.__qualname__}, "
+            f"since a worker has no `{first}` to call it on. "
+            f"Use a function or a static method, or bind it first: {decorator}(my_object.{original.__name__})."
         )
 
 
-def _default_name(function: Callable[..., Any]) -> str:
+def default_name(function: Callable[..., Any]) -> str:
     return str(getattr(function, "__name__", None) or innermost(function).__name__)
 
 

@@ -25,7 +25,7 @@ def check_takes_job_id(alert: _Task) -> None:
         raise ConfigurationError(f"QueueConfig(on_failure=) must take a job's id, which is an int. {error}") from None
 
 
-def check_takes_same_arguments(task: _Task, follow_up: _Task) -> None:
+def check_takes_same_arguments(task: _Task, follow_up: _Task, option: str = "on_failure") -> None:
     """Raise unless every call of ``task``, by position or by name, is also a call of ``follow_up``."""
     given, taken = _parameters(task), _parameters(follow_up)
     try:
@@ -34,7 +34,7 @@ def check_takes_same_arguments(task: _Task, follow_up: _Task) -> None:
         _check_pairs(given, taken, _classes(task), _classes(follow_up))
     except TypeError as error:
         raise ConfigurationError(
-            f"The on_failure task {follow_up.name!r} gets the arguments of {task.name}({', '.join(given.parameters)}) "
+            f"The {option} task {follow_up.name!r} gets the arguments of {task.name}({', '.join(given.parameters)}) "
             f"and cannot take them: {error}. Give it the same parameters, or *args and **kwargs."
         ) from None
 

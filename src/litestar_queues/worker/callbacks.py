@@ -101,6 +101,8 @@ class CallbackHandler:
         if job.status == JobStatus.RUNNING:
             # Its holder may have died, and this may be its last callback. Executions are left to maintenance.
             return self._runs_as_execution(job) or await self._send([job.id], worker.lease)
+        if job.status == JobStatus.WAITING:
+            return True  # Whatever wakes it dispatches it.
         if job.scheduled_at > seen.now:
             return await self._send([job.id], _SHORTEST_WAIT)
         if seen.is_paused or job.status == BLOCKED:

@@ -15,9 +15,11 @@ from litestar_queues.jobs.rows import JobRow
 from litestar_queues.observability.logs import fields_of
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming import lines, rates
+from litestar_queues.store.db.database import Connection
 from litestar_queues.store.jobs import retention, transitions
 from litestar_queues.store.processes import recovery, registry
 from litestar_queues.store.queries import rollups
+from litestar_queues.store.workflows import entries
 from litestar_queues.times import SECOND, Duration, micros
 
 logger = logging.getLogger(__name__)
@@ -146,7 +148,13 @@ class QueueMaintenanceService:
             if tallied.is_full and tallied.rows:
                 return True
             ended_by = tallied.end
-        removed = await database.write_each(retention.remove_old, kept, _BATCH, ended_by)
+
+        async def remove(db: Connection) -> int:
+            if ids := await retention.remove_old(db, kept, _BATCH, ended_by):
+                await entries.remove(db, ids)
+            return len(ids)
+
+        removed = await database.write(remove)
         summary.changed += removed
         return max(removed, await database.write_each(rates.remove_idle, _BATCH)) >= _BATCH
 

@@ -69,7 +69,7 @@ jobs = Table(
     Column("limit_key", Name),
     # It has had an attempt, or been about to, so a rate never drops it.
     Column("was_admitted", Boolean),
-    # The job whose failure it follows.
+    # The workflow that called it, or the job whose failure it follows.
     Column("parent_id", BigInteger),
     # The caller's values of the propagated context variables, as JSON.
     Column("context", Text),
@@ -80,6 +80,12 @@ jobs = Table(
     Column("key_slot", Integer, nullable=False, server_default=text("0")),
     # The time past which a debounce may not put it off.
     Column("due_by", BigInteger),
+    # Of a child: the entry in its parent's journal that stands for it.
+    Column("parent_step", Integer),
+    # The first job of its tree. A job that is no child gets its own id when it first waits, calls or can be undone.
+    Column("root_id", BigInteger),
+    # The waits of a suspended workflow, as JSON. It is 'scheduled' if one of them has an end, and else 'waiting'.
+    Column("waiting_for", Text),
     sqlite_autoincrement=True,
 )
 
@@ -109,7 +115,10 @@ _index("running", _job.limit_key, where="status = 'running'")
 _index("finished", _job.status, _job.finished_at, where="finished_at IS NOT NULL")
 # For searches alone. The empty string keeps PostgreSQL from seeing that it could serve the worker's statements.
 _filed = (_job.status, _job.task_name, _job.queue, _job.id, _job.created_at, _job.scheduled_at)
-_index("filed", *_filed, where=f"status || '' NOT IN {UNFILED}")
+_index("filed", *_filed, where=f"status || '' NOT IN {UNFILED} AND waiting_for IS NULL")
+_index(
+    "suspended", _job.id, _job.status, _job.task_name, _job.queue, _job.scheduled_at, where="waiting_for IS NOT NULL"
+)
 _index(
     "active_key", _job.key, _job.task_name, _job.key_slot, where="key IS NOT NULL AND finished_at IS NULL", unique=True
 )
@@ -119,12 +128,48 @@ _index("by_partition", _job.partition_key, _job.id, where="partition_key IS NOT 
 _in_play = "partition_key <> coalesce(limit_key, '') AND status <> 'scheduled' AND finished_at IS NULL"
 _index("in_play", _job.partition_key, _job.status, where=f"partition_key IS NOT NULL AND {_in_play}")
 _index("by_schedule", _job.schedule_name, _job.id, where="schedule_name IS NOT NULL")
-_index("active_children", _job.parent_id, where="parent_id IS NOT NULL AND finished_at IS NULL")
+_index("children", _job.parent_id, _job.parent_step, _job.finished_at, where="parent_id IS NOT NULL")
 _index("expiring", _job.expires_at, where="expires_at IS NOT NULL AND finished_at IS NULL")
 _index("own_ttl", _job.finished_at + _job.result_ttl, where="result_ttl IS NOT NULL AND finished_at IS NOT NULL")
 # Jobs that were enqueued by name before any process had stored their task's options.
 LACKS_OPTIONS = """substr(options, 1, 8) = '{"using"' AND finished_at IS NULL"""
 _index("lacking_options", where=LACKS_OPTIONS)
+
+# The journals of workflows. `jobs.journal.Entry` explains the columns.
+steps = Table(
+    f"{PREFIX}steps",
+    metadata,
+    Column("job_id", BigInteger, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("follows", Integer, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("tries", Integer, nullable=False),
+    Column("due_at", BigInteger),
+    Column("started_at", BigInteger),
+    Column("finished_at", BigInteger),
+    Column("children", Integer),
+    Column("children_ended", Integer),
+    Column("is_outdated", Boolean),
+    Column("undo_state", Text),
+    Column("undo_id", BigInteger),
+    Column("undo", Text),
+    Column("error", Text),
+    Column("result", Text),
+    Column("arguments", Text, nullable=False),
+)
+
+# The signals that their jobs have not received yet.
+signals = Table(
+    f"{PREFIX}signals",
+    metadata,
+    Column("job_id", BigInteger, primary_key=True),
+    Column("name", Name, primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("sent_at", BigInteger, nullable=False),
+    Column("value", Text, nullable=False),
+)
 
 schedules = Table(
     f"{PREFIX}schedules",

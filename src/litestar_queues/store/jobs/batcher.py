@@ -1,16 +1,14 @@
-"""Group commit: concurrent enqueues share one write. None waits on a timer or returns before its job is on disk."""
+"""Single enqueues, which share their commits when they come at once."""
 
 import asyncio
 import time
-from bisect import bisect
 from collections.abc import Awaitable, Callable, Sequence
-from contextvars import Context
-from itertools import accumulate
-from typing import Generic, TypeVar
+from typing import TypeVar
 
-from litestar_queues.errors import StoreBusyError, StoreRefusedError
+from litestar_queues.errors import StoreBusyError
 from litestar_queues.jobs.rows import NewJob
-from litestar_queues.store.db.database import TEXT_PER_STATEMENT, Access, Connection, Database
+from litestar_queues.store.db.database import Access, Connection, Database
+from litestar_queues.store.db.group_commit import GroupCommit
 from litestar_queues.store.db.sqlite.database import SqliteDatabase
 from litestar_queues.store.jobs import enqueue
 from litestar_queues.store.jobs.keys import Answer, KeyedJob, insert_keyed
@@ -20,78 +18,7 @@ T = TypeVar("T")
 J = TypeVar("J", bound=NewJob | KeyedJob)
 Insert = Callable[[J], Awaitable[T]]
 
-_MOST_JOBS = 2000
 _KEY_TIMEOUT = 30.0
-
-
-class _GroupCommit(Generic[J, T]):
-    """Jobs that wait while the write before theirs is under way, and then go together."""
-
-    def __init__(self, database: Database, write: Callable[[Sequence[J]], Awaitable[Sequence[T]]]) -> None:
-        self._database = database
-        self._write = write
-        self._waiting: list[tuple[J, asyncio.Future[T]]] = []
-        self._is_busy = self._last_was_shared = False
-        self.writing: asyncio.Task[None] | None = None
-
-    async def join(self, job: J) -> T:
-        loop = self._database.loop
-        if asyncio.get_running_loop() is not loop:
-            return await self.alone(job)
-        if self._is_busy or self._last_was_shared:
-            stored: asyncio.Future[T] = loop.create_future()
-            self._waiting.append((job, stored))
-            if not self._is_busy:
-                self._start_next_write()
-            return await stored
-        # Callers that come one at a time write for themselves, which spares them a task: 15 µs of an enqueue's 260.
-        self._is_busy = True
-        try:
-            return await self.alone(job)
-        finally:
-            self._start_next_write()
-
-    async def alone(self, job: J) -> T:
-        [stored] = await self._write([job])
-        self._database.wake()
-        return stored
-
-    def _start_next_write(self) -> None:
-        self._is_busy = bool(self._waiting)
-        self.writing = self._database.loop.create_task(self._write_all(), context=Context()) if self._waiting else None
-
-    async def _write_all(self) -> None:
-        try:
-            while self._waiting:
-                await self._write_batch(self._next_batch())
-        finally:
-            self.writing, self._is_busy = None, False
-
-    async def _write_batch(self, batch: list[tuple[J, "asyncio.Future[T]"]]) -> None:
-        try:
-            results = await self._write([job for job, _ in batch])
-        except Exception as error:
-            if isinstance(error, StoreRefusedError) and (half := len(batch) // 2):
-                # Nothing was stored, and one job's values may be the cause. Halving finds it.
-                await self._write_batch(batch[:half])
-                await self._write_batch(batch[half:])
-                return
-            for _, stored in batch:
-                if not stored.cancelled():
-                    stored.set_exception(error)
-            return
-        for (_, stored), result in zip(batch, results, strict=True):
-            if not stored.cancelled():
-                stored.set_result(result)
-        self._database.wake()
-
-    def _next_batch(self) -> list[tuple[J, "asyncio.Future[T]"]]:
-        """Take as many as one statement stores."""
-        sizes = accumulate(job.size for job, _ in self._waiting[:_MOST_JOBS])
-        count = bisect(list(sizes), TEXT_PER_STATEMENT // 2) or 1
-        batch, self._waiting = self._waiting[:count], self._waiting[count:]
-        self._last_was_shared = count > 1
-        return batch
 
 
 class EnqueueBatcher:
@@ -100,11 +27,11 @@ class EnqueueBatcher:
     def __init__(self, database: Database) -> None:
         self._database = database
         real = database.inner if isinstance(database, Outbox) else database
-        self._plain: _GroupCommit[NewJob, tuple[int, int]] = _GroupCommit(
-            real, lambda new: real.write_each(_insert_plain, new)
+        self._plain: GroupCommit[NewJob, tuple[int, int]] = GroupCommit(
+            real, lambda new: real.write_each(_insert_plain, new), real.wake
         )
-        self._keyed: _GroupCommit[KeyedJob, Answer] = _GroupCommit(
-            real, lambda new: real.run(lambda db: insert_keyed(db, new), Access.SHORT_LOCK_WAIT)
+        self._keyed: GroupCommit[KeyedJob, Answer] = GroupCommit(
+            real, lambda new: real.run(lambda db: insert_keyed(db, new), Access.SHORT_LOCK_WAIT), real.wake
         )
         self._retrying = asyncio.Semaphore(2)
         self.insert = self._with_dispatch(self._plain.join, lambda stored: stored[0])

@@ -1,17 +1,9 @@
 """What an operator does to jobs: cancel and retry."""
 
-from typing import Any
-
-from sqlalchemy import (
-    update,
-)
-
 from litestar_queues.jobs.outcomes import CANCEL_REASON, Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import RETRIABLE, JobStatus
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, statement
-from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import job_rows, transitions
 from litestar_queues.store.jobs.keys import identity_of
 
@@ -21,7 +13,7 @@ async def cancel(db: Connection, ids: list[int]) -> list[JobRow]:
     active = [job for job in await transitions.lock(db, ids) if job.finished_at is None]
     running = [job for job in active if job.status == JobStatus.RUNNING]
     if running:
-        await _mark_cancelled(db, ids=[job.id for job in running])
+        await transitions.mark_cancelled(db, running)
     waiting = [job for job in active if job.status != JobStatus.RUNNING]
     outcomes = [Outcome(job, OutcomeKind.CANCELLED, error=CANCEL_REASON) for job in waiting]
     return running + await transitions.apply_outcomes(db, outcomes)
@@ -29,7 +21,7 @@ async def cancel(db: Connection, ids: list[int]) -> list[JobRow]:
 
 async def retry(db: Connection, ids: list[int]) -> list[JobRow]:
     """Make unsuccessful jobs due now with all their retries. Where another job has since taken the key, return that."""
-    ended = [job for job in await job_rows.get_states(db, ids, lock=True) if job.status in RETRIABLE]
+    ended = [job for job in await transitions.lock(db, ids) if job.status in RETRIABLE]
     for job in ended:
         if job.is_occurrence:
             job.key = None  # It runs as an extra job, beside the schedule's own.
@@ -43,10 +35,5 @@ async def retry(db: Connection, ids: list[int]) -> list[JobRow]:
         job.started_at = job.finished_at = job.expires_at = job.cancelled_at = job.error = job.progress = None
         job.key_slot, job.due_at, job.due_by, job.limit_key = 0, None, None, None
         job.wait(now)
-    await transitions.rewrite(db, revived, now)
+    await transitions.revive(db, revived, now)
     return answers
-
-
-@statement()
-def _mark_cancelled(sql: Dialect, *, ids: list[int]) -> Any:
-    return update(jobs).where(job_rows.has_id(sql)).values(cancelled_at=sql.now).returning(sql.wake)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Boolean, Integer, Text, case, func, select, true
 
+from litestar_queues.jobs.journal import Lineage
 from litestar_queues.jobs.options import JobTemplate, Limits
 from litestar_queues.jobs.rows import JobRow, NewJob
 from litestar_queues.jobs.states import BLOCKED
@@ -24,6 +25,7 @@ _TEMPLATE: dict[str, ColumnType] = dict(
     )
 )
 _GIVEN = {name: param(name, kind) for name, kind in _TEMPLATE.items()}
+_LINEAGE = {name: param(name) for name in Lineage._fields}
 _REST: dict[str, ColumnType] = dict(zip(NewJob._fields[1:], (Text, Text, Text, BigInteger, Text), strict=True))
 
 
@@ -33,13 +35,16 @@ async def insert_alike(
     payloads: list[str],
     limits: Limits | None = None,
     partition_keys: Sequence[str | None] = (),
+    lineage: Lineage | None = None,
 ) -> tuple[list[int], int]:
     """Store jobs that differ only in their arguments. Return their ids, in order, and the time.
 
     Of jobs that will wait on a limit, only the first is put where claims look. Its claim sees to the rest.
     """
     is_timed, fields = _spread(template)
-    if len(payloads) == 1:
+    if lineage:
+        fields = fields | lineage._asdict()
+    elif len(payloads) == 1:
         if partition_keys:
             fields = fields | {"partition_key": partition_keys[0]}
         [(job_id, now, _)] = await _insert_one(db, is_timed, bool(partition_keys), payload=payloads[0], **fields)
@@ -51,9 +56,9 @@ async def insert_alike(
     ids: list[int] = []
     for part in _in_statements(payloads, 0, len(payloads)):
         if rows:
-            returned = await _insert_in_lines(db, is_timed, rows=rows[part], **fields)
+            returned = await _insert_in_lines(db, is_timed, bool(lineage), rows=rows[part], **fields)
         else:
-            returned = await _insert_alike(db, is_timed, payloads=payloads[part], **fields)
+            returned = await _insert_alike(db, is_timed, bool(lineage), payloads=payloads[part], **fields)
         stored, now = await _ids_and_time(db, returned, range(part.start, part.stop))
         ids += stored
     return ids, now
@@ -69,10 +74,10 @@ async def insert_mixed(db: Connection, new: Sequence[NewJob]) -> tuple[list[int]
     return await _ids_and_time(db, await _insert_mixed(db, rows=_flatten(new)), new)
 
 
-async def insert_follow_ups(db: Connection, new: Sequence[tuple[JobTemplate, str | None, int]]) -> None:
+async def insert_follow_ups(db: Connection, new: Sequence[tuple[JobTemplate, str | None, int]]) -> list[int]:
     """Store jobs, given the template, payload and parent's id of each. With no payload, it has its parent's."""
     rows: list[tuple[object, ...]] = [(*template, payload, parent_id) for template, payload, parent_id in new]
-    await _ids_and_time(db, await _insert_follow_ups(db, rows=rows), new)
+    return (await _ids_and_time(db, await _insert_follow_ups(db, rows=rows), new))[0]
 
 
 async def insert_first_of_keys(db: Connection, new: Sequence[NewJob]) -> list[JobRow]:
@@ -159,16 +164,25 @@ def _insert_one(sql: Dialect, /, is_timed: bool, has_partition: bool, *, payload
 
 
 @statement(_Inserted)
-def _insert_alike(sql: Dialect, /, is_timed: bool, *, payloads: list[str], **template: object) -> Any:
-    return sql.returning_ids(_insert(sql, _GIVEN | {"payload": sql.values(payloads).subquery().c.value}, is_timed))
+def _insert_alike(
+    sql: Dialect, /, is_timed: bool, are_children: bool, *, payloads: list[str], **template: object
+) -> Any:
+    given = _GIVEN | {"payload": sql.values(payloads).subquery().c.value}
+    return sql.returning_ids(_insert(sql, given | (_LINEAGE if are_children else {}), is_timed))
 
 
 @statement(_Inserted)
 def _insert_in_lines(
-    sql: Dialect, /, is_timed: bool, *, rows: list[tuple[str, str | None, str | None, bool]], **template: object
+    sql: Dialect,
+    /,
+    is_timed: bool,
+    are_children: bool,
+    *,
+    rows: list[tuple[str, str | None, str | None, bool]],
+    **template: object,
 ) -> Any:
     given = dict(sql.rows(payload=Text, partition_key=Text, limit_key=Text, is_blocked=Boolean).c.items())
-    return sql.returning_ids(_insert(sql, _GIVEN | given, is_timed))
+    return sql.returning_ids(_insert(sql, _GIVEN | given | (_LINEAGE if are_children else {}), is_timed))
 
 
 @statement(_Inserted)

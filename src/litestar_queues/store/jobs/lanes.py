@@ -2,7 +2,8 @@
 
 A search hops from each lane to the next and then looks only into those that it wants, so its cost follows the number
 of lanes and not the number of jobs. Pending jobs are in the index ``lanes``. The history, which is the index ``filed``,
-has the scheduled, blocked and finished ones. Running jobs are few, and are in neither.
+has the scheduled, blocked and finished ones. Running jobs are few, and are in neither. Suspended workflows
+have the index ``suspended``.
 """
 
 from collections.abc import Mapping, Sequence
@@ -50,12 +51,20 @@ def is_newly_due(sql: Dialect) -> ColumnElement[bool]:
     return and_(jobs.c.status == constant("scheduled"), jobs.c.scheduled_at <= sql.now, in_namespace(jobs))
 
 
+def is_suspended(sql: Dialect) -> ColumnElement[bool]:
+    """Matches the workflows that wait, but not those whose time has come."""
+    goes_on_waiting = (jobs.c.status == constant("waiting")) | (jobs.c.scheduled_at > sql.now)
+    return and_(in_namespace(jobs), jobs.c.waiting_for.is_not(None), as_filter(goes_on_waiting))
+
+
 def is_shown_as(sql: Dialect, status: str) -> ColumnElement[bool]:
     """``states.shown_status`` as a condition."""
     if status == JobStatus.PENDING:
         return is_stored_as(status) | is_stored_as(BLOCKED) | is_newly_due(sql)
     if status == JobStatus.SCHEDULED:
-        return has_status(status) & (jobs.c.scheduled_at > sql.now)
+        return has_status(status) & (jobs.c.scheduled_at > sql.now) & jobs.c.waiting_for.is_(None)
+    if status == JobStatus.WAITING:
+        return is_suspended(sql)
     return has_status(status) & jobs.c.finished_at.is_not(None) if status in ENDINGS else has_status(status)
 
 
@@ -94,7 +103,8 @@ def _same(sql: Dialect, table: FromClause, other: FromClause, names: Sequence[st
 def _is_indexed(table: FromClause, pending: bool) -> ColumnElement[bool]:
     if pending:
         return has_status("pending", table)
-    return and_(in_namespace(table), table.c.status.concat(constant("")).op("NOT IN")(literal_column(UNFILED)))
+    is_filed = table.c.status.concat(constant("")).op("NOT IN")(literal_column(UNFILED))
+    return and_(in_namespace(table), is_filed, table.c.waiting_for.is_(None))
 
 
 def in_lane(sql: Dialect, task_name: ColumnElement[str], queue: ColumnElement[str]) -> Select[Any]:

@@ -21,9 +21,12 @@ async def find_expired(db: Connection, limit: int) -> list[Outcome]:
     return [Outcome(job, OutcomeKind.EXPIRED, error=EXPIRY_REASON) for job in await _select_expired(db, limit=limit)]
 
 
-async def remove_old(db: Connection, retention: dict[str, int], limit: int, ended_by: int) -> int:
-    """Remove finished jobs that have been kept long enough: up to ``limit`` of each ending, and of those with a TTL."""
-    return len(await _remove_old(db, *retention, limit=limit, ended_by=ended_by, **retention))
+async def remove_old(db: Connection, retention: dict[str, int], limit: int, ended_by: int) -> list[int]:
+    """Remove finished jobs that have been kept long enough: up to ``limit`` of each ending, and of those with a TTL.
+
+    A child is kept as long as its parent, which may yet read its result or retry it. Return the ids.
+    """
+    return await _remove_old(db, *retention, limit=limit, ended_by=ended_by, **retention)
 
 
 @statement(JobRow)
@@ -53,6 +56,9 @@ def _remove_old(sql: Dialect, /, *endings: str, limit: int, ended_by: int, **kep
     is_needed = select(child.c.id).where(in_namespace(child), child.c.parent_id == old.c.id)
     is_needed = is_needed.where(child.c.parent_id.is_not(None), child.c.finished_at.is_(None))
     finished = finished.where(as_filter(old.c.finished_at <= ended_by), as_filter(~is_needed.exists()))
+    parent = jobs.alias("parent")
+    its_parent = select(parent.c.id).where(parent.c.id == old.c.parent_id).scalar_subquery()
+    finished = finished.where(as_filter(old.c.parent_step.is_(None) | its_parent.is_(None)))
     batches = [
         finished.where(is_old).order_by(order).limit(limit).with_for_update(skip_locked=True).subquery()
         for order, is_old in kinds

@@ -55,6 +55,12 @@ class Follower:
     async def follow(self, jobs: Sequence[JobRow], now: int) -> None:
         """Write what follows from the jobs as they now stand."""
 
+    async def follow_cancel(self, running: Sequence[JobRow]) -> None:
+        """Write what follows from running jobs having been told to stop."""
+
+    async def follow_retry(self, jobs: Sequence[JobRow]) -> None:
+        """Write what follows from ended jobs being active again, beside what ``follow`` does."""
+
     async def make_way(self, jobs: Sequence[JobRow]) -> None:
         """Let others have the places in line that these jobs had. A caller's transaction may be open: take no lock."""
 
@@ -70,9 +76,9 @@ async def store_outcomes(db: Connection, batch: OutcomeBatch) -> None:
 async def apply_outcomes(db: Connection, outcomes: Sequence[Outcome]) -> list[JobRow]:
     """Return the jobs that the outcomes reached, as those now stand."""
     followers = await _prepared(db, [each.job for each in outcomes])
-    changed = await _complete_known(db, [each for each in outcomes if each.is_plain_success])
+    changed = await _complete_known(db, [each for each in outcomes if each.is_known_success])
     now = changed[0].finished_at if changed else 0
-    if by_fence := {(each.job.id, each.job.fence): each for each in outcomes if not each.is_plain_success}:
+    if by_fence := {(each.job.id, each.job.fence): each for each in outcomes if not each.is_known_success}:
         locked = await job_rows.get_states(db, [job_id for job_id, _ in by_fence], lock=True)
         reached = [job for job in locked if (job.id, job.fence) in by_fence and job.finished_at is None]
         decided = [_unless_hopeless(job, by_fence[job.id, job.fence]) for job in reached]
@@ -98,6 +104,20 @@ async def rewrite(db: Connection, locked: Sequence[JobRow], now: int) -> None:
     if await _write(db, locked):
         for follower in _followers(db):
             await follower.follow(locked, now)
+
+
+async def revive(db: Connection, locked: Sequence[JobRow], now: int) -> None:
+    """Store ended jobs that the caller has made active again."""
+    await rewrite(db, locked, now)
+    for follower in _followers(db):
+        await follower.follow_retry(locked)
+
+
+async def mark_cancelled(db: Connection, running: Sequence[JobRow]) -> None:
+    """Tell the workers of locked jobs to stop them. They still hold the jobs, so the fence stays."""
+    await _mark_cancelled(db, ids=[job.id for job in running])
+    for follower in _followers(db):
+        await follower.follow_cancel(running)
 
 
 async def replace(db: Connection, were: Sequence[JobRow], locked: Sequence[JobRow]) -> None:
@@ -154,7 +174,7 @@ def completing(sql: Dialect) -> dict[str, Any]:
 
 def starting(sql: Dialect, prefetch: ColumnElement[bool]) -> dict[str, Any]:
     """What a claim changes, given the parameters ``worker`` and ``lease``."""
-    owner = {"worker_id": param("worker", Text), "lease_until": sql.now + param("lease")}
+    owner = {"worker_id": param("worker", Text), "lease_until": sql.now + param("lease"), "waiting_for": null()}
     return {"status": constant("running"), "started_at": sql.now, "prefetched": prefetch, **owner, **_NEXT_FENCE}
 
 
@@ -212,7 +232,13 @@ def _promote_due(sql: Dialect) -> Any:
     later = jobs.alias("later")
     due = select(later.c.id).where(job_rows.has_status("scheduled", later), later.c.scheduled_at <= sql.now)
     batch = due.order_by(later.c.scheduled_at).limit(_PROMOTED_AT_ONCE).with_for_update(skip_locked=True)
-    return update(jobs).where(sql.among(jobs.c.id, batch)).values(status=constant("pending")).returning(sql.wake)
+    promotion = update(jobs).where(sql.among(jobs.c.id, batch)).values(status=constant("pending"), waiting_for=null())
+    return promotion.returning(sql.wake)
+
+
+@statement()
+def _mark_cancelled(sql: Dialect, *, ids: list[int]) -> Any:
+    return update(jobs).where(job_rows.has_id(sql)).values(cancelled_at=sql.now).returning(sql.wake)
 
 
 @statement()
@@ -229,7 +255,7 @@ def _block(sql: Dialect, *, rows: list[tuple[int, str]]) -> Any:
         "scheduled_at": case((loses_turn, _DUE), else_=jobs.c.scheduled_at),
         "due_at": case((loses_turn, null()), else_=jobs.c.due_at),
     }
-    unclaimed = dict.fromkeys(("worker_id", "started_at", "prefetched"))
+    unclaimed = dict.fromkeys(("worker_id", "started_at", "prefetched", "waiting_for"))
     blocked = {"status": constant(BLOCKED), "limit_key": given.c.limit_key, **times, **unclaimed, **_NEXT_FENCE}
     return update(jobs).where(sql.looked_up(jobs.c.id, given.c.id)).values(blocked)
 

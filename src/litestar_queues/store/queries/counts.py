@@ -76,11 +76,13 @@ async def count_lanes(db: Connection, some: list[Lane], cap: int = _COUNTED_IN_A
 
 
 async def _count_up_to(db: Connection, some: list[Lane], cap: int) -> list[LaneCount]:
-    """Count these lanes, and the running and the newly due jobs."""
+    """Count these lanes, and the running, the waiting and the newly due jobs."""
     outside = await _count_by_scan(db, True, cap=cap)
     if sum(each.number for each in outside if each.lane.is_pending) == cap:  # Any scheduled lane may hold more.
         scheduled = (lane for lane in some if lane.status == JobStatus.SCHEDULED)
         outside += [LaneCount(lane._replace(status="pending"), AtLeast(0), None) for lane in scheduled]
+    if sum(each.number for each in outside if each.lane.status == JobStatus.WAITING) == cap:
+        outside += [LaneCount(each.lane, AtLeast(0), None) for each in outside if each.lane.status == JobStatus.WAITING]
     return outside + await count_lanes(db, some, cap)
 
 
@@ -122,11 +124,18 @@ def _count_by_scan(sql: Dialect, capped: bool, *, cap: int) -> Any:
 
     some = select(jobs.c.task_name, jobs.c.queue, jobs.c.scheduled_at)
     due, running = some.where(lanes.is_newly_due(sql)), grouped("running", some.where(lanes.is_stored_as("running")))
+    waiting = some.where(lanes.is_suspended(sql))
     if capped:
-        return union_all(running, grouped("pending", due.order_by(jobs.c.scheduled_at).limit(cap)))
+        return union_all(
+            running,
+            grouped("waiting", waiting.limit(cap)),
+            grouped("pending", due.order_by(jobs.c.scheduled_at).limit(cap)),
+        )
     not_due = some.where(lanes.is_shown_as(sql, "scheduled"))
     in_line = (grouped(status, some.where(lanes.is_stored_as(status))) for status in ("pending", BLOCKED))
-    return union_all(running, grouped("pending", due), grouped("scheduled", not_due), *in_line)
+    return union_all(
+        running, grouped("waiting", waiting), grouped("pending", due), grouped("scheduled", not_due), *in_line
+    )
 
 
 @statement(tuple[str, int])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Text, and_, cast, func, literal_column, or_, select, true, union
 
 from litestar_queues.jobs.reports import AtLeast
-from litestar_queues.jobs.states import ENDINGS, WAITING, JobStatus
+from litestar_queues.jobs.states import ENDINGS, QUEUED, JobStatus
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.db.tables import jobs
@@ -51,6 +51,8 @@ async def _search_lanes(db: Connection, match: dict[str, Any], before: int, limi
     shape, given = Shape.of(match), match | {"before": before, "limit": limit}
     statuses = {shape.status} if shape.status else set(JobStatus)
     found = set(await _select_by_index(db, shape, "running", **given) if "running" in statuses else ())
+    if statuses & {JobStatus.WAITING, JobStatus.PENDING}:
+        found.update(await _select_suspended(db, shape, **given))
     # A lane is not in order of time. Where few jobs lie on the right side of a time, another index finds them sooner.
     by_time = ["due"] if shape.status == "pending" else []
     by_time += statuses.intersection(ENDINGS) if "since" in match else ()
@@ -148,6 +150,12 @@ def _scan(sql: Dialect, /, shape: Shape, *, before: int, edge: int, limit: int, 
 
 
 @statement(int)
+def _select_suspended(sql: Dialect, /, shape: Shape, *, before: int, limit: int, **match: object) -> Any:
+    ids = select(jobs.c.id).where(in_namespace(jobs), jobs.c.waiting_for.is_not(None), jobs.c.id < before)
+    return ids.where(_as_filter(matches(sql, shape))).order_by(jobs.c.id.desc()).limit(limit)
+
+
+@statement(int)
 def _select_past_few(sql: Dialect, /, index: str, **match: object) -> Any:
     return _by_time(sql, index).with_only_columns(constant(1)).offset(_NEAR).limit(1)
 
@@ -183,7 +191,7 @@ def _select_in_lanes(
     """The last matches of each lane as one text, because SQLite has no lateral join."""
     given = lanes.given_lanes(sql)
     # A lane settles its task and queue, and its status too unless some of its jobs may be newly due.
-    status = shape.status if shape.status in WAITING and not pending else None
+    status = shape.status if shape.status in QUEUED and not pending else None
     unsettled = Shape(status, tuple(name for name in shape.names if name not in Lane._fields))
     ids = lanes.last_in_lane(sql, given, pending).where(_as_filter(matches(sql, unsettled)), jobs.c.id < before)
     if by_id:

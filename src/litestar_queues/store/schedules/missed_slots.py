@@ -66,7 +66,7 @@ async def after_pause(db: Connection, queue: str) -> None:
 
 
 def _timetable_if_missed(job: JobRow, now: int) -> Timetable | None:
-    if job.retry_count or job.lost_count:
+    if job.retry_count or job.lost_count or job.root_id:
         return None
     slot = job.scheduled_for or job.scheduled_at
     try:

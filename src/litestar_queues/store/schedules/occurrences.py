@@ -88,7 +88,7 @@ async def save(db: Connection, locked: Sequence[ScheduleRow], now: int) -> list[
 
 
 async def align(db: Connection, locked: Sequence[ScheduleRow], active: Iterable[JobRow], now: int) -> list[str]:
-    """Cancel, update or create occurrences until each schedule has the one it should. A running one is left alone."""
+    """Cancel, update or create occurrences until each schedule has the one it should. One under way is left alone."""
     occurrences = {job.schedule_name: job for job in active}
     changed: list[JobRow] = []
     new: list[NewJob] = []
@@ -97,7 +97,7 @@ async def align(db: Connection, locked: Sequence[ScheduleRow], active: Iterable[
         job = occurrences.get(schedule.name)
         schedule.note_time(now)
         try:
-            if job and job.status != "running" and _revise(job, schedule, now):
+            if job and job.status != "running" and not job.root_id and _revise(job, schedule, now):
                 changed.append(job)
             is_vacant = schedule.needs_occurrence and (job is None or job.finished_at)
             if is_vacant and (following := _next_occurrence(schedule, now)):

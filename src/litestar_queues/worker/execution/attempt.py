@@ -2,14 +2,15 @@
 
 import asyncio
 import math
-from collections.abc import Callable
-from contextvars import Context
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import Context, ContextVar
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from litestar_queues.errors import ConfigurationError
+from litestar_queues.blocking import is_running_on
+from litestar_queues.errors import ConfigurationError, WorkflowError
 from litestar_queues.formatting import brief, storable
 from litestar_queues.jobs.outcomes import OutcomeKind
 from litestar_queues.jobs.records import Progress, QueuedTaskRecord
@@ -19,11 +20,15 @@ from litestar_queues.schedules.stored import in_schedules_zone
 from litestar_queues.store.claiming.prefetching import StartPermit
 from litestar_queues.tasks.context import AttemptOutcome
 from litestar_queues.tasks.definition import Task
+from litestar_queues.times import Duration
 from litestar_queues.worker.execution.failures import LONGEST_ERROR
 
 if TYPE_CHECKING:
     from litestar_queues.worker.execution.hooks import OpenHooks
     from litestar_queues.worker.execution.threads import ThreadCall
+    from litestar_queues.worker.workflows.workflow import Workflow
+
+start_workflow: ContextVar[Callable[["Attempt"], "Workflow"]] = ContextVar("litestar_queues.start_workflow")
 
 
 class Attempt:
@@ -35,6 +40,8 @@ class Attempt:
     context: Context
     hooks: "OpenHooks | None" = None
     parent: QueuedTaskRecord | None = None
+    sessions: Sequence[Any] = ()
+    begun_workflow: "Workflow | None" = None
     is_abandoned = False
     has_begun = False
     is_start_saved = True
@@ -73,6 +80,23 @@ class Attempt:
     def is_unsaved(self) -> bool:
         """Whether the store has yet to hear of its start or its progress."""
         return self.progress != self.saved_progress or not self.is_start_saved
+
+    @property
+    def workflow(self) -> "Workflow":
+        if self.begun_workflow is None:
+            if self.task.home or self.thread or not is_running_on(self.running.get_loop()):
+                raise WorkflowError(
+                    f"Steps, waits and children need a task that runs on the worker's loop. Make {self.task.name!r} "
+                    "an `async def` without executor=, and move blocking work into a step or a child."
+                )
+            self.begun_workflow = start_workflow.get()(self)
+        return self.begun_workflow
+
+    def sleep(self, until: Duration | datetime, /) -> Awaitable[None]:
+        return self.workflow.sleep(until)
+
+    def receive(self, name: str, type: object = Any, *, timeout: Duration | None = None) -> Awaitable[Any]:
+        return self.workflow.receive(name, type, timeout)
 
     def check_in_time(self) -> None:
         """Work that is done in spite of a shutdown counts. After a timeout, a cancel or a lost lease it is too late."""

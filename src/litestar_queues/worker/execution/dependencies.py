@@ -58,12 +58,16 @@ class Injector:
         needs: Mapping[str, Need],
         work: Callable[[dict[str, Any]], Awaitable[T]],
         commit: Callable[[Sequence[Any], T], Awaitable[None]] | None = None,
+        sessions: list[Any] | None = None,
     ) -> T:
-        """Do work with dependencies, then clean them up. If all that succeeds, sessions commit, and else roll back."""
+        """Do work with dependencies, then clean them up. If all that succeeds, sessions commit, and else roll back.
+
+        The sessions are added to ``sessions`` as they are made.
+        """
         self._check(needs, ["A task"])
         async with AsyncExitStack() as closing:
             async with AsyncExitStack() as generators:
-                cleanup = _Cleanup(generators, closing, [])
+                cleanup = _Cleanup(generators, closing, [] if sessions is None else sessions)
                 result = await work(await self._fill(needs, dict(self._given), cleanup))
             # Last, because a commit may end the job, and then nothing that was left undone would be tried again.
             if cleanup.sessions:

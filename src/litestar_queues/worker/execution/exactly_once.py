@@ -54,7 +54,7 @@ class Committer:
         try:
             instead = await self._end(attempt, ours[-1], result)
         except Exception as error:
-            if not _is_in_doubt(error):
+            if not is_in_doubt(error):
                 attempt.stop_reason = earlier
                 raise
             instead = await self._settle_doubt(attempt.job, error)
@@ -109,6 +109,6 @@ def _objection(stored: JobRow | None, fence: int) -> OutcomeKind | None:
     return OutcomeKind.CANCELLED if stored.cancelled_at else None
 
 
-def _is_in_doubt(error: Exception) -> bool:
+def is_in_doubt(error: Exception) -> bool:
     """Whether a connection or a lock failed, as opposed to the database refusing the task's writes."""
     return isinstance(error, OSError | StoreError) or (isinstance(error, DBAPIError) and error.connection_invalidated)

@@ -4,15 +4,15 @@ import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from types import TracebackType
-from typing import Any
+from typing import Protocol
 
 from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import storable
+from litestar_queues.jobs.options import Limits
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.jobs.retries import RunOptions
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.exceptions import Fail, Retry, Snooze
 from litestar_queues.times import micros
 
@@ -35,12 +35,19 @@ class Classified(Exception):
         self.outcome = outcome
 
 
+class _Policy(Protocol):
+    """A task or a step."""
+
+    retry_on: tuple[type[BaseException], ...] | None
+    limits: Limits
+
+
 def cause_of(error: BaseException) -> BaseException:
     is_wrapper = type(error) in (NonRetryable, Unfit, Classified)
     return error.__cause__ if is_wrapper and error.__cause__ is not None else error
 
 
-def classify_failure(job: JobRow, error: BaseException, options: RunOptions, task: Task[..., Any]) -> Outcome:
+def classify_failure(job: JobRow, error: BaseException, options: RunOptions, task: _Policy) -> Outcome:
     """Decide what a failed attempt means: another try if one is left, and otherwise the end."""
     if type(error) is Classified:
         return error.outcome

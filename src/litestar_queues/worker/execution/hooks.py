@@ -19,6 +19,7 @@ _SHOWN_AS: dict[OutcomeKind, AttemptOutcome] = {
     OutcomeKind.COMPLETED: "completed",
     OutcomeKind.RETRY: "retry",
     OutcomeKind.SNOOZED: "snoozed",
+    OutcomeKind.SUSPENDED: "waiting",
     OutcomeKind.FAILED: "failed",
     OutcomeKind.CANCELLED: "cancelled",
 }

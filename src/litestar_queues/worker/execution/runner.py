@@ -20,14 +20,16 @@ from litestar_queues.tasks.context import active_job, active_service
 from litestar_queues.tasks.propagation import context_without, restore
 from litestar_queues.times import SECOND
 from litestar_queues.worker import signals
-from litestar_queues.worker.execution.attempt import Attempt
+from litestar_queues.worker.execution.attempt import Attempt, start_workflow
 from litestar_queues.worker.execution.dependencies import Injector
 from litestar_queues.worker.execution.exactly_once import Committer
-from litestar_queues.worker.execution.failures import cause_of, classify_failure
+from litestar_queues.worker.execution.failures import NonRetryable, cause_of, classify_failure
 from litestar_queues.worker.execution.hooks import OpenHooks
 from litestar_queues.worker.execution.processes.pool import ProcessPool
 from litestar_queues.worker.execution.threads import TaskThreads, ThreadCall
 from litestar_queues.worker.execution.values import decode_arguments, encode_result
+from litestar_queues.worker.workflows.journal import Journal
+from litestar_queues.worker.workflows.workflow import Workflow
 
 if TYPE_CHECKING:
     from litestar import Litestar
@@ -68,6 +70,7 @@ class Runner:
         # Each attempt gets a copy, so that nothing it sets reaches another.
         self._context = context_without(service.config.propagate)
         self._context.run(active_service.set, service)
+        self._context.run(start_workflow.set, self._start_workflow)
 
     def start(self, jobs: Iterable[JobRow], permit: StartPermit) -> None:
         tasks = self._service.tasks.by_name
@@ -135,7 +138,7 @@ class Runner:
         attempt.has_begun = True
         try:
             unrestored = self._restore_context(attempt) if attempt.job.context else None
-            if attempt.job.parent_id:
+            if attempt.job.parent_id and not attempt.job.is_child:
                 await self._read_parent(attempt, attempt.job.parent_id)
             if self._service.hooks:
                 attempt.hooks = OpenHooks(attempt)
@@ -183,7 +186,12 @@ class Runner:
             call = signature.with_dependencies(args, kwargs, dependencies)
             return await self._call(attempt, call.args, call.kwargs)
 
-        return await self._injector.call(signature.dependencies, call_with, partial(self._committer.commit, attempt))
+        attempt.sessions = sessions = list[Any]()
+        commit = partial(self._committer.commit, attempt)
+        return await self._injector.call(signature.dependencies, call_with, commit, sessions)
+
+    def _start_workflow(self, attempt: Attempt) -> Workflow:
+        return Workflow(Journal(self._service, attempt, self.stop), self._injector, self._threads)
 
     async def _call(self, attempt: Attempt, args: Iterable[Any], kwargs: dict[str, Any]) -> str | None:
         task = attempt.task
@@ -205,11 +213,19 @@ class Runner:
         reason = attempt.stop_reason
         if reason is None and isinstance(error, asyncio.CancelledError) and self._owner and self._owner.cancelling():
             reason = OutcomeKind.RELEASED  # The whole loop is being torn down.
+        workflow = attempt.begun_workflow
+        if workflow and reason is OutcomeKind.SUSPENDED:
+            return workflow.suspension()
+        if workflow and reason is OutcomeKind.FAILED:
+            reason, error = None, NonRetryable()
+            error.__cause__ = workflow.journal.failure
         if isinstance(reason, OutcomeKind):
             why = CANCEL_REASON if reason is OutcomeKind.CANCELLED else None
             return Outcome(attempt.job, reason, error=why, was_started=True)
         error = error if reason is None else reason.with_traceback(error.__traceback__)
         outcome = classify_failure(attempt.job, error, attempt.options, attempt.task)
+        if workflow:
+            outcome.failed_steps = workflow.journal.entries_behind(error)
         if outcome.kind is not OutcomeKind.SNOOZED:
             attempt.error = cause_of(error)
             _log_failure(attempt, outcome)
@@ -220,6 +236,8 @@ class Runner:
             self.attempts.remove(attempt)
             if attempt.timer:
                 attempt.timer.cancel()
+            if attempt.begun_workflow:
+                attempt.begun_workflow.journal.close()
             # Both lead back to the attempt. Left to the collector, such cycles make it pause the whole process.
             del attempt.running, attempt.context
             outcome.progress = attempt.progress

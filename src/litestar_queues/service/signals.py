@@ -1,0 +1,25 @@
+"""Sending signals to workflows."""
+
+from typing import TYPE_CHECKING
+
+from litestar_queues import validation
+from litestar_queues.encoding.codec import Codec, ResultCodec
+from litestar_queues.service.core import ServiceCore
+from litestar_queues.store.workflows import signals
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncSession
+    from sqlalchemy.orm import Session
+
+
+class SignalCalls(ServiceCore):
+    async def send_signal(
+        self, job_id: int | str, name: str, value: object = None, *, session: "AsyncSession | Session | None" = None
+    ) -> bool:
+        """Give a job a value for its ``receive``, now or later. Return ``False`` if it has ended, or there is none."""
+        job, name = validation.job_id(job_id), validation.name(name, "A signal's name")
+        label = f"The signal {name!r}"
+        # Only the receiver knows the type, so a container's items travel as the JSON that it reads them from.
+        is_container = type(value) in (list, tuple, set, frozenset, dict)
+        text = (ResultCodec(object, label) if is_container else Codec(type(value), label)).encode(value)
+        return await self.store.change(lambda db: signals.send(db, job, name, text), session)

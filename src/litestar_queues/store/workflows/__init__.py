@@ -1,0 +1,1 @@
+"""What workflows store: their journals, signals and children, and what follows when one changes."""

@@ -1,0 +1,121 @@
+"""Reading and writing journals. An attempt writes only while it holds its job."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from sqlalchemy import BigInteger, ColumnElement, and_, case, delete, null, select, update
+
+from litestar_queues.jobs.journal import Entry
+from litestar_queues.jobs.rows import JobRow
+from litestar_queues.store.db.database import Connection
+from litestar_queues.store.db.statements import Dialect, constant, statement, types_of
+from litestar_queues.store.db.tables import jobs, signals, steps
+from litestar_queues.store.jobs import job_rows
+
+_FIELDS = Entry.__struct_fields__
+COLUMNS = [steps.c[name] for name in _FIELDS]
+# The rest are the store's own.
+_WRITTEN = [name for name in _FIELDS if name not in ("finished_at", "is_outdated", "undo_state", "children_ended")]
+_written_fields = attrgetter(*_WRITTEN)
+
+
+class NotHeld(Exception):
+    """The attempt may do nothing more: its job was cancelled, or is no longer its own."""
+
+
+class Write(NamedTuple):
+    job: JobRow
+    entry: Entry
+
+    @property
+    def size(self) -> int:
+        return len(self.entry.arguments) + len(self.entry.result or "")
+
+
+async def load(db: Connection, job_id: int) -> list[Entry]:
+    """Return a job's journal, in order."""
+    return await _select_all(db, job=job_id)
+
+
+async def get(db: Connection, job_id: int, number: int) -> Entry | None:
+    return next(iter(await _select_one(db, job=job_id, number=number)), None)
+
+
+async def save(db: Connection, writes: Sequence[Write]) -> list[bool]:
+    """Store entries, and say of each whether it was: not if its job has moved on, or it had already completed."""
+    rows = {(job.id, entry.number): (job.id, job.fence, *_written_fields(entry)) for job, entry in writes}
+    stored = set(await _upsert(db, rows=list(rows.values())))
+    return [(job.id, entry.number) in stored for job, entry in writes]
+
+
+async def hold(db: Connection, job: JobRow) -> None:
+    """Lock an attempt's job, after the root of its tree. A job that is in no tree becomes the root of one."""
+    stored = await job_rows.get_states(db, [job.id, job.root_id or job.id], lock=True)
+    if not any((each.id, each.fence, each.cancelled_at) == (job.id, job.fence, None) for each in stored):
+        raise NotHeld
+    if stored[-1].root_id is None:
+        await _make_root(db, job=job.id)
+
+
+async def save_undoable(db: Connection, write: Write) -> None:
+    """Note that a step with an undo begins."""
+    await hold(db, write.job)
+    await save(db, [write])
+
+
+async def void(db: Connection, failed: list[tuple[int, int]]) -> None:
+    """Have entries tried afresh, given the job's id and the number of each."""
+    await _void(db, rows=failed)
+
+
+async def remove(db: Connection, job_ids: list[int]) -> None:
+    """Remove the journals and signals of jobs."""
+    await _delete(db, steps, ids=job_ids)
+    await _delete(db, signals, ids=job_ids)
+
+
+def is_given(sql: Dialect, given: Any) -> ColumnElement[bool]:
+    """Matches the entries that rows name by ``job_id`` and ``number``."""
+    return and_(sql.looked_up(steps.c.job_id, given.c.job_id), sql.looked_up(steps.c.number, given.c.number))
+
+
+@statement(Entry)
+def _select_all(sql: Dialect, *, job: int) -> Any:
+    return select(*COLUMNS).where(steps.c.job_id == job).order_by(steps.c.number)
+
+
+@statement(Entry)
+def _select_one(sql: Dialect, *, job: int, number: int) -> Any:
+    return select(*COLUMNS).where(steps.c.job_id == job, steps.c.number == number)
+
+
+@statement(tuple[int, int])
+def _upsert(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
+    given = sql.rows(job_id=BigInteger, fence=BigInteger, **types_of(steps, _WRITTEN))
+    # The lock makes a recovery wait for this commit, or this statement see the recovery's fence.
+    fence = select(jobs.c.fence).where(jobs.c.id == given.c.job_id).with_for_update(read=True).scalar_subquery()
+    finished_at = case((given.c.state == constant("open"), null()), else_=sql.now)
+    held = select(given.c.job_id, *given.c[tuple(_WRITTEN)], finished_at).where(fence == given.c.fence)
+    insert = sql.insert(steps).from_select(["job_id", *_WRITTEN, "finished_at"], held, include_defaults=False)
+    changes = {name: insert.excluded[name] for name in (*_WRITTEN[1:], "finished_at")} | {"is_outdated": null()}
+    # A commit whose answer was lost may have stored a result, which no later error replaces.
+    may_change = (steps.c.state != constant("completed")) | (insert.excluded.state == constant("completed"))
+    upsert = insert.on_conflict_do_update(index_elements=steps.primary_key, set_=changes, where=may_change)
+    return upsert.returning(steps.c.job_id, steps.c.number)
+
+
+@statement()
+def _make_root(sql: Dialect, *, job: int) -> Any:
+    return update(jobs).where(jobs.c.id == job).values(root_id=jobs.c.id)
+
+
+@statement()
+def _void(sql: Dialect, *, rows: list[tuple[int, int]]) -> Any:
+    is_failed = is_given(sql, sql.rows(job_id=BigInteger, number=BigInteger)) & (steps.c.state == constant("failed"))
+    return update(steps).where(is_failed).values(state=constant("void"))
+
+
+@statement()
+def _delete(sql: Dialect, table: Any, *, ids: list[int]) -> Any:
+    return delete(table).where(sql.among(table.c.job_id, sql.values(ids)))

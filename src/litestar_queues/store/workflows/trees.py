@@ -1,0 +1,81 @@
+"""What commits with a change of a job that is in a tree: a workflow, its children, and theirs.
+
+A child's ending reaches up and a cancel reaches down, so every change first locks the root of the tree. Changes within
+one tree then follow each other: of the last two children to end, the second sees the first.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import select
+
+from litestar_queues.errors import WorkflowError
+from litestar_queues.jobs.outcomes import Outcome
+from litestar_queues.jobs.rows import JobRow
+from litestar_queues.jobs.states import RETRIABLE
+from litestar_queues.store.db.statements import Dialect, statement
+from litestar_queues.store.db.tables import jobs
+from litestar_queues.store.jobs import job_rows
+from litestar_queues.store.jobs.transitions import Follower
+from litestar_queues.store.workflows import children, entries, undoing, waking
+
+
+class Trees(Follower):
+    async def prepare(self, jobs: Sequence[JobRow]) -> None:
+        roots = {job.root_id for job in jobs if job.root_id}
+        if followed := {job.parent_id or 0 for job in _follow_ups(jobs)}:
+            roots.update(await _select_roots(self.db, ids=list(followed)))
+        if roots:
+            await _lock(self.db, ids=list(roots))
+
+    async def overrule(self, outcomes: list[Outcome]) -> list[Outcome]:
+        if failed := [(each.job.id, number) for each in outcomes for number in each.failed_steps]:
+            await entries.void(self.db, failed)
+        return outcomes
+
+    async def follow(self, jobs: Sequence[JobRow], now: int) -> None:
+        await waking.wake_ready(self.db, [job for job in jobs if job.waiting_for])
+        ended = [job for job in jobs if job.finished_at and (job.root_id or job.parent_id)]
+        if members := [job for job in ended if job.root_id]:
+            # No job outlives its parent, so a cancel that follows the active jobs down misses none.
+            await children.cancel_active(self.db, [job.id for job in members])
+        if unsuccessful := [job for job in members if job.status in RETRIABLE]:
+            await undoing.begin(self.db, unsuccessful)
+        if ended_children := [job for job in members if job.is_child]:
+            await children.count(self.db, ended_children, 1)
+        if follow_ups := _follow_ups(ended):
+            await undoing.go_on(self.db, follow_ups)
+
+    async def follow_cancel(self, running: Sequence[JobRow]) -> None:
+        if members := [job.id for job in running if job.root_id]:
+            await children.cancel_active(self.db, members)
+
+    async def follow_retry(self, jobs: Sequence[JobRow]) -> None:
+        if retried_children := [job for job in jobs if job.is_child]:
+            await children.count(self.db, retried_children, -1)
+        if follow_ups := _follow_ups(jobs):
+            await undoing.resume(self.db, follow_ups)
+
+    async def make_way(self, jobs: Sequence[JobRow]) -> None:
+        """A job that a debounced request gives new arguments begins afresh, which only one with mere steps can."""
+        if suspended := [job.id for job in jobs if job.root_id]:
+            raise WorkflowError(
+                f"Job {suspended[0]} is a workflow under way, so debounce= cannot give it new arguments."
+            )
+        if begun := [job.id for job in jobs if job.started_at]:
+            await entries.remove(self.db, begun)
+
+
+def _follow_ups(jobs: Sequence[JobRow]) -> list[JobRow]:
+    """Return those that may undo a step."""
+    return [job for job in jobs if job.parent_id and not job.is_child]
+
+
+@statement(int)
+def _select_roots(sql: Dialect, *, ids: list[int]) -> Any:
+    return select(jobs.c.root_id).where(job_rows.has_id(sql), jobs.c.root_id.is_not(None))
+
+
+@statement()
+def _lock(sql: Dialect, *, ids: list[int]) -> Any:
+    return select(jobs.c.id).where(job_rows.has_id(sql)).order_by(jobs.c.id).with_for_update()

@@ -1,0 +1,55 @@
+"""When a waiting job goes on.
+
+Whatever can end a wait locks the job and then calls ``wake_ready``, and so does the suspension itself. So whichever
+of the two commits last sees the other, and no wake-up falls between them.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy import BigInteger, Text, and_, case, select
+
+from litestar_queues.jobs.journal import Wait
+from litestar_queues.jobs.rows import JobRow
+from litestar_queues.store.db.database import Connection
+from litestar_queues.store.db.statements import Dialect, constant, in_namespace, statement
+from litestar_queues.store.db.tables import jobs, signals, steps
+from litestar_queues.store.jobs import transitions
+
+_decode_waits = msgspec.json.Decoder(list[Wait]).decode
+
+
+def waits_of(job: JobRow) -> list[Wait]:
+    return _decode_waits(job.waiting_for) if job.waiting_for else []
+
+
+async def wake_ready(db: Connection, locked: Sequence[JobRow]) -> None:
+    """Make those of the jobs pending that have a wait which is over. Time wakes a job as it does any scheduled one."""
+    rows = [
+        (job.id, wait.kind, wait.name, wait.step)
+        for job in locked
+        for wait in waits_of(job)
+        if wait.kind in ("signal", "children", "undo")
+    ]
+    if rows and (ready := set(await _select_ready(db, rows=rows))):
+        woken, now = [job for job in locked if job.id in ready], await db.now()
+        for job in woken:
+            job.scheduled_at, job.waiting_for = min(job.scheduled_at, now), None
+            job.wait(now)
+        await transitions.rewrite(db, woken, now)
+
+
+@statement(int)
+def _select_ready(sql: Dialect, *, rows: Sequence[tuple[int, str, str | None, int]]) -> Any:
+    wait = sql.rows(job_id=BigInteger, kind=Text, name=Text, step=BigInteger).c
+
+    def finds_any(table: Any, *conditions: Any) -> Any:
+        return select(constant(1)).select_from(table).where(*conditions).limit(1).scalar_subquery().is_not(None)
+
+    has_signal = finds_any(signals, signals.c.job_id == wait.job_id, signals.c.name == wait.name)
+    is_child = and_(in_namespace(jobs), jobs.c.parent_id == wait.job_id, jobs.c.parent_step == wait.step)
+    has_active_child = finds_any(jobs, is_child, jobs.c.finished_at.is_(None))
+    is_undoing = finds_any(steps, steps.c.job_id == wait.job_id, steps.c.undo_state == constant("running"))
+    is_over = {constant("signal"): has_signal, constant("children"): ~has_active_child, constant("undo"): ~is_undoing}
+    return select(wait.job_id).where(case(is_over, value=wait.kind))

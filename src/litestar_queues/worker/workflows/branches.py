@@ -1,0 +1,123 @@
+"""When a workflow can do nothing but wait.
+
+A branch is an asyncio task of the workflow, as ``gather`` and ``TaskGroup`` make them. A branch that must wait parks,
+and the others go on. Once none is at work the attempt is suspended, which cancels them all.
+"""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from litestar_queues.jobs.journal import Wait
+
+# More turns of the loop than a result needs to pass through nested task groups.
+_TURNS = 12
+# asyncio does not tell what a task awaits, so a branch that is busy outside any step gets this long to reach one.
+_FOR_UNSEEN_BRANCHES, _FOR_KNOWN_BRANCHES = 0.1, 1.0
+_LOOK_EVERY = 0.02
+
+
+class Branches:
+    """Used as a context manager around work that must finish before a suspension.
+
+    Args:
+        main: The task that runs the workflow's function.
+        suspend: Called once, with what the parked branches wait for.
+    """
+
+    def __init__(self, main: asyncio.Task[Any], suspend: Callable[[list[Wait]], None]) -> None:
+        self.main = main
+        self._suspend = suspend
+        self._at_work = 0
+        self._changes = 0
+        self._changed_at = 0.0
+        self._known: set[asyncio.Task[Any]] = set()
+        self._parked: dict[asyncio.Future[None], Wait] = {}
+        self._yielding: list[asyncio.Future[None]] = []
+        self._idle: set[asyncio.Task[Any] | None] = set()
+        self._watching: asyncio.Task[None] | None = None
+
+    def __enter__(self) -> None:
+        self._at_work += 1
+
+    def __exit__(self, *error: object) -> None:
+        self._at_work -= 1
+        self._changes += 1
+        if not self._at_work and (self._parked or self._yielding):
+            self._watch()
+
+    def note(self, branch: asyncio.Task[Any]) -> None:
+        """Note that a branch has come to a step or a wait."""
+        self._changes += 1
+        if branch is not self.main:
+            self._changed_at = monotonic()
+            if branch not in self._known:
+                self._known.add(branch)
+                branch.add_done_callback(self._known.discard)
+
+    def note_progress(self) -> None:
+        self._changed_at = monotonic()
+
+    async def park(self, wait: Wait, look_again_in: float) -> None:
+        """Return after that many seconds, unless the attempt is suspended first."""
+        loop = self.main.get_loop()
+        self._parked[parked := loop.create_future()] = wait
+        timer = loop.call_later(min(look_again_in, 86_400), _resolve, parked)
+        try:
+            await self._rest(parked)
+        finally:
+            timer.cancel()
+            del self._parked[parked]
+
+    async def let_others_go_first(self) -> None:
+        """Return once the other branches have come as far as they can without waiting for anything."""
+        self._yielding.append(turn := self.main.get_loop().create_future())
+        await self._rest(turn)
+
+    def close(self) -> None:
+        """Cancel whatever still rests, as do tasks that the workflow started and never awaited."""
+        for each in (*self._parked, *self._yielding, *self._known, self._watching):
+            if each and not each.done() and each is not asyncio.current_task():
+                each.cancel()
+
+    async def _rest(self, until: asyncio.Future[None]) -> None:
+        self._idle.add(branch := asyncio.current_task())
+        self._changes += 1
+        self._watch()
+        try:
+            await until
+        finally:
+            self._idle.discard(branch)
+            self._changes += 1
+
+    def _watch(self) -> None:
+        if self._watching is None or self._watching.done():
+            self._watching = self.main.get_loop().create_task(self._watch_until_still())
+
+    async def _watch_until_still(self) -> None:
+        while self._yielding or (self._parked and not self._at_work):
+            before = self._changes
+            for _ in range(_TURNS):
+                await asyncio.sleep(0)
+            if self._changes != before:
+                continue
+            if self._yielding:
+                turns, self._yielding = self._yielding, []
+                for turn in turns:
+                    _resolve(turn)
+            elif monotonic() - self._changed_at < self._patience():
+                await asyncio.sleep(_LOOK_EVERY)
+            elif self._parked and not self._at_work:
+                self._suspend(list(self._parked.values()))
+                return
+
+    def _patience(self) -> float:
+        if self._known - self._idle:
+            return _FOR_KNOWN_BRANCHES
+        return _FOR_UNSEEN_BRANCHES if self._known else 0
+
+
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)

@@ -1,0 +1,1 @@
+"""Workflows as users declare them. ``worker.workflows`` runs them, and ``store.workflows`` keeps them."""
