@@ -101,7 +101,8 @@ class Outbox(Database):
             return None
 
         async def send() -> None:
-            await on_loop(self.loop, self.send(waiting))
+            if not await on_loop(self.loop, self.send(waiting)):
+                self.failed_sends += 1
 
         with suppress(MissingGreenlet):  # Only an AsyncSession's commit can await.
             return await_only(send())
