@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 from litestar import Litestar
 
-from litestar_queues import QueueConfig, QueuePlugin, Retry, WorkerConfig, current_job, task
+from litestar_queues import Partition, QueueConfig, QueuePlugin, Retry, WorkerConfig, current_job, task
 from tests.soak.journal import Began, Ended, Journal, Ran
-from tests.soak.workload import CAP, CONCURRENCY, RATE, Settings, is_declared, timings
+from tests.soak.workload import CAP, CONCURRENCY, PARTITION_CAP, RATE, Settings, is_declared, timings
 
 settings = Settings.of_this_process()
 journal = Journal(settings.directory, settings.name)
@@ -21,9 +21,9 @@ leeway = 10 if settings.is_sabotaged else 1
 
 
 @contextmanager
-def recorded(job, name, *details):
+def recorded(job, name, *details, partition=None):
     attempt, how = current_job().attempt, "stopped"
-    journal.write(Began(job, attempt, time.time(), name, *details))
+    journal.write(Began(job, attempt, time.time(), name, *details, partition=partition))
     try:
         yield attempt
         how = "done"
@@ -100,6 +100,28 @@ async def capped(job: int) -> None:
 async def rated(job: int) -> None:
     with recorded(job, "rated"):
         pass
+
+
+@task(partition=Partition("customer", max_concurrent=PARTITION_CAP * leeway))
+async def partitioned(job: int, customer: str) -> None:
+    with recorded(job, "partitioned", partition=customer):
+        await asyncio.sleep(0.03)
+
+
+@task(retries=1, retry_backoff=0.1, partition=Partition("account", ordered=not settings.is_sabotaged))
+async def ordered(job: int, account: str) -> None:
+    with recorded(job, "ordered", partition=account) as attempt:
+        await asyncio.sleep(0.01)
+        if job % 5 == 0 and attempt == 1:
+            raise Retry
+
+
+@task(retries=1, retry_backoff=0.1)
+async def debounced(job: int, key: str) -> None:
+    with recorded(job, "debounced", partition=key) as attempt:
+        await asyncio.sleep(0.15)
+        if job % 5 == 0 and attempt == 1:
+            raise Retry
 
 
 async def recur(version: int | None = None) -> None:

@@ -1,8 +1,8 @@
 """Judges a soak from its journals alone. It imports nothing of the queue."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, permutations
 from statistics import median
 
 from tests.soak import journal as entry
@@ -77,7 +77,8 @@ class Checker:
 
     def violations(self):
         found = defaultdict(list)
-        for check in (self._calls, self._repeats, self._limits, self._slots, self._survival, self._processes):
+        of_jobs = (self._calls, self._repeats, self._limits, self._order, self._debouncing)
+        for check in (*of_jobs, self._slots, self._survival, self._processes):
             for rule, detail in check():
                 found[rule].append(detail)
         return dict(found)
@@ -110,7 +111,7 @@ class Checker:
             undone = [job for job, runs in jobs.items() if not any(run.how == "done" for run in runs)]
             starts = [run.start for runs in jobs.values() for run in runs]
             accounted_for += sum(map(bool, jobs.values()))
-            if answer == "stored" and undone:
+            if answer == "stored" and undone and not call.debounce_key:
                 yield "job lost", f"{len(undone)} acknowledged jobs never completed, such as {undone[0]}"
             if answer is None and starts and undone:
                 yield "batch torn", f"{len(undone)} of the {call.count} jobs from {call.first} never completed"
@@ -145,26 +146,59 @@ class Checker:
         )
 
     def _held(self, task):
-        """Yield when each run of a task began and ended, as far as its worker surely held the job."""
+        """Return each partition's runs of a task, cut short to the time for which their workers surely held them."""
+        held = defaultdict(list)
         for run in self.by_task[task]:
             losses = [loss.start for loss in self.losses[run.worker] if run.start <= loss.end + CONFUSED_FOR]
             if run.start < (end := min([run.end, *losses])):
-                yield run.start, end
+                held[run.began.partition].append(replace(run, end=end))
+        return held
 
     def _most_at_once(self, task):
-        running = most = 0
-        for _, change in sorted(step for start, end in self._held(task) for step in ((start, 1), (end, -1))):
-            most = max(most, running := running + change)
+        most = 0
+        for runs in self._held(task).values():
+            steps = sorted(step for run in runs for step in ((run.start, 1), (run.end, -1)))
+            most = max(most, *accumulate(change for _, change in steps))
         return most
 
     def _limits(self):
         for limit in self.entries[entry.Limit]:
             if limit.at_once and (most := self._most_at_once(limit.task)) > limit.at_once:
                 yield "cap exceeded", f"{most} runs of {limit.task} at once"
-            if limit.per_second:
-                starts = sorted(start for start, _ in self._held(limit.task))
+            for runs in self._held(limit.task).values() if limit.per_second else ():
+                starts = sorted(run.start for run in runs)
                 if any(last - first < 1 for first, last in zip(starts, starts[limit.per_second :], strict=False)):
                     yield "rate exceeded", f"over {limit.per_second} starts of {limit.task} in a second"
+
+    def _order(self):
+        """A job starts after the earlier ones of its call, and after those acknowledged before it was asked for."""
+        ordered = {each.task for each in self.entries[entry.Limit] if each.ordered}
+        acknowledged = {each.first: each.at for each in self.entries[entry.Told]}
+        partitions = defaultdict(list)
+        for call, _ in self.calls:
+            for job in range(call.first, call.first + call.count):
+                if (runs := self.runs.get(job)) and (began := runs[0].began) and began.task in ordered:
+                    done = min((run.end for run in runs if run.how == "done"), default=0)
+                    partitions[began.partition].append((job, call, min(run.start for run in runs), done))
+        for partition, jobs in partitions.items():
+            for (job, call, _, done), (later, later_call, start, _) in permutations(jobs, 2):
+                stored_at = acknowledged.get(call.first, float("inf"))
+                if start < done and (job < later if call is later_call else stored_at < later_call.not_before):
+                    yield "order broken", f"job {later} of {partition} started before job {job} was done"
+
+    def _debouncing(self):
+        """The requests under one key are made one by one, so their numbers rise."""
+        latest = {call.debounce_key: call.first for call, answer in self.calls if call.debounce_key and answer}
+        served, held = defaultdict(int), self._held("debounced")
+        for run in self.by_task["debounced"]:
+            if run.how == "done":
+                served[run.began.partition] = max(served[run.began.partition], run.began.job)
+        for key, job in latest.items():
+            if served[key] < job:
+                yield "request lost", f"the latest request of {key}, job {job}, was never served"
+            for run, following in pairwise(sorted(held[key], key=lambda run: run.start)):
+                if following.began.job < run.began.job:
+                    yield "order broken", f"the request {following.began.job} of {key} ran after {run.began.job}"
 
     def _slots(self):
         for schedule in self.entries[entry.Schedule]:

@@ -9,7 +9,17 @@ from tests.soak.deployment import Deployment, Place
 from tests.soak.journal import Active, Calm, Crashed, Lease, Limit, Schedule
 from tests.soak.processes import Share, forking
 from tests.soak.sabotage import sabotage
-from tests.soak.workload import CAP, CONCURRENCY, PRODUCERS, RATE, WORKERS, Settings, is_declared, timings
+from tests.soak.workload import (
+    CAP,
+    CONCURRENCY,
+    PARTITION_CAP,
+    PRODUCERS,
+    RATE,
+    WORKERS,
+    Settings,
+    is_declared,
+    timings,
+)
 from tests.support.network import Relay
 from tests.support.postgres import PostgresCluster
 from tests.support.queue import DRIVER_ERRORS, run_sql
@@ -17,7 +27,7 @@ from tests.support.queue import DRIVER_ERRORS, run_sql
 # A shutdown waits for connections that a partition has caught in mid-handshake.
 _SERVER = {"authentication_timeout": "2s"}
 _OF_OURS = "FROM litestar_queues_jobs WHERE namespace = 'default'"
-_ACTIVE = [f"{_OF_OURS} AND status = '{status}'" for status in ("pending", "scheduled", "running")]
+_ACTIVE = [f"{_OF_OURS} AND status = '{status}'" for status in ("pending", "scheduled", "blocked", "running")]
 _BACKLOG = "SELECT " + " + ".join(f"(SELECT count(*) {each} AND schedule_name IS NULL)" for each in _ACTIVE)
 
 
@@ -112,6 +122,9 @@ class Soak:
         journal.write(Lease(settings.lease))
         journal.write(Limit("capped", at_once=CAP))
         journal.write(Limit("overrunning", at_once=1))
+        journal.write(Limit("partitioned", at_once=PARTITION_CAP))
+        journal.write(Limit("ordered", at_once=1, ordered=True))
+        journal.write(Limit("debounced", at_once=1))
         # The rate holds for claims. Each slot may start a job in this second that was claimed in the one before.
         journal.write(Limit("rated", per_second=RATE + WORKERS * CONCURRENCY))
 

@@ -17,6 +17,8 @@ class Asked(Entry):
     first: int
     count: int
     not_before: float
+    debounce_key: str | None = None
+    """A later call with this key may take the place of this one."""
 
 
 class Told(Entry):
@@ -24,6 +26,7 @@ class Told(Entry):
 
     first: int
     answer: Literal["stored", "rolled back"]
+    at: float = 0
 
 
 class Ran(Entry):
@@ -42,6 +45,8 @@ class Began(Entry):
     task: str
     slot: float | None = None
     version: int | None = None
+    partition: str | None = None
+    """Or the key of a debounced job."""
 
 
 class Ended(Entry):
@@ -95,11 +100,12 @@ class Schedule(Entry):
 
 
 class Limit(Entry):
-    """At most `at_once` runs of a task together, or `per_second` starts in a second."""
+    """At most `at_once` runs of a task together, or `per_second` starts in a second. Each partition counts alone."""
 
     task: str
     at_once: int | None = None
     per_second: int | None = None
+    ordered: bool = False
 
 
 class Calm(Entry):

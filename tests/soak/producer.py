@@ -49,10 +49,11 @@ class Producer:
 
     async def _one_of_each(self):
         choose, lease = self._random, app.settings.lease
+        least_delay = 4 if app.settings.is_sabotaged else 0  # The sabotage must find a job that is not yet due.
         calls = [
             lambda: asyncio.gather(*(self._enqueue(app.quick) for _ in range(20))),
             lambda: self._enqueue(app.quick.using(key=f"once-{self._next_job}", priority=choose.randint(-2, 2))),
-            lambda: self._enqueue(app.quick, 20, delay=choose.uniform(0, 3)),
+            lambda: self._enqueue(app.quick, 20, delay=least_delay + choose.uniform(0, 3)),
             lambda: self._enqueue(app.slow, 3, choose.uniform(0, 1)),
             lambda: self._enqueue(app.slow, 1, choose.uniform(0, 1.2 * lease)),
             lambda: self._enqueue(app.threaded, 3, choose.uniform(0, 0.3)),
@@ -63,6 +64,11 @@ class Producer:
             lambda: self._enqueue(app.flaky, 4),
             lambda: self._enqueue(app.capped, 15),
             lambda: self._enqueue(app.rated, choose.choice((1, 1, 1, 2 * RATE))),
+            lambda: self._enqueue(app.partitioned, 8, f"customer-{choose.randrange(3)}"),
+            lambda: self._enqueue(app.partitioned, 1, f"customer-{choose.randrange(1000)}"),
+            lambda: self._enqueue(app.ordered, 4, f"account-{choose.randrange(3)}"),
+            lambda: self._enqueue(app.ordered, 1, f"account-{choose.randrange(3)}"),
+            self._edit,
             lambda: self._in_transaction(commit=True),
             lambda: self._in_transaction(commit=False),
         ]
@@ -77,13 +83,24 @@ class Producer:
         if next(self._turns[task]) % 8 == 0:
             await self._enqueue(task, 1, *args)
 
-    def _ask(self, count, delay=0):
+    async def _edit(self):
+        """Make requests under one key. One that gets no answer may yet be stored, so none follows it."""
+        key = f"document-{self._next_job}"
+        task = app.debounced.using(key=key, debounce=self._random.choice((0, 0.05, 0.2)), max_wait=0.3)
+        with suppress(StoreError):
+            for _ in range(6):
+                job = self._ask(1, debounce_key=key)
+                await self._service.enqueue(task, job, key)
+                self._stored(job, 1)
+                await asyncio.sleep(self._random.uniform(0, 0.15))
+
+    def _ask(self, count, delay=0, debounce_key=None):
         first, self._next_job = self._next_job, self._next_job + count
-        app.journal.write(Asked(first, count, time.time() + delay))
+        app.journal.write(Asked(first, count, time.time() + delay, debounce_key))
         return first
 
     def _stored(self, first, count):
-        app.journal.write(Told(first, "stored"))
+        app.journal.write(Told(first, "stored", time.time()))
         self._share.stored += count
 
     async def _enqueue(self, task, count=1, *args, delay=0):

@@ -37,6 +37,31 @@ def repeat_after_holding_gil(seconds, disconnected_at):
     return {"a": run(9, 53, 53 + seconds, "holding_gil"), "b": [Ran(1, 57)], "harness": harness}
 
 
+def partitioned(second_in):
+    runs = run(8, 1, 3, "capped", None, None, "x") + run(9, 2, 4, "capped", None, None, second_in)
+    return {"harness": call(8, 2), "b": runs}
+
+
+def in_order(calls, *jobs, failing=()):
+    """The jobs run one after another, in one partition. Those at the places `failing` fail."""
+    runs = []
+    for at, job in enumerate(jobs):
+        details = {"attempt": jobs[: at + 1].count(job), "how": "failed" if at in failing else "done"}
+        runs += run(job, 10 + at, 10.5 + at, "ordered", None, None, "x", **details)
+    return {"harness": [Limit("ordered", at_once=1, ordered=True), *calls], "b": runs}
+
+
+def two_calls(first_acknowledged_at):
+    return [Asked(8, 1, 1), Told(8, "stored", first_acknowledged_at), Asked(9, 1, 3), Told(9, "stored", 5)]
+
+
+def debounced(*jobs, lasting=0.5):
+    """Requests 7 and 8 are acknowledged, and 9 gets no answer."""
+    calls = [*(Asked(job, 1, 0, "x") for job in (7, 8, 9)), Told(7, "stored"), Told(8, "stored")]
+    runs = [each for at, job in enumerate(jobs) for each in run(job, at, at + lasting, "debounced", None, None, "x")]
+    return {"harness": [Limit("debounced", at_once=1), *calls], "b": runs}
+
+
 def violated(*, a=(), b=(), harness=(), without=()):
     journals = {
         "producer": [*call(1, 2), *call(3), *call(4, answer="rolled back"), *call(5, 2, answer=None)],
@@ -64,6 +89,12 @@ def violated(*, a=(), b=(), harness=(), without=()):
         {"a": run(3, 10, 11, "capped", attempt=2, how="failed")},
         {"b": run(3, 51.5, 53, "capped"), "harness": [Lost("a", 51, 55)]},
         {"harness": [Memory("a", min(100 + 20 * second, 160)) for second in range(20)]},
+        partitioned(second_in="y"),
+        in_order(call(8, 2), 8, 8, 9, failing=[0]),
+        in_order(two_calls(first_acknowledged_at=2), 8, 9),
+        in_order(two_calls(first_acknowledged_at=4), 9, 8),
+        debounced(8),
+        debounced(7, 9),
     ],
 )
 def test_what_the_queue_may_do_passes(change):
@@ -90,6 +121,14 @@ def test_what_the_queue_may_do_passes(change):
         ("job repeated", repeat_after_holding_gil(5, disconnected_at=52)),
         ("job repeated", repeat_after_holding_gil(5, disconnected_at=59)),
         ("cap exceeded", {"harness": call(9), "b": run(9, 51, 53, "capped")}),
+        ("cap exceeded", partitioned(second_in="x")),
+        ("cap exceeded", debounced(7, 8, lasting=1.5)),
+        ("order broken", in_order(call(8, 2), 9, 8)),
+        ("order broken", in_order(call(8, 2), 8, 9, 8, failing=[0])),
+        ("order broken", in_order(two_calls(first_acknowledged_at=2), 9, 8)),
+        ("order broken", debounced(8, 7)),
+        ("request lost", debounced(7)),
+        ("request lost", debounced()),
         ("rate exceeded", {"harness": call(8, 2), "b": run(8, 1, 1.1, "rated") + run(9, 1.9, 2, "rated")}),
         ("slot doubled", {"a": run(-3, 102, 102.5, "tick", 101, 7), "harness": [Lost("b", 101.6, 1e12)]}),
         ("slot missed", {"a": run(-3, 103, 103.5, "tick", 103, 7)}),

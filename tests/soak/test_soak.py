@@ -36,4 +36,4 @@ def test_faults_planted_in_a_real_run_are_caught(soak):
     exit_code, report = soak("--sabotage --store=sqlite --jobs=2000 --schedules=100 --seconds=9")
     assert exit_code == 1
     planted = {"job lost", "job repeated", "cap exceeded", "slot doubled", "schedule dead", "memory grew"}
-    assert report["violations"].keys() >= planted
+    assert report["violations"].keys() >= planted | {"order broken"}
