@@ -36,6 +36,14 @@ def upgrade():
         sa.Column("options", sa.Text, nullable=False),
         sa.Column("rollback_votes", sa.Integer, nullable=False),
     )
+    op.create_table(
+        "litestar_queues_task_tallies",
+        sa.Column("namespace", Name, primary_key=True),
+        sa.Column("period", sa.BigInteger, primary_key=True),
+        sa.Column("task_name", Name, primary_key=True),
+        sa.Column("bucket", sa.BigInteger, primary_key=True),
+        *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("completed", "failed", "total_time")),
+    )
     op.execute("UPDATE litestar_queues_meta SET version = 2, oldest_compatible = 2")
 
 

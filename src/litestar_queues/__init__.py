@@ -20,12 +20,20 @@ from litestar_queues.errors import (
 from litestar_queues.jobs.journal import Wait
 from litestar_queues.jobs.partitions import Partition
 from litestar_queues.jobs.records import JobPage, QueuedTaskRecord
-from litestar_queues.jobs.reports import Statistics
+from litestar_queues.jobs.reports import (
+    FailureGroup,
+    PartitionStatistics,
+    Reason,
+    ReasonKind,
+    Statistics,
+    TaskStatistics,
+)
 from litestar_queues.jobs.results import TaskResult
 from litestar_queues.jobs.schedule_reports import ScheduleInfo, ScheduleState
+from litestar_queues.jobs.selections import Changes, Selection
 from litestar_queues.jobs.states import JobStatus
-from litestar_queues.observability.health import HealthReport, Problem, ProblemKind
 from litestar_queues.observability.logs import JobLogFilter, job_log_fields, log_attempts
+from litestar_queues.observability.problems import HealthReport, Problem, ProblemKind
 from litestar_queues.plugin import QueuePlugin
 from litestar_queues.schedules.config import ScheduleConfig
 from litestar_queues.service import QueueService
@@ -43,12 +51,14 @@ __all__ = [
     "INJECTED",
     "AttemptHook",
     "ChildFailed",
+    "Changes",
     "CloudRunJobsConfig",
     "CloudTasksConfig",
     "ConfigurationError",
     "DashboardConfig",
     "EndpointConfig",
     "Fail",
+    "FailureGroup",
     "HealthReport",
     "JobContext",
     "JobLogFilter",
@@ -56,6 +66,7 @@ __all__ = [
     "JobStatus",
     "MetricsConfig",
     "Partition",
+    "PartitionStatistics",
     "PayloadError",
     "PhaseSummary",
     "Problem",
@@ -66,12 +77,15 @@ __all__ = [
     "QueuePlugin",
     "QueueService",
     "QueuedTaskRecord",
+    "Reason",
+    "ReasonKind",
     "RetentionConfig",
     "Retry",
     "ScheduleConfig",
     "ScheduleInfo",
     "ScheduleState",
     "SchemaError",
+    "Selection",
     "Snooze",
     "Statistics",
     "Step",
@@ -81,6 +95,7 @@ __all__ = [
     "StoreRefusedError",
     "Task",
     "TaskResult",
+    "TaskStatistics",
     "TracingConfig",
     "UnknownScheduleError",
     "UnknownTaskError",

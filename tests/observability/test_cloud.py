@@ -3,6 +3,7 @@ from contextlib import contextmanager
 from litestar_queues import task
 from tests.cloud.conftest import cloud, google  # noqa: F401
 from tests.observability.test_health import found
+from tests.observability.test_reasons import reasons
 
 # ruff: noqa: F811
 
@@ -34,8 +35,9 @@ async def test_jobs_that_are_never_dispatched_or_never_delivered_are_stuck(cloud
 
     service = await cloud.service()
     google.broken["CreateTask"] = "PERMISSION_DENIED"
-    await service.enqueue(note)
+    job = await service.enqueue(note)
     assert await found(service) == []
+    assert await reasons(service, job) == ["not_dispatched"]
     cloud.advance(minutes=6)
     [problem] = (await service.health()).problems
     assert (problem.kind, problem.subject) == ("dispatch_stuck", "default")
@@ -44,6 +46,7 @@ async def test_jobs_that_are_never_dispatched_or_never_delivered_are_stuck(cloud
     google.broken.clear()
     await service.enqueue(note)
     await cloud.maintain("dispatch")
+    assert await reasons(service, job) == ["dispatched"]
     assert "never started" in (await service.health()).problems[0].message
     await service.pause_queue("default")
     assert await found(service) == []
@@ -60,7 +63,8 @@ async def test_a_job_that_waits_on_its_rate_is_not_stuck(cloud):
     service = await cloud.service()
     await service.enqueue_many(note, [(), ()])
     await cloud.run_for(minutes=30)
-    assert await service.count_jobs(status="pending") == 1
+    [waiting] = await service.list_jobs(status="pending")
+    assert await reasons(service, waiting) == ["rate_limit"]
     assert await found(service) == []
     cloud.advance(hours=3)
     assert await found(service) == [("dispatch_stuck", "default")]

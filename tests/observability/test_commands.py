@@ -62,7 +62,7 @@ async def test_health_exits_with_1_for_a_problem_even_if_that_is_the_store(comma
         not_listening.bind((HOST, 0))
         dead = f"postgresql://app:hunter2@{HOST}:{not_listening.getsockname()[1]}/app"
         with command("health") as ailing, command("health", "--json", url=dead) as cut_off:
-            assert re.search("no_worker +The queue 'default' has due jobs", ailing.communicate()[0])
+            assert re.search("no_worker +There is no live worker", ailing.communicate()[0])
             output, errors = cut_off.communicate()
     assert (ailing.returncode, cut_off.returncode) == (1, 1)
     assert [each["kind"] for each in json.loads(output)["problems"]] == ["store_unreachable"]

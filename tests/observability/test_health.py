@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from litestar_queues import ConfigurationError, QueueConfig, QueueService, Worker, WorkerConfig, task
+from litestar_queues.store.processes import registry
 from tests.support.queue import drain, run_sql, until
 
 MINUTE = 60_000_000
@@ -12,6 +13,12 @@ STEADY = WorkerConfig(lease=86_400, poll_interval=0.1, maintenance_interval=3600
 
 def advance(service, minutes):
     service.store.database.scope.clock_offset += minutes * MINUTE
+
+
+async def register_worker(service, tasks, queues=None):
+    """A worker that is alive for the next half hour, and takes nothing."""
+    record = registry.ProcessRecord("idle", registry.WorkerProfile("host", 1, queues, 2, tasks))
+    await service.store.database.write(registry.register, [record], 30 * MINUTE)
 
 
 async def found(service, **options):
@@ -39,7 +46,7 @@ async def test_due_jobs_need_a_worker_unless_their_queue_is_paused(open_service,
     advance(service, 1)
     [problem] = (await service.health()).problems
     assert (problem.kind, problem.subject) == ("no_worker", "bulk mail")
-    assert "litestar queues worker --queue 'bulk mail'" in problem.message
+    assert "`litestar queues worker`" in problem.message
 
     assert await found(await open_service(namespace="other")) == []
     await service.pause_queue("bulk mail")
@@ -72,7 +79,7 @@ async def test_a_worker_counts_only_for_its_own_queues_and_tasks(open_service):
         await service.enqueue(unknown)
         messages = {each.subject: each.message for each in (await service.health()).problems}
     assert messages.keys() == {"mail", "default"}
-    assert "no live worker" in messages["mail"]
+    assert "litestar queues worker --queue mail" in messages["mail"]
     assert "'unknown', which none of its workers knows" in messages["default"]
 
 
@@ -87,6 +94,12 @@ async def test_the_jobs_of_a_lost_worker_count_as_work(open_service, url):
         "UPDATE litestar_queues_jobs SET status = 'running', prefetched = false, worker_id = 'gone', lease_until = 1",
     )
     assert await until(lambda: found(service)) == [("no_worker", "default"), ("worker_lost", "gone")]
+    problem = (await service.health()).problems[0]
+    assert problem.jobs == {"status": "running"}
+    assert "1 worker went silent" in problem.message
+    assert [each.kind for each in await service.explain_job(1)] == ["worker_lost", "no_worker"]
+    await register_worker(service, ["send"])
+    assert await found(service) == [("worker_lost", "gone")]
 
 
 async def test_a_schedule_is_orphaned_until_a_worker_knows_its_task_or_it_is_paused(open_service):
@@ -95,9 +108,11 @@ async def test_a_schedule_is_orphaned_until_a_worker_knows_its_task_or_it_is_pau
 
     service = await open_service()
     await service.initialize_schedules()
-    assert await found(service) == [("schedule_orphaned", "report")]
     async with Worker(service):
         assert await found(service) == []
+    assert await found(service) == [("no_worker", None)]
+    await register_worker(service, ["other"])
+    assert await found(service) == [("schedule_orphaned", "report")]
     await service.pause_schedule("report")
     assert await found(service) == []
 
@@ -183,19 +198,77 @@ async def test_three_failures_in_a_row_count_until_one_success_even_if_no_job_is
     assert failing == [False] * 5 + [True, False]
 
 
-async def test_the_list_is_bounded_for_each_kind(open_service):
+async def test_each_cause_is_reported_once_and_each_kind_is_bounded(open_service):
     @task
     async def report(): ...
 
     service = await open_service()
-    await service.register_schedules(report, {f"tenant-{number:02}": {"interval": 60} for number in range(20)})
-    assert not (await service.health()).truncated
-    await service.register_schedule("tenant-20", report, interval=60)
+    await service.register_schedules(report, {f"tenant-{number:03}": {"interval": 60} for number in range(200)})
     for number in range(30):
         await service.enqueue(report.using(queue=f"queue-{number}"))
+    advance(service, 10)
+    [problem] = (await service.health()).problems
+    assert problem.message.startswith("There is no live worker: due jobs wait in 31 queues; 200 schedules cannot run.")
+
+    await register_worker(service, ["other"], ["default"])
     health = await service.health()
-    assert [each.kind for each in health.problems] == ["no_worker"] * 20 + ["schedule_orphaned"] * 20
+    assert [each.kind for each in health.problems] == ["no_worker"] * 20 + ["schedule_orphaned"]
     assert health.truncated
+    assert len(await service.list_schedules(**health.problems[-1].schedules)) == 200
+
+    await register_worker(service, ["report"])
+    [problem] = (await service.health()).problems
+    assert (problem.kind, problem.subject) == ("schedule_overdue", None)
+    assert problem.message.startswith("200 schedules, such as 'tenant-000', should have started")
+
+
+async def test_a_failing_task_is_reported_with_its_cause_until_its_jobs_are_retried(open_service):
+    broken = {0}
+
+    @task
+    async def charge(order: int):
+        if order in broken:
+            raise ConnectionError(f"No answer for order {order}")
+
+    async def run(orders):
+        await service.enqueue_many(charge, [(each,) for each in orders])
+        await drain(service)
+
+    service = await open_service()
+    await run([0])
+    assert await found(service) == []
+    broken.update(range(1, 6))
+    await run(range(1, 39))
+    assert await found(service) == []
+
+    broken.update(range(100, 155))
+    await run([*range(100, 155), *range(200, 206)])
+    [problem] = (await service.health()).problems
+    assert (problem.kind, problem.subject) == ("task_failing", "charge")
+    assert "61 jobs, or 61%" in problem.message and problem.message.endswith("ConnectionError: No answer for order *")
+    assert await found(await open_service(namespace="other")) == []
+
+    broken.clear()
+    assert await service.retry_jobs(**problem.jobs) == 61
+    await drain(service)
+    assert await found(service) == []
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+async def test_an_old_backlog_is_reported_even_behind_new_urgent_jobs(open_service, delay):
+    @task
+    async def send(): ...
+
+    service = await open_service()
+    await service.enqueue_many(send.using(delay=delay), [()] * 9)
+    await register_worker(service, ["send"])
+    advance(service, 14)
+    assert await found(service) == []
+    advance(service, 2)
+    await service.enqueue(send.using(priority=5))
+    assert await found(service) == [("queue_backlog", "default")]
+    await service.pause_queue("default")
+    assert await found(service) == []
 
 
 async def test_an_unreachable_store_is_reported_without_its_password(own_postgres):

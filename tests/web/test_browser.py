@@ -187,9 +187,8 @@ def test_failures_are_grouped_and_retried_by_cause(page, queue):
         run(queue, "explode", message, kind)
     queue.pause_queue("default")
     page.goto("jobs?status=failed")
-    expect(page.locator("#causes tbody th")).to_have_text(["OSError", "ValueError"])
+    expect(page.locator("#causes tbody th")).to_have_text(["OSError: Disk * is full", "ValueError: <b>No number</b>"])
     expect(page.locator("#causes .size")).to_have_text(["2", "1"])
-    expect(page.locator("#causes")).to_contain_text("<b>No number</b>")
     follow(page, "OSError")
     follow(page, "Retry all that match")
     press(page, "Retry 2 jobs")
@@ -221,7 +220,7 @@ def test_updates_keep_what_is_typed_and_open_and_can_be_paused(page, queue):
     page.clock.install()
     page.goto("jobs")
     page.get_by_text("More filters").click()
-    page.get_by_label("Key").fill("half-typ")
+    page.get_by_label("Key", exact=True).fill("half-typ")
     job = run(queue, "greet", "Ada")
     page.clock.run_for(3000)
     expect(page.locator(f"#job-{job.id}")).to_contain_text("completed")
@@ -257,6 +256,94 @@ def test_every_page_fits_a_phone_and_keeps_the_chosen_theme(page, queue):
     page.emulate_media(color_scheme="light")
     press(page, "Switch between light and dark")
     job = f"jobs/{failed.id}"
-    for path in ["", "schedules", f"schedule?name={long_name}", "jobs", "jobs?status=failed", job, f"{job}/retry"]:
+    for path in [
+        "",
+        "schedules",
+        f"schedule?name={long_name}",
+        "tasks",
+        "jobs",
+        "jobs?status=failed",
+        job,
+        f"{job}/retry",
+    ]:
         page.goto(path)
         assert (page.evaluate("document.documentElement.scrollWidth"), background()) == (340, dark), path
+
+
+def test_an_outage_is_found_and_mended_on_the_screens_alone(page, queue):
+    broken = [("The bank timed out on order 10" + str(number), "os") for number in range(12)]
+    jobs = queue.enqueue_many("explode", [*broken, ("The bank rejected the card", "os"), ("No amount",)])
+    for job in jobs:
+        queue.wait_for_job(job.id)
+    queue.pause_queue("default")
+    page.goto("tasks")
+    expect(page.locator("#task-explode [data-label=Failed]")).to_have_text("14100.0%")
+    page.goto("")
+    expect(page.locator("#attention")).to_contain_text("The task 'explode' is failing: 14 jobs")
+    follow(page, "See the jobs")
+    page.get_by_label("Search").fill("ORDER 107")
+    page.keyboard.press("Enter")
+    expect(page.locator("#matches")).to_have_text("1 matches")
+    expect(page.locator("#jobs tbody th")).to_contain_text('message="The bank timed out on order 107"')
+
+    page.go_back()
+    follow(page, "OSError: The bank timed out on order *")
+    follow(page, "Retry all that match")
+    run(queue, "greet", "Ada")
+    posts = []
+    page.route("**/matching-jobs/retry", lambda route: posts.append(route))  # A slow link.
+    page.get_by_role("button", name="Retry 12 jobs").dblclick(no_wait_after=True, delay=50)
+    page.wait_for_timeout(100)
+    [post] = posts
+    post.continue_()
+    expect(page.get_by_role("status")).to_have_text("Retried 12 jobs.")
+    assert {job.id for job in queue.list_jobs(status="pending")} == {job.id for job in jobs[:12]}
+    page.goto(f"jobs/{jobs[0].id}")
+    expect(page.locator(".why")).to_have_text("The queue 'default' is paused. Resume it.")
+    page.goto("")
+    expect(page.locator("#all-well")).to_be_visible()
+
+
+def test_the_badge_says_when_the_page_is_not_current(browser, site, queue):
+    def expect_badge(words):
+        page.clock.run_for(3000)
+        expect(page.locator("#live")).to_have_text(words)
+
+    queue.register_schedule("brief", "greet", interval=600, args=["Ada"])
+    with browser.new_context(base_url=f"{site[0]}/") as context:
+        page = context.new_page()
+        page.clock.install()
+        page.goto("schedule?name=brief")
+        page.locator("h1").select_text()
+        expect_badge("Held")
+        page.evaluate("getSelection().removeAllRanges()")
+        for answer, badge in (
+            (lambda route: route.fulfill(status=401), "Signed out"),
+            (lambda route: route.abort(), "Offline"),
+        ):
+            page.route("**/*", answer)
+            expect_badge(badge)
+            expect(page.locator("main")).to_have_attribute("data-stale", "")
+            page.unroute("**/*")
+        queue.delete_schedule("brief")
+        expect_badge("Live")
+        expect(page.locator("main")).to_contain_text("No schedule is named 'brief'")
+
+
+def test_the_operator_keeps_their_place(page, queue):
+    for number in range(10, 50):
+        queue.enqueue(queue.tasks.resolve("greet").using(queue=f"q{number}", delay=600), "Ada")
+    page.clock.install()
+    page.goto("")
+    row = page.locator("#queue-q45")
+    row.hover()
+    top = row.bounding_box()["y"]
+    queue.pause_queue("a-row-above")
+    page.clock.run_for(3000)
+    expect(page.locator("#live")).to_have_text("Held")
+    assert row.bounding_box()["y"] == pytest.approx(top, abs=1)
+
+    press(page, "Pause: q45")
+    expect(page.get_by_role("button", name="Resume: q45")).to_be_focused()
+    expect(page.get_by_role("status")).to_be_in_viewport()
+    assert row.bounding_box()["y"] == pytest.approx(top, abs=1)

@@ -53,6 +53,9 @@ def is_match(each, match, now):
         "error": lambda start: each["status"] == "failed" and each["error"].startswith(start),
         "since": lambda since: created >= since,
         "until": lambda until: created <= until,
+        "finished_since": lambda since: each["finished_at"] and created >= since,
+        "finished_until": lambda until: each["finished_at"] and created <= until,
+        "search": lambda text: text in (each["error"] or "").lower(),
     }
     return each["namespace"] == "default" and all(
         tests[name](value) if name in tests else each[name] == value for name, value in match.items()
@@ -83,6 +86,7 @@ async def test_searches_and_counts_find_old_jobs_behind_thousands_of_others(open
     middle = datetime.fromtimestamp(now / SECOND - 4000, UTC)
     choices = {"task_name": ["a", "common", "none"], "queue": ["main", "side"], "key": ["k"]}
     choices |= {"schedule_name": ["often", "seldom"], "since": [middle], "until": [middle]}
+    choices |= {"finished_since": [middle], "finished_until": [middle], "search": ["keyerr"]}
     statuses = [{}, {"error": "OS"}, *({"status": each} for each in ("pending", "scheduled", "running", "failed"))]
 
     for status in statuses:
@@ -117,11 +121,25 @@ async def test_a_search_finds_the_newest_of_a_long_queue_whatever_their_priority
 
 async def test_each_group_of_failures_is_what_its_filter_finds(open_service, url):
     service, now = await open_service(), int(time.time()) * SECOND
-    errors = ["OSError: a", "OSError: b: c", "OSError: 4", "Fail: Order 1 is void", "Fail: Order 2 is void", "Fail: No"]
-    store(url, [job("failed", now, error=error) for error in errors])
-    groups, _ = await service.insights.failure_groups({})
-    assert [(each.cause, each.size) for each in groups] == [("OSError:", 3), ("Fail: Order", 2), ("Fail: No", 1)]
-    assert [await service.count_jobs(error=each.cause) for each in groups] == [3, 2, 1]
+    causes = {
+        "ConnectionError: No route to the bank": ["ConnectionError: No route to the bank"] * 6,
+        "ConnectionError: Timed out after * s": [f"ConnectionError: Timed out after {n}.5 s" for n in range(5)],
+        "Fail: Order * of * is void": [f"Fail: Order A-{n} of c{n}@shop.test is void" for n in (1, 22, 503, 4)],
+        "OSError: https://a.test* answered 502": [f"OSError: https://a.test/{n}?token=x answered 502" for n in "abc"],
+        "Fail: 503": ["Fail: 503"] * 2,
+        "Fail: 404": ["Fail: 404"],
+        "Fail: 503 Service Unavailable": ["Fail: 503 Service Unavailable"],
+        "Fail": ["Fail"],
+        "*": [None],
+    }
+    store(url, [job("failed", now, error=error) for errors in causes.values() for error in errors])
+    groups = await service.failure_groups()
+    assert {each.cause: each.size for each in groups} == {cause: len(errors) for cause, errors in causes.items()}
+    assert [await service.count_jobs(cause=each.cause) for each in groups] == [6, 5, 4, 3, 2, 1, 1, 1, 1]
+
+    store_alike(url, job("failed", now, error="Fail: 503"), 2001)
+    assert [f"{each.size:,}" for each in await service.failure_groups()] == ["2,000+"]
+    assert await service.count_jobs(cause="Fail: 503") == 2003
 
 
 async def test_an_error_filter_is_refused_beside_another_status(open_service):
@@ -134,7 +152,6 @@ async def test_a_long_queue_is_counted_up_to_a_cap_and_says_so(open_service, url
     store_alike(url, job("pending", now), 10_001)
     store_alike(url, job("pending", now, queue="short"), 3)
     assert [f"{each.pending:,}" for each in await service.insights.queues()] == ["10,000+", "3"]
-    assert format(await service.insights.count({"queue": "main"}), ",") == "10,000+"
 
 
 async def test_charts_count_each_job_once_and_say_when_they_are_behind(open_service, url):

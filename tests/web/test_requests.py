@@ -17,13 +17,13 @@ from tests.support.queue import drain, run_sql
 ORIGIN = "http://app.test"
 OWN = {"Origin": ORIGIN}
 MARKUP = "<b id='x'>\"bold\" & {{ 7 * 7 }}</b>"
-PAGES = ["", "/jobs", "/jobs?status=failed", "/schedules", "/schedule?name=nightly", "/jobs/1"]
+PAGES = ["", "/jobs", "/jobs?status=failed", "/tasks", "/schedules", "/schedule?name=nightly", "/jobs/1"]
 ACTIONS = [
     "/queue/pause?name=mail",
     "/schedule/pause?name=nightly",
     "/schedule/run?name=nightly",
     "/jobs/1/cancel",
-    "/matching-jobs/cancel?status=scheduled&cutoff=2200-01-01",
+    "/matching-jobs/cancel?status=scheduled",
 ]
 DAY = 86_400_000_000
 
@@ -141,7 +141,7 @@ async def test_bad_input_gets_a_clear_refusal(visit, url):
         ("GET /jobs?status=failed&status=pending", 400, "more than once"),
         ("GET /jobs?queue=a%00b", 400, "no control characters"),
         (f"GET /jobs?key={'k' * 401}", 400, "1 to 400 characters"),
-        ("GET /jobs?since=yesterday", 400, "since must be a date and time"),
+        ("GET /jobs?since=soon", 400, "Created since is not a time"),
         ("GET /jobs?until=0001-01-01", 400, "between the years"),
         ("GET /jobs?status=pending&error=OSError", 400, "only failed jobs"),
         ("GET /?span=year", 400, "span must be one of"),
@@ -153,10 +153,10 @@ async def test_bad_input_gets_a_clear_refusal(visit, url):
         ("GET /assets/visit.py", 404, "no asset"),
         ("GET /jobs/1/delete", 404, "no action"),
         ("GET /jobs/1/retry", 409, "Job 1 is scheduled"),
-        ("POST /jobs/1/retry", 409, "Job 1 is scheduled"),
-        ("POST /matching-jobs/cancel?cutoff=2200-01-01", 400, "status must be one of"),
-        ("POST /matching-jobs/cancel?status=scheduled", 400, "cutoff must be"),
-        ("POST /matching-jobs/cancel?status=scheduled&cutoff=2200-01-01&qeue=x", 400, "no parameter"),
+        ("POST /jobs/1/retry", 400, "which jobs were confirmed"),
+        ("GET /matching-jobs/cancel", 400, "status must be one of"),
+        ("POST /matching-jobs/cancel?status=scheduled&selection=AAAA", 400, "which jobs were confirmed"),
+        ("POST /matching-jobs/cancel?status=scheduled&qeue=x", 400, "no parameter"),
         ("POST /queue/pause", 400, "queue must be text"),
         ("POST /queue/pause?name=mail&back=//other.test", 400, "back must be a page of the dashboard"),
         ("POST /schedule/run?name=gone", 404, "No schedule is named"),

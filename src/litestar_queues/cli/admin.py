@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 import rich_click as click
 
-from litestar_queues import validation
+from litestar_queues import formatting, validation
 from litestar_queues.cli.context import Failure, with_service
 from litestar_queues.cli.output import Output, details, state, table
 from litestar_queues.formatting import age, suggestion
@@ -47,6 +47,36 @@ async def status(service: QueueService, output: Output) -> None:
         details(summary | {"Workers": len(found.workers) or "none"}),
         *(part for each in (queues, workers) if each.row_count for part in (" ", each)),
     )
+
+
+@click.command()
+@with_service()
+async def tasks(service: QueueService, output: Output) -> None:
+    """List the tasks with their backlog and limits, and their rate, failures and run times over the last hour."""
+    found = await service.get_task_statistics()
+    rows = (
+        (
+            each.name,
+            *(f"{getattr(each, status):,}" for status in (*ACTIVE, "completed", "failed")),
+            f"{each.per_minute:,.1f}",
+            *(None if seconds is None else formatting.duration(seconds) for seconds in (each.p50, each.p95)),
+            "; ".join(each.limits),
+        )
+        for each in found
+    )
+    headings = ("Task", *map(str.capitalize, ACTIVE), "Completed", "Failed", "Per minute", "p50", "p95", "Limits")
+    output.report(found, table(headings, rows) if found else "There are no tasks.")
+
+
+@click.command()
+@click.option("--limit", type=int, default=20, show_default=True, help="How many to show.")
+@with_service()
+async def partitions(service: QueueService, output: Output, limit: int) -> None:
+    """List the busiest partitions, with their waiting and running jobs."""
+    found = await service.busiest_partitions(limit)
+    rows = ((each.value, each.group, f"{each.waiting:,}", f"{each.running:,}") for each in found)
+    shown = table(("Partition", "Task or group", "Waiting", "Running"), rows)
+    output.report(found, shown if found else "No partition has active jobs.")
 
 
 @click.command("run-maintenance")

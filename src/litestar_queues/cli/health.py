@@ -11,7 +11,8 @@ from litestar_queues.cli.context import current_app, json_option, plain_errors, 
 from litestar_queues.cli.output import own_output, table
 from litestar_queues.errors import StoreError
 from litestar_queues.jobs.schedule_reports import OVERDUE_AFTER
-from litestar_queues.observability.health import HealthReport, unreachable
+from litestar_queues.observability.health import unreachable
+from litestar_queues.observability.problems import HealthReport
 from litestar_queues.schedules.parsing import duration
 from litestar_queues.service import QueueService
 

@@ -1,33 +1,43 @@
 """``litestar queues enqueue`` and ``litestar queues jobs``."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 import rich_click as click
 
 from litestar_queues.cli.context import Failure, WrongUse, with_service
 from litestar_queues.cli.output import Output, details, progress, state, table
-from litestar_queues.formatting import clock, plural, suggestion
+from litestar_queues.errors import ConfigurationError
+from litestar_queues.formatting import clock, suggestion
+from litestar_queues.jobs.display import as_call, attempt_numbers
 from litestar_queues.jobs.filters import JobFilter
 from litestar_queues.jobs.records import QueuedTaskRecord
-from litestar_queues.jobs.states import JobStatus
+from litestar_queues.jobs.reports import Reason
+from litestar_queues.jobs.selections import Changes, Selection
+from litestar_queues.jobs.states import ACTIVE, RETRIABLE, JobStatus
+from litestar_queues.jobs.typed_filters import read_filter
 from litestar_queues.schedules import parsing
 from litestar_queues.service import QueueService
 from litestar_queues.tasks.typed_arguments import call_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_LONGEST_ERROR_IN_A_LIST = 60
+_LONGEST_IN_A_LIST = 60
 _FILTERS = (
+    click.option("--search", help="An id, NAME=VALUE, or part of an argument, a key or an error."),
     click.option("--task", "task_name", help="Only jobs of this task."),
     click.option("--status", help=f"Only jobs that are {', '.join(JobStatus)}."),
     click.option("--queue", help="Only jobs in this queue."),
     click.option("--key", help="Only jobs with this key."),
+    click.option("--partition", metavar="VALUE", help="Only jobs of this partition."),
     click.option("--schedule", "schedule_name", help="Only jobs of this schedule."),
     click.option("--error", help="Only failed jobs whose error starts with this."),
+    click.option("--cause", help="Only failed jobs of this cause, as `jobs failures` names it."),
     click.option("--since", metavar="TIME", help="Only jobs created from then on: a date, a UTC time or '2h ago'."),
     click.option("--until", metavar="TIME", help="Only jobs created up to then."),
+    click.option("--finished-since", metavar="TIME", help="Only jobs that ended from then on."),
+    click.option("--finished-until", metavar="TIME", help="Only jobs that ended up to then."),
 )
 
 
@@ -64,7 +74,7 @@ async def enqueue(
         return
     with progress(f"Waiting for job {job.id}"):
         await job.wait()
-    _show(output, job.record)
+    _show(output, job.record, [])
     if job.status != JobStatus.COMPLETED:
         raise Failure(f"Job {job.id} did not complete: it ended as {job.status}.")
 
@@ -83,11 +93,30 @@ async def list_jobs(service: QueueService, output: Output, limit: int, before: s
     """List jobs, newest first."""
     match = _match(given)
     page = await service.list_jobs(limit=limit, before=before, **match)
-    rows = ((job.id, job.task_name, state(job.status), job.queue, clock(job.scheduled_at), _gist(job)) for job in page)
+    shown = [job.to_dict() for job in page]
+    rows = (
+        (job.id, job.task_name, state(job.status), job.queue, clock(job.scheduled_at), *_gists(each))
+        for job, each in zip(page, shown, strict=True)
+    )
+    headings = ("Id", "Task", "Status", "Queue", "Due", "Arguments", "Error")
+    more = f"Looked back as far as job {page.next_before}. To go on" if len(page) < limit else "For the next page"
     output.report(
-        {"jobs": [job.to_dict() for job in page], "next_before": page.next_before},
-        table(("Id", "Task", "Status", "Queue", "Due", "Error"), rows) if page else _no_match(service, match),
-        f"For the next page, add --before {page.next_before}." if page.next_before else None,
+        {"jobs": shown, "next_before": page.next_before},
+        table(headings, rows) if page else _no_match(service, match),
+        f"{more}, add --before {page.next_before}." if page.next_before else None,
+    )
+
+
+@jobs.command()
+@_filters
+@with_service()
+async def failures(service: QueueService, output: Output, **given: Any) -> None:
+    """Group the failed jobs by task and cause."""
+    groups = await service.failure_groups(**_match(given))
+    rows = ((f"{each.size:,}", each.task_name, clock(each.latest_at), each.cause) for each in groups)
+    output.report(
+        [each._asdict() for each in groups],
+        table(("Jobs", "Task", "Latest", "Cause"), rows) if groups else "No failed jobs match.",
     )
 
 
@@ -95,8 +124,8 @@ async def list_jobs(service: QueueService, output: Output, limit: int, before: s
 @click.argument("job_id", metavar="ID")
 @with_service()
 async def show(service: QueueService, output: Output, job_id: str) -> None:
-    """Show a job, with the traceback of each failed attempt."""
-    _show(output, await _require(service, job_id))
+    """Show a job, with why it is not running and the traceback of each failed attempt."""
+    _show(output, await _require(service, job_id), await service.explain_job(job_id))
 
 
 @jobs.command()
@@ -106,8 +135,7 @@ async def show(service: QueueService, output: Output, job_id: str) -> None:
 @with_service()
 async def retry(service: QueueService, output: Output, **given: Any) -> None:
     """Run failed, cancelled or expired jobs again, by id or by filter."""
-    rule = "only failed, cancelled and expired jobs can be retried"
-    await _change(service, output, "retried", service.retry_job, service.retry_jobs, rule, **given)
+    await _change(service, output, "retried", service.retry_selected, RETRIABLE, **given)
 
 
 @jobs.command()
@@ -117,43 +145,47 @@ async def retry(service: QueueService, output: Output, **given: Any) -> None:
 @with_service()
 async def cancel(service: QueueService, output: Output, **given: Any) -> None:
     """Cancel waiting or running jobs, by id or by filter."""
-    rule = "only waiting and running jobs can be cancelled"
-    await _change(service, output, "cancelled", service.cancel_job, service.cancel_jobs, rule, **given)
+    await _change(service, output, "cancelled", service.cancel_selected, ACTIVE, **given)
 
 
 async def _change(
     service: QueueService,
     output: Output,
     done: str,
-    change_one: Callable[[int], Any],
-    change_matching: Callable[..., Any],
-    rule: str,
+    change: Callable[..., Awaitable[Changes]],
+    applies_to: Sequence[JobStatus],
     *,
     ids: Sequence[str],
     everything: bool,
     **given: Any,
 ) -> None:
-    match = _match(given)
+    match, refused = _match(given), []
     if [bool(ids), bool(match), everything].count(True) != 1:
         raise WrongUse("Say which jobs in exactly one way: by their ids, by filters such as --task, or with --all.")
     if ids:
         named = {job.id: job for job in [await _require(service, each) for each in ids]}
-        refused = [job for job in named.values() if not await change_one(job.id)]
-        count, note = len(named) - len(refused), None
+        refused = [job for job in named.values() if job.status not in applies_to]
+        selection = Selection([job.id for job in named.values() if job not in refused], await service.insights.now())
     else:
-        total = await service.count_jobs(**match)
-        with progress("Working", total) as advance:
-            count = await change_matching(on_progress=advance, **match)
-        refused, note = [], None if total else _no_match(service, match)
-    output.report({done: count}, f"{done.capitalize()} {plural(count, 'job')}.", note)
+        selection = await service.select_jobs(**match)
+    with progress("Working", len(selection.ids)) as advance:
+        changes = await change(selection, on_progress=advance)
+    others = {name: count for name, count in msgspec.structs.asdict(changes).items() if count and name != "changed"}
+    note = None if ids or selection.ids else _no_match(service, match)
+    output.report({done: changes.changed + changes.stopping} | others, changes.describe(done), note)
     if refused:
-        raise Failure("\n".join(f"Job {job.id} is {job.status}, and {rule}." for job in refused))
+        kinds = "failed, cancelled and expired" if done == "retried" else "waiting and running"
+        raise Failure(
+            "\n".join(f"Job {job.id} is {job.status}, and only {kinds} jobs can be {done}." for job in refused)
+        )
 
 
-def _match(given: dict[str, Any]) -> JobFilter:
-    given["since"] = parsing.moment(given["since"], "--since", past=True)
-    given["until"] = parsing.moment(given["until"], "--until", end_of_day=True, past=True)
-    return cast("JobFilter", {name: value for name, value in given.items() if value is not None})
+def _match(given: dict[str, str | None]) -> JobFilter:
+    typed = {name: text for name, text in given.items() if text is not None}
+    match, mistakes = read_filter(typed, lambda name: f"--{name.replace('_', '-')}")
+    if mistakes:
+        raise ConfigurationError("\n".join(mistakes.values()))
+    return match
 
 
 def _no_match(service: QueueService, match: JobFilter) -> str:
@@ -168,22 +200,24 @@ async def _require(service: QueueService, job_id: str) -> QueuedTaskRecord:
     raise Failure(f"There is no job {job_id.strip()}. Its record may have passed its retention.")
 
 
-def _gist(job: QueuedTaskRecord) -> str:
-    first_line = (job.error or "").partition("\n")[0]
-    return first_line if len(first_line) <= _LONGEST_ERROR_IN_A_LIST else f"{first_line[:_LONGEST_ERROR_IN_A_LIST]}..."
+def _gists(shown: dict[str, Any]) -> list[str]:
+    texts = as_call(shown["arguments"]), (shown["error"] or "").partition("\n")[0]
+    return [text if len(text) <= _LONGEST_IN_A_LIST else f"{text[:_LONGEST_IN_A_LIST]}..." for text in texts]
 
 
-def _show(output: Output, job: QueuedTaskRecord) -> None:
+def _show(output: Output, job: QueuedTaskRecord, reasons: list[Reason]) -> None:
     shown = job.to_dict()
     as_json = {name: msgspec.json.encode(value).decode() for name, value in shown.items() if value not in (None, {})}
     fields = {
         "Job": job.id,
         "Task": job.task_name,
         "Status": state(job.status),
+        "Why": " ".join(each.message for each in reasons) or None,
         "Arguments": as_json.get("arguments"),
         "Queue": job.queue,
         "Priority": job.priority or None,
-        "Key": job.key,
+        "Key": shown["key"],
+        "Partition": job.partition,
         "Schedule": job.schedule_name,
         "Retries": f"{job.retry_count} of {job.max_retries}" if job.max_retries else None,
         "Created": clock(job.created_at),
@@ -194,10 +228,10 @@ def _show(output: Output, job: QueuedTaskRecord) -> None:
         "Progress": as_json.get("progress"),
         "Metadata": as_json.get("metadata"),
         "Result": as_json.get("result"),
-        "Error": job.error,
+        "Error": shown["error"],
     }
-    failures = (
-        f"\nAttempt {each.attempt} failed at {clock(each.at)}:\n{(each.traceback or each.error).rstrip()}"
-        for each in job.failures
+    attempts = (
+        f"\nAttempt {number} failed at {clock(each.at)}:\n{(text['traceback'] or text['error']).rstrip()}"
+        for number, each, text in zip(attempt_numbers(job.failures), job.failures, shown["failures"], strict=True)
     )
-    output.report(shown, details(fields), *failures)
+    output.report(shown | {"reasons": reasons}, details(fields), *attempts)

@@ -7,6 +7,7 @@ from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from typing import TextIO
 
+import msgspec
 from rich import box
 from rich.console import Console, RenderableType
 from rich.progress import Progress
@@ -33,8 +34,8 @@ class Output:
 
     def report(self, data: object, *shown: RenderableType | None) -> None:
         """Print ``data`` under ``--json``, and otherwise each of ``shown``. Strings are never read as markup."""
-        if self._as_json:
-            print(as_json(data), file=self._stream)
+        if self._as_json:  # A count that stopped at its cap is a subclass of int.
+            print(as_json(msgspec.to_builtins(data, enc_hook=int)), file=self._stream)
         else:
             console = Console(file=self._stream, width=None if self._stream.isatty() else _WIDTH_OF_A_PIPE)
             with console.capture() as rendered:

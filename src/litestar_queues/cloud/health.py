@@ -2,14 +2,15 @@
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import and_, case, func, select
+from sqlalchemy import case, func, select
 
 from litestar_queues.jobs.states import BLOCKED
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
-from litestar_queues.store.db.tables import jobs, rate_windows
+from litestar_queues.store.db.statements import Dialect, constant, statement
+from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs.job_rows import has_status
 from litestar_queues.store.queries.health import due_jobs, sample
+from litestar_queues.store.queries.waits import is_dispatched, rate_frees_at
 
 
 class LateQueue(NamedTuple):
@@ -33,17 +34,15 @@ async def find_stuck(db: Connection, due_before: int) -> list[LateQueue]:
 
 @statement(LateQueue)
 def _select_late(sql: Dialect, *, due_before: int) -> Any:
-    job, window = jobs.c, rate_windows.c
-    frees_at = select(func.min(window.frees_at)).where(in_namespace(rate_windows), window.task_name == job.limit_key)
+    job = jobs.c
     # A blocked job is owed nothing until its rate has room. A promoted one is only as late as its dispatch.
     owed_since = case(
-        (job.status == constant(BLOCKED), frees_at.scalar_subquery()),
+        (job.status == constant(BLOCKED), rate_frees_at()),
         (job.limit_key.is_not(None), func.coalesce(job.dispatch_check_at, job.scheduled_at)),
         else_=job.scheduled_at,
     )
-    is_dispatched = as_filter(and_(job.dispatch_fence == job.fence, job.dispatch_name.is_not(None)))
     queue, due, since, sent = due_jobs(
-        sql, job.queue, job.scheduled_at, owed_since.label("since"), is_dispatched.label("sent")
+        sql, job.queue, job.scheduled_at, owed_since.label("since"), is_dispatched().label("sent")
     ).c
     return select(queue, func.min(due), func.count().filter(~sent)).where(since <= due_before).group_by(queue)
 

@@ -1,6 +1,7 @@
-"""What the service reports of queues and workers."""
+"""What the service reports of jobs, tasks, queues and workers."""
 
 from datetime import datetime
+from enum import StrEnum
 from typing import NamedTuple
 
 import msgspec
@@ -50,6 +51,73 @@ class Statistics(msgspec.Struct, frozen=True, kw_only=True):
         return sum(getattr(self, status) for status in JobStatus)
 
 
+class TaskStatistics(msgspec.Struct, kw_only=True):
+    """One task: its active jobs, and those that ended in the last hour.
+
+    Attributes:
+        per_minute: How many jobs completed or failed each minute, on average.
+        p50: The median run time of their last attempts, in seconds. Like ``p95``, it is the mean of the runs whose
+            times have the same size and first digit.
+        limits: Its limits in words, if this process has the task.
+    """
+
+    name: str
+    pending: int = 0
+    scheduled: int = 0
+    running: int = 0
+    waiting: int = 0
+    oldest_due: datetime | None = None
+    completed: int = 0
+    failed: int = 0
+    per_minute: float = 0
+    p50: float | None = None
+    p95: float | None = None
+    limits: list[str] = []
+
+
+class PartitionStatistics(msgspec.Struct, frozen=True):
+    """The active jobs of one partition. ``group`` is the task's name, unless its ``Partition`` gives another."""
+
+    value: str
+    group: str
+    waiting: int
+    running: int
+
+
+class ReasonKind(StrEnum):
+    """Why a job is not running. Each member equals its string."""
+
+    STOPPING = "stopping"
+    WORKER_LOST = "worker_lost"
+    NOT_DUE = "not_due"
+    SUSPENDED = "suspended"
+    UNFIT = "unfit"
+    QUEUE_PAUSED = "queue_paused"
+    NO_WORKER = "no_worker"
+    UNKNOWN_TASK = "unknown_task"
+    MAX_CONCURRENT = "max_concurrent"
+    RATE_LIMIT = "rate_limit"
+    KEY_HELD = "key_held"
+    PARTITION_MAX_CONCURRENT = "partition_max_concurrent"
+    PARTITION_RATE_LIMIT = "partition_rate_limit"
+    PARTITION_ORDER = "partition_order"
+    PARTITION_TURN = "partition_turn"
+    WORKERS_BUSY = "workers_busy"
+    WORKER_STUCK = "worker_stuck"
+    NOT_DISPATCHED = "not_dispatched"
+    DISPATCHED = "dispatched"
+    IN_LINE = "in_line"
+    SCHEDULE_PAUSED = "schedule_paused"
+    SCHEDULE_FINISHED = "schedule_finished"
+    SCHEDULE_UNREADABLE = "schedule_unreadable"
+    JOB_MISSING = "job_missing"
+
+
+class Reason(msgspec.Struct, frozen=True):
+    kind: ReasonKind
+    message: str
+
+
 class AtLeast(int):
     """A count that stopped at a cap. A sum that includes one is one too, and it is written with a "+"."""
 
@@ -63,7 +131,7 @@ class AtLeast(int):
 
 
 class FailureGroup(NamedTuple):
-    """Failed jobs of one task whose errors begin with ``cause``."""
+    """Failed jobs of one task with one cause. The filters ``task_name`` and ``cause`` select exactly these."""
 
     task_name: str
     cause: str

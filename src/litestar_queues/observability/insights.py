@@ -1,22 +1,19 @@
 """Reads for a screen that refreshes: each costs about the same however many jobs and schedules there are."""
 
-from collections.abc import Mapping
 from datetime import datetime, timedelta
-from typing import Any
 
 from litestar_queues import validation
 from litestar_queues.jobs.filters import check_filter
-from litestar_queues.jobs.reports import Activity, FailureGroup, Period, QueueStatistics, WorkerInfo
+from litestar_queues.jobs.reports import Activity, Period, QueueStatistics, WorkerInfo
 from litestar_queues.jobs.schedule_reports import ScheduleView
-from litestar_queues.store.claiming import pauses
 from litestar_queues.store.db.database import Connection, Database
 from litestar_queues.store.jobs import lanes
 from litestar_queues.store.processes import registry
-from litestar_queues.store.queries import counts, lists, rollups, schedule_views
+from litestar_queues.store.queries import counts, rollups, schedule_views
 from litestar_queues.store.schedules import catalog
 from litestar_queues.times import micros, to_datetime
 
-_CAP = 10_000
+COUNT_CAP = 10_000
 
 
 class Insights:
@@ -28,10 +25,7 @@ class Insights:
         return to_datetime(await self._database.report(Connection.now))
 
     async def queues(self) -> list[QueueStatistics]:
-        return await self._database.report(counts.by_queue, _CAP)
-
-    async def is_paused(self, queue: str) -> bool:
-        return queue in await self._database.report(pauses.get_paused)
+        return await self._database.report(counts.by_queue, COUNT_CAP)
 
     async def names(self) -> dict[str, list[str]]:
         """Return the values of ``task_name`` and of ``queue`` among waiting and finished jobs."""
@@ -44,15 +38,7 @@ class Insights:
 
     async def count_by_status(self, *, task_name: str | None, queue: str | None) -> dict[str, int]:
         match = check_filter({"task_name": task_name, "queue": queue})
-        return await self._database.report(counts.by_status, match, _CAP)
-
-    async def count(self, match: Mapping[str, Any]) -> int:
-        return await self._database.report(lists.count, check_filter(match), _CAP)
-
-    async def failure_groups(self, match: Mapping[str, Any]) -> tuple[list[FailureGroup], bool]:
-        """Group the newest matching failures by cause, and say whether older ones may have been left out."""
-        groups = await self._database.report(lists.failure_groups, check_filter(match))
-        return groups, sum(group.size for group in groups) == lists.FAILURES_GROUPED
+        return await self._database.report(counts.by_status, match, COUNT_CAP)
 
     async def activity(self, step: timedelta, periods: int) -> Activity:
         """Return what ended in each of the latest periods. ``step`` is whole minutes; the last period is under way."""
@@ -66,13 +52,6 @@ class Insights:
             if 0 <= (place := (minute - since) // width) < periods:
                 found[place].add(*figures)
         return Activity(found, to_datetime(latest.end) if latest.is_full else None)
-
-    async def schedules(self, *, text: str, state: str, after: str, limit: int, runs: int) -> list[ScheduleView]:
-        """Return schedules in order of name, past ``after``, whose name or task contains ``text``."""
-        state = validation.choice(state, "state", schedule_views.STATES)
-        text, after = text and validation.name(text, "The search text"), after and validation.name(after, "after")
-        names = await self._database.report(schedule_views.find_names, text, state, after, limit)
-        return await self._database.report(schedule_views.view, names, runs)
 
     async def schedule(self, name: str, *, runs: int) -> ScheduleView:
         """Return one schedule, or raise ``UnknownScheduleError``."""

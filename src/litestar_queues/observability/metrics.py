@@ -17,7 +17,7 @@ from litestar_queues.config.monitoring import MetricsConfig
 from litestar_queues.errors import StoreError
 from litestar_queues.jobs.reports import QueueStatistics
 from litestar_queues.jobs.states import ACTIVE
-from litestar_queues.observability.health import HealthReport, ProblemKind
+from litestar_queues.observability.problems import HealthReport, ProblemKind
 from litestar_queues.store.db.database import Connection, Database
 from litestar_queues.store.processes import registry
 from litestar_queues.store.queries import counts

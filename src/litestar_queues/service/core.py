@@ -16,8 +16,9 @@ from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.results import TaskResult, not_in_store
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.schedule_reports import OVERDUE_AFTER
-from litestar_queues.observability.health import HealthReport, check_health
+from litestar_queues.observability.health import check_health
 from litestar_queues.observability.insights import Insights
+from litestar_queues.observability.problems import HealthReport
 from litestar_queues.service.blocking import BlockingService
 from litestar_queues.store.jobs import job_rows
 from litestar_queues.store.store import Store

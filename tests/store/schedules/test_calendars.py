@@ -9,6 +9,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 from litestar_queues import QueueMaintenanceService, Worker, task
 from litestar_queues.testing import QueueTester
+from tests.observability.test_health import register_worker
 from tests.support.probes import HOUR, MINUTE, Probe, active_occurrences, move_clock, occurrence
 from tests.support.queue import run_sql, until
 
@@ -277,6 +278,7 @@ async def test_health_names_a_problem_after_the_schedules_state(open_service, ti
         return (await service.get_schedule("s")).state, problems
 
     move_clock(service, 10 * MINUTE)
+    await register_worker(service, ["other"])
     assert await words() == ("orphaned", ["schedule_orphaned"])
-    async with Worker(service, queues=["other"]):
-        assert await words() == ("overdue", ["schedule_overdue"])
+    await register_worker(service, [tick.task.name])
+    assert await words() == ("overdue", ["schedule_overdue"])

@@ -298,6 +298,19 @@ tallies = Table(
     Column("tallied_until", BigInteger, nullable=False),
 )
 
+# The jobs of each task that ended in each five minutes, by size of run time. Times are in microseconds.
+task_tallies = Table(
+    f"{PREFIX}task_tallies",
+    metadata,
+    Column("namespace", Name, primary_key=True),
+    Column("period", BigInteger, primary_key=True),
+    Column("task_name", Name, primary_key=True),
+    Column("bucket", BigInteger, primary_key=True),
+    Column("completed", BigInteger, nullable=False),
+    Column("failed", BigInteger, nullable=False),
+    Column("total_time", BigInteger, nullable=False),
+)
+
 
 def include_name(name: str | None, type_: str, parent_names: object) -> bool:
     """Keep the queue's tables out of an app's Alembic autogenerate: ``context.configure(include_name=...)``."""

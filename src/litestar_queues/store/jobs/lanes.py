@@ -114,8 +114,8 @@ def in_lane(sql: Dialect, task_name: ColumnElement[str], queue: ColumnElement[st
     return select(other.c.id).where(is_in_lane).order_by(other.c.queue, *in_order(other))
 
 
-def pending_heads(sql: Dialect) -> Select[Any]:
-    return _heads(sql, True, _PENDING_LANE)
+def pending_heads(sql: Dialect, *, by_priority: bool = False) -> Select[Any]:
+    return _heads(sql, True, (*_PENDING_LANE, *["priority"] * by_priority))
 
 
 def pending_tails(sql: Dialect) -> Select[Any]:

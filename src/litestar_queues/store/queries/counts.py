@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
 from sqlalchemy import Select, case, func, select, union_all
 
-from litestar_queues.jobs.reports import AtLeast, QueueStatistics, Statistics
+from litestar_queues.jobs.reports import AtLeast, QueueStatistics, Statistics, TaskStatistics
 from litestar_queues.jobs.states import ACTIVE, BLOCKED, JobStatus
 from litestar_queues.store.claiming import pauses
 from litestar_queues.store.db.database import Connection
@@ -36,9 +37,7 @@ async def by_queue(db: Connection, cap: int | None = None) -> list[QueueStatisti
     if cap is None:
         counted = await _count_by_scan(db, False, cap=0)
     else:
-        heads = await lanes.find_all(db, by_priority=True)
-        counted = [LaneCount(lane, 0, due) for lane, due in heads.items()]
-        counted += await _count_up_to(db, [lane for lane in heads if lane.shown_status in ACTIVE], cap)
+        counted = await _count_active(db, cap)
     paused = await pauses.get_paused(db)
     by_name: dict[str, list[LaneCount]] = {name: [] for name in paused}
     for each in counted:
@@ -47,6 +46,15 @@ async def by_queue(db: Connection, cap: int | None = None) -> list[QueueStatisti
         QueueStatistics(name=name, **_totals(own, ACTIVE), oldest_due=_oldest_due(own), paused=name in paused)
         for name, own in sorted(by_name.items())
     ]
+
+
+async def by_task(db: Connection, cap: int) -> dict[str, TaskStatistics]:
+    """Return the active jobs of each task that has any job."""
+    by_name: dict[str, list[LaneCount]] = {}
+    for each in await _count_active(db, cap):
+        by_name.setdefault(each.lane.task_name, []).append(each)
+    found = {name: TaskStatistics(name=name, oldest_due=_oldest_due(own)) for name, own in by_name.items()}
+    return {name: replace(each, **_totals(by_name[name], ACTIVE)) for name, each in found.items()}
 
 
 async def by_status(db: Connection, match: Mapping[str, Any], cap: int) -> dict[str, int]:
@@ -73,6 +81,13 @@ async def count_lanes(db: Connection, some: list[Lane], cap: int = _COUNTED_IN_A
                 counted[each.lane] = each._replace(number=AtLeast(share)) if each.number > share else each
         some = [lane for lane in some if isinstance(counted[lane].number, AtLeast)]
     return list(counted.values())
+
+
+async def _count_active(db: Connection, cap: int) -> list[LaneCount]:
+    """Count the active lanes. The others are there too, with no jobs."""
+    heads = await lanes.find_all(db, by_priority=True)
+    counted = [LaneCount(lane, 0, due) for lane, due in heads.items()]
+    return counted + await _count_up_to(db, [lane for lane in heads if lane.shown_status in ACTIVE], cap)
 
 
 async def _count_up_to(db: Connection, some: list[Lane], cap: int) -> list[LaneCount]:

@@ -7,8 +7,10 @@ from sqlalchemy import ColumnElement, Subquery, and_, func, or_, select, union_a
 from litestar_queues.jobs.states import BLOCKED
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs, processes, schedules
+from litestar_queues.store.jobs.job_rows import has_status
 from litestar_queues.store.jobs.lanes import blocked_heads, is_newly_due, pending_heads
-from litestar_queues.store.processes.registry import is_lost
+from litestar_queues.store.processes.registry import is_current, is_lost
+from litestar_queues.store.queries.task_rollups import total
 from litestar_queues.store.schedules.occurrences import with_occurrences
 from litestar_queues.store.schedules.schedule_rows import NEEDS_OCCURRENCE
 
@@ -17,11 +19,19 @@ _SAMPLE = 1000
 _DECLARED = and_(in_namespace(schedules), schedules.c.declared)
 
 
-class Overdue(NamedTuple):
+class Alike(NamedTuple):
+    """Schedules with one problem. ``name`` is the first, and ``figure`` what the statement says it is."""
+
+    shared: str
+    size: int
     name: str
+    figure: int
+
+
+class Backlog(NamedTuple):
+    queue: str
+    task_name: str
     due_at: int
-    queue: str | None
-    """``None`` if the schedule has lost its occurrence."""
 
 
 def sample(*sources: Any) -> Subquery:
@@ -43,6 +53,24 @@ def find_work(sql: Dialect) -> Any:
     return select(task_name, queue).group_by(task_name, queue).order_by(func.min(due))
 
 
+@statement(Backlog)
+def find_backlogs(sql: Dialect, *, before: int) -> Any:
+    """The lanes whose first job has long waited for nothing but a worker, oldest first."""
+    job = jobs.c
+    some = select(job.queue, job.task_name, job.scheduled_at, job.limit_key, job.schedule_name)
+    heads = some.where(sql.among(job.id, pending_heads(sql, by_priority=True).limit(_SAMPLE)))
+    due = sample(heads, some.where(is_newly_due(sql)).order_by(job.scheduled_at)).c
+    late = select(due.queue, due.task_name, func.min(due.scheduled_at)).where(due.scheduled_at <= before)
+    late = late.where(due.limit_key.is_(None), due.schedule_name.is_(None))
+    return late.group_by(due.queue, due.task_name).order_by(func.min(due.scheduled_at))
+
+
+@statement(int)
+def find_a_failure(sql: Dialect, *, since: int) -> Any:
+    failed = select(jobs.c.id).where(has_status("failed"), jobs.c.finished_at >= since)
+    return failed.order_by(jobs.c.finished_at).limit(1)
+
+
 def _schedules(limit: int, condition: ColumnElement[bool], *columns: Any) -> Any:
     # In no order: matches are rare, and a plain scan is far quicker than one through the key.
     return select(schedules.c.name, *columns).where(condition).limit(limit)
@@ -53,23 +81,25 @@ def find_timings(sql: Dialect) -> Any:
     return select(schedules.c.timing).where(NEEDS_OCCURRENCE).distinct()
 
 
-@statement(tuple[str, str])
-def find_with_timings(sql: Dialect, *, timings: list[str], limit: int) -> Any:
-    return _schedules(
-        limit, NEEDS_OCCURRENCE & as_filter(schedules.c.timing.in_(sql.values(timings))), schedules.c.timing
-    )
+def _alike(shared: Any, figure: Any, *conditions: ColumnElement[bool]) -> Any:
+    found = select(shared, func.count(), func.min(schedules.c.name), figure)
+    return found.where(NEEDS_OCCURRENCE, *conditions).group_by(shared)
 
 
-@statement(tuple[str, str])
-def find_orphaned(sql: Dialect, *, known_tasks: list[str], limit: int) -> Any:
-    return _schedules(
-        limit, NEEDS_OCCURRENCE & schedules.c.task_name.not_in(sql.values(known_tasks)), schedules.c.task_name
-    )
+@statement(Alike)
+def find_with_timings(sql: Dialect, *, timings: list[str]) -> Any:
+    return _alike(schedules.c.timing, constant(0), as_filter(schedules.c.timing.in_(sql.values(timings))))
 
 
-@statement(tuple[str, int])
-def find_failing(sql: Dialect, *, streak: int, limit: int) -> Any:
-    return _schedules(limit, NEEDS_OCCURRENCE & (schedules.c.failure_streak >= streak), schedules.c.failure_streak)
+@statement(Alike)
+def find_orphaned(sql: Dialect, *, known_tasks: list[str]) -> Any:
+    return _alike(schedules.c.task_name, constant(0), schedules.c.task_name.not_in(sql.values(known_tasks)))
+
+
+@statement(Alike)
+def find_failing(sql: Dialect, *, streak: int) -> Any:
+    """By task, with the sum of their failures in a row."""
+    return _alike(schedules.c.task_name, total(schedules.c.failure_streak), schedules.c.failure_streak >= streak)
 
 
 @statement(tuple[str, int])
@@ -88,19 +118,22 @@ def find_declared(sql: Dialect, *, names: list[str], limit: int) -> Any:
 def find_declarations(sql: Dialect, *, started_before: int) -> Any:
     """What the live processes declare, as JSON objects of fingerprints by name."""
     process = processes.c
-    is_live = and_(in_namespace(processes), process.lease_until >= sql.now, process.declares.is_not(None))
+    is_live = and_(in_namespace(processes), is_current(sql, process.lease_until), process.declares.is_not(None))
     return select(process.declares).where(is_live, process.started_at <= started_before).distinct()
 
 
-@statement(Overdue)
-def find_overdue(sql: Dialect, *, before: int, tasks: list[str], except_queues: list[str], limit: int) -> Any:
+@statement(Alike)
+def find_overdue(
+    sql: Dialect, *, before: int, tasks: list[str], except_queues: list[str], except_timings: list[str]
+) -> Any:
+    """By queue, with the earliest due time. The queue is empty for those that have lost their occurrence."""
     should_start = or_(jobs.c.status.not_in([constant("running"), constant(BLOCKED)]), is_lost(sql))
     is_late = and_(jobs.c.scheduled_at <= before, jobs.c.queue.not_in(sql.values(except_queues)))
-    has_stalled = and_(
-        NEEDS_OCCURRENCE,
+    return _alike(
+        func.coalesce(jobs.c.queue, constant("")),
+        func.min(func.coalesce(jobs.c.scheduled_at, schedules.c.slot)),
         schedules.c.slot <= before,
+        schedules.c.timing.not_in(sql.values(except_timings)),
         as_filter(schedules.c.task_name.in_(sql.values(tasks))),
         or_(jobs.c.id.is_(None), and_(or_(is_late, jobs.c.unfit_count > constant(0)), should_start)),
-    )
-    due = func.coalesce(jobs.c.scheduled_at, schedules.c.slot)
-    return _schedules(limit, has_stalled, due, jobs.c.queue).select_from(with_occurrences(sql))
+    ).select_from(with_occurrences(sql))

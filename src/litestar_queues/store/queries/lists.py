@@ -1,50 +1,45 @@
-"""The jobs that match a filter: a page of them, their number, and their failures by cause."""
+"""The number of jobs that match a filter, and failures by cause."""
 
-import re
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Text, func, select
 
+from litestar_queues.encoding.masking import masked
+from litestar_queues.jobs.causes import cause_of
 from litestar_queues.jobs.reports import AtLeast, FailureGroup
-from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.store.jobs.job_rows import get_jobs, has_id
-from litestar_queues.store.jobs.lanes import Lane
-from litestar_queues.store.queries import counts, search
+from litestar_queues.store.jobs.job_rows import has_id
+from litestar_queues.store.queries import search
 from litestar_queues.times import to_datetime
-from litestar_queues.validation import MAX_BIG_INTEGER
 
 MAX_PAGE = 10_000
-FAILURES_GROUPED = 1000
-_LONGEST_ERROR = 300
-# A cause is the exception's class. Where that says nothing, as with Fail, it is the words up to the first number.
-_AFTER_CAUSE = re.compile(r"(?<=:)(?<!^Fail:) | \d|[\x00-\x1f\x7f-\x9f]")
+_LONGEST_ERROR = 2000
 
 
-async def list_jobs(db: Connection, match: dict[str, Any], before: int, limit: int) -> list[tuple[JobRow, int]]:
-    found = await get_jobs(db, await search.newest_ids(db, match, before, limit))
-    return sorted(found, key=lambda each: -each[0].id)
+class StoredError(NamedTuple):
+    finished_at: int
+    id: int
+    task_name: str
+    error: str
 
 
-async def count(db: Connection, match: dict[str, Any], cap: int | None = None) -> int:
-    if cap is None:
-        return (await _count(db, search.Shape.of(match), **match))[0]
-    if "status" in match and match.keys() <= set(Lane._fields):
-        return (await counts.by_status(db, match, cap))[match["status"]]
-    number = len(await search.newest_ids(db, match, MAX_BIG_INTEGER, cap + 1))
-    return AtLeast(cap) if number > cap else number
+async def count(db: Connection, match: dict[str, Any]) -> int:
+    return (await _count(db, search.Shape.of(match), **match))[0]
 
 
-async def failure_groups(db: Connection, match: dict[str, Any]) -> list[FailureGroup]:
-    """Group the newest failed jobs by task and kind of error, largest group first."""
-    ids = await search.newest_ids(db, match | {"status": "failed"}, MAX_BIG_INTEGER, FAILURES_GROUPED)
+async def group_failures(db: Connection, ids: list[int], *, has_more: bool) -> list[FailureGroup]:
+    """Group failed jobs by task and cause, largest group first."""
     groups = defaultdict(list)
-    for finished_at, task_name, error in sorted(await _select_errors(db, ids=ids), reverse=True):
-        groups[task_name, _AFTER_CAUSE.split(error, maxsplit=1)[0].strip()].append((error, finished_at))
-    found = [FailureGroup(*key, len(each), each[0][0], to_datetime(each[0][1])) for key, each in groups.items()]
+    for each in sorted(await get_errors(db, ids=ids), reverse=True):
+        groups[each.task_name, cause_of(each.error)].append(each)
+    size = AtLeast if has_more else int
+    found = [
+        FailureGroup(*key, size(len(own)), masked(own[0].error), to_datetime(own[0].finished_at))
+        for key, own in groups.items()
+    ]
     return sorted(found, key=lambda group: -group.size)
 
 
@@ -53,7 +48,7 @@ def _count(sql: Dialect, /, shape: search.Shape, **match: object) -> Any:
     return select(func.count()).select_from(jobs).where(in_namespace(jobs), search.matches(sql, shape))
 
 
-@statement(tuple[int, str, str])
-def _select_errors(sql: Dialect, *, ids: list[int]) -> Any:
+@statement(StoredError)
+def get_errors(sql: Dialect, *, ids: list[int]) -> Any:
     error = func.substr(func.coalesce(jobs.c.error, constant("")), constant(1), constant(_LONGEST_ERROR), type_=Text)
-    return select(func.coalesce(jobs.c.finished_at, sql.now), jobs.c.task_name, error).where(has_id(sql))
+    return select(func.coalesce(jobs.c.finished_at, sql.now), jobs.c.id, jobs.c.task_name, error).where(has_id(sql))

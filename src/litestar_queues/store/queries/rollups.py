@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, case, cast, delete, func, select, true, union_all
+from sqlalchemy import case, delete, func, select, true, union_all
 
 from litestar_queues.store.db.database import Connection, Database
 from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, param, statement, types_of
 from litestar_queues.store.db.tables import jobs, tallies
 from litestar_queues.store.jobs.job_rows import has_status
+from litestar_queues.store.queries import task_rollups
+from litestar_queues.store.queries.task_rollups import ENDINGS, TaskRollup, total
 from litestar_queues.times import SECOND
 
 MINUTE = 60 * SECOND
@@ -15,7 +17,6 @@ KEPT = 8 * 24 * 60 * MINUTE
 _BATCH = 10_000
 # A job's ending bears the time of its statement, and is seen only once that commits.
 _SETTLED_AFTER = 30 * SECOND
-_ENDINGS = ("completed", "failed")
 _SUMS = ("completed", "failed", "total_wait")
 
 
@@ -40,7 +41,8 @@ async def roll_up(database: Database) -> Batch:
     """Roll up the next jobs whose endings have settled. It is safe to run from many processes at once."""
     batch = await database.report(_read_batch, _SETTLED_AFTER)
     if batch.rows:
-        await database.write(_save, batch)
+        by_task = await database.report(task_rollups.select_ended, start=batch.start, end=batch.end)
+        await database.write(_save, batch, by_task)
     return batch
 
 
@@ -53,10 +55,26 @@ async def read(db: Connection, since: int, step: int) -> tuple[list[Rollup], Bat
             return rows, batch
 
 
+async def read_by_task(db: Connection, since: int) -> tuple[list[TaskRollup], int]:
+    """Return what ended from the period that holds a time until now, and how long a span that covers.
+
+    Where rolling up lags, the span has a gap, so that it still reaches the present.
+    """
+    now, since = await db.now(), since - since % task_rollups.PERIOD
+    while True:
+        until = await _select_rolled_up_until(db)
+        stored = await task_rollups.select_stored(db, since=since)
+        if until == await _select_rolled_up_until(db):
+            break
+    gap_start = max([since, *until])
+    gap_end = max([gap_start, *await _select_batch_ends(db, True, start=gap_start)])
+    return stored + await task_rollups.select_ended(db, start=gap_end, end=now), now - since - (gap_end - gap_start)
+
+
 async def _read_batch(db: Connection, margin: int) -> Batch:
     now = await db.now()
     start = max([*await _select_rolled_up_until(db), now - KEPT])
-    ends = [end for end in await _select_batch_ends(db, start=start) if end < now - margin]
+    ends = [end for end in await _select_batch_ends(db, False, start=start) if end < now - margin]
     end = max(start, min(ends, default=now - margin))
     return Batch(start, end, bool(ends), await _select_ended(db, start=start, end=end))
 
@@ -66,15 +84,12 @@ async def _is_next(db: Connection, batch: Batch) -> bool:
     return all(until <= batch.start for until in await _select_rolled_up_until(db))
 
 
-async def _save(db: Connection, batch: Batch) -> None:
+async def _save(db: Connection, batch: Batch, by_task: list[TaskRollup]) -> None:
     await db.lock("tallies")
     if await _is_next(db, batch):
         await _add(db, rows=batch.rows, end=batch.end)
         await _forget(db)
-
-
-def _sum(column: Any) -> Any:
-    return cast(func.sum(column), BigInteger)
+        await task_rollups.save(db, by_task)
 
 
 @statement(int)
@@ -83,36 +98,38 @@ def _select_rolled_up_until(sql: Dialect) -> Any:
 
 
 @statement(int)
-def _select_batch_ends(sql: Dialect, *, start: int) -> Any:
-    times = (select(jobs.c.finished_at).where(has_status(ending), jobs.c.finished_at > start) for ending in _ENDINGS)
-    return union_all(*(select(each.order_by(jobs.c.finished_at).offset(_BATCH).limit(1).subquery()) for each in times))
+def _select_batch_ends(sql: Dialect, from_newest: bool, *, start: int) -> Any:
+    order = jobs.c.finished_at.desc() if from_newest else jobs.c.finished_at
+    times = (select(jobs.c.finished_at).where(has_status(ending), jobs.c.finished_at > start) for ending in ENDINGS)
+    return union_all(*(select(each.order_by(order).offset(_BATCH).limit(1).subquery()) for each in times))
 
 
 @statement(Rollup)
 def _select_ended(sql: Dialect, *, start: int, end: int) -> Any:
     minute = jobs.c.finished_at - jobs.c.finished_at % constant(MINUTE)
-    wait = case((jobs.c.started_at > jobs.c.scheduled_at, jobs.c.started_at - jobs.c.scheduled_at), else_=constant(0))
+    due = func.coalesce(jobs.c.due_at, jobs.c.scheduled_at)
+    wait = case((jobs.c.started_at > due, jobs.c.started_at - due), else_=constant(0))
     wait_in_ms = wait.op("/")(constant(1000))
 
     def by_minute(ending: str) -> Any:
-        counts = [func.count() if each == ending else constant(0) for each in _ENDINGS]
-        ended = select(minute, *counts, _sum(wait_in_ms), func.max(wait_in_ms))
+        counts = [func.count() if each == ending else constant(0) for each in ENDINGS]
+        ended = select(minute, *counts, total(wait_in_ms), func.max(wait_in_ms))
         return ended.where(has_status(ending), jobs.c.finished_at > start, jobs.c.finished_at <= end).group_by(minute)
 
-    return union_all(*map(by_minute, _ENDINGS))
+    return union_all(*map(by_minute, ENDINGS))
 
 
 @statement(Rollup)
 def _select_summed(sql: Dialect, *, since: int, step: int) -> Any:
     row = tallies.c
-    summed = select(func.min(row.minute), *(_sum(row[name]) for name in _SUMS), func.max(row.longest_wait))
+    summed = select(func.min(row.minute), *(total(row[name]) for name in _SUMS), func.max(row.longest_wait))
     return summed.where(in_namespace(tallies), row.minute >= since).group_by(row.minute.op("/")(step))
 
 
 @statement()
 def _add(sql: Dialect, *, rows: list[Rollup], end: int) -> Any:
     given = sql.rows(**types_of(tallies, Rollup._fields)).c
-    sums = [_sum(given[name]) for name in _SUMS]
+    sums = [total(given[name]) for name in _SUMS]
     summed = (
         select(NAMESPACE, given.minute, *sums, func.max(given.longest_wait), param("end"))
         .where(true())

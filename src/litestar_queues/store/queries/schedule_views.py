@@ -1,11 +1,10 @@
-"""Schedules as an operator looks them up: by part of a name or by state, each with its latest runs."""
+"""Schedules as an operator sees them, each with its latest runs."""
 
-import re
 from collections import defaultdict
 from heapq import nlargest
 from typing import Any
 
-from sqlalchemy import ColumnElement, Text, func, or_, select, true
+from sqlalchemy import Text, func, select
 
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.schedule_reports import Run, ScheduleView
@@ -15,20 +14,10 @@ from litestar_queues.store.db.statements import Dialect, as_filter, constant, in
 from litestar_queues.store.db.tables import jobs, schedules
 from litestar_queues.store.schedules import listing
 from litestar_queues.store.schedules.occurrences import with_occurrences
-from litestar_queues.store.schedules.schedule_rows import EXISTS, is_named
+from litestar_queues.store.schedules.schedule_rows import is_named
 from litestar_queues.times import to_datetime, to_datetime_or_none
 
-STATES: dict[str, ColumnElement[bool]] = {"all": true()} | {
-    state.value: is_in_it for state, is_in_it in listing.STATES_IN_ROW.items()
-}
 _LONGEST_ERROR = 300
-
-
-async def find_names(db: Connection, text: str, state: str, after: str, limit: int) -> list[str]:
-    """Return the names, past ``after``, of the schedules in a state whose name or task contains ``text``."""
-    lowered = text.encode().lower().decode()  # Both databases lower only ASCII in names.
-    pattern = "%" + re.sub("([%_/])", r"/\1", lowered) + "%"
-    return await _select_names(db, state, pattern=pattern, after=after, limit=limit)
 
 
 async def view(db: Connection, names: list[str], runs: int) -> list[ScheduleView]:
@@ -48,14 +37,6 @@ async def view(db: Connection, names: list[str], runs: int) -> list[ScheduleView
         newest = nlargest(runs, latest[info.name].values(), key=lambda run: (run.slot, run.id))
         views.append(ScheduleView(info, newest, job_id, is_running=status == "running"))
     return views
-
-
-@statement(str)
-def _select_names(sql: Dialect, state: str, *, pattern: str, after: str, limit: int) -> Any:
-    name = schedules.c.name
-    has_text = or_(*(func.lower(each).like(pattern, "/") for each in (name, schedules.c.task_name)))
-    found = select(name).where(EXISTS, STATES[state], has_text, name > after)
-    return found.order_by(name).limit(limit)
 
 
 def _run_of(name: str, job_id: int, status: str, slot: int, *times_and_error: Any) -> tuple[str, Run]:

@@ -1,17 +1,22 @@
 """Finding the newest jobs that match a filter, without reading all the jobs that do not.
 
 A common kind of job is found among the newest few thousand. For a rare kind, the search goes on by lane.
+Filters on text are only narrowed here, because SQL cannot tell what is masked. ``service.finder`` has the last word.
 Among 200,000 jobs, each shortcut in ``_search_lanes`` makes its kind of search two to fifty times quicker.
 """
 
+import re
 from collections.abc import Mapping
 from heapq import nlargest
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Text, and_, cast, func, literal_column, or_, select, true, union
+from sqlalchemy import ColumnElement, Text, and_, cast, func, literal, literal_column, or_, select, true, union
 
+from litestar_queues.jobs.causes import ANY
+from litestar_queues.jobs.filters import TIMES, id_in, value_in
+from litestar_queues.jobs.partitions import MARK
 from litestar_queues.jobs.reports import AtLeast
-from litestar_queues.jobs.states import ENDINGS, QUEUED, JobStatus
+from litestar_queues.jobs.states import ACTIVE, ENDINGS, QUEUED, JobStatus
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, param, statement
 from litestar_queues.store.db.tables import jobs
@@ -21,6 +26,8 @@ from litestar_queues.store.jobs.lanes import Lane
 from litestar_queues.store.queries import counts
 
 _NEAR = 2000
+_SEARCHED_AT_ONCE = 25_000
+_ENDED = {"finished_since", "finished_until"}
 
 
 class Shape(NamedTuple):
@@ -31,14 +38,37 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, match: Mapping[str, Any]) -> "Shape":
-        return cls(match.get("status"), tuple(name for name in match if name != "status"))
+        return cls(match.get("status"), tuple(name for name in match if name not in ("status", "search_id")))
+
+
+def narrowing(checked: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a filter for SQL that lets through every job that this one matches."""
+    match = {name: value for name, value in checked.items() if name not in ("search", "cause", "error")}
+    if start := max((checked.get(name, "").partition(ANY)[0] for name in ("error", "cause")), key=len):
+        match["error"] = start
+    if search := checked.get("search"):
+        # Only ASCII has letter case in both databases, and JSON escapes some of that.
+        parts = re.split(r'[^ -~]+|["\\%_]', value_in(search))
+        match |= {"search": "%".join(["", *parts, ""]), "search_id": id_in(search) or 0}
+    return match
+
+
+async def next_ids(db: Connection, match: dict[str, Any], before: int, limit: int) -> tuple[list[int], int]:
+    """Return some of the newest matches below ``before``, and where to go on: 0 if nothing is left."""
+    if "search" in match and "key" not in match:  # No index helps, so this takes one stretch of jobs at a time.
+        shape = Shape.of(match)
+        edge = max(await _select_edge(db, shape, before=before, near=_SEARCHED_AT_ONCE, **match), default=0)
+        ids = await _scan(db, shape, before=before, edge=edge, limit=limit, **match)
+    else:
+        ids, edge = await newest_ids(db, match, before, limit), 0
+    return ids, ids[-1] if len(ids) == limit else edge
 
 
 async def newest_ids(db: Connection, match: dict[str, Any], before: int, limit: int) -> list[int]:
     """Return the ids, below ``before``, of the newest matching jobs."""
     shape = Shape.of(match)
-    if "key" in match:
-        return await _select_by_index(db, shape, "key", before=before, limit=limit, **match)
+    if index := _own_index(shape):
+        return await _select_by_index(db, shape, index, before=before, limit=limit, **match)
     edge = max(await _select_edge(db, shape, before=before, near=_NEAR + limit, **match), default=0)
     found = await _scan(db, shape, before=before, edge=edge, limit=limit, **match)
     if edge and len(found) < limit:
@@ -46,18 +76,29 @@ async def newest_ids(db: Connection, match: dict[str, Any], before: int, limit: 
     return found
 
 
+def _own_index(shape: Shape) -> str | None:
+    """The index that holds all of a filter's matches and little else."""
+    if "key" in shape.names:
+        return "key"
+    if shape.status == JobStatus.RUNNING:
+        return "running"
+    return "partition" if "partition" in shape.names and shape.status in ACTIVE else None
+
+
 async def _search_lanes(db: Connection, match: dict[str, Any], before: int, limit: int) -> set[int]:
     """Return matching ids, among which are the newest."""
     shape, given = Shape.of(match), match | {"before": before, "limit": limit}
     statuses = {shape.status} if shape.status else set(JobStatus)
+    if match.keys() & _ENDED:
+        statuses.intersection_update(ENDINGS)
     found = set(await _select_by_index(db, shape, "running", **given) if "running" in statuses else ())
     if statuses & {JobStatus.WAITING, JobStatus.PENDING}:
         found.update(await _select_suspended(db, shape, **given))
     # A lane is not in order of time. Where few jobs lie on the right side of a time, another index finds them sooner.
     by_time = ["due"] if shape.status == "pending" else []
-    by_time += statuses.intersection(ENDINGS) if "since" in match else ()
+    by_time += statuses.intersection(ENDINGS) if match.keys() & {"since", *_ENDED} else ()
     for index in by_time:
-        if not await _select_past_few(db, index, **match):
+        if not await _select_past_few(db, shape, index, **match):
             found.update(await _select_by_index(db, shape, index, **given))
             statuses.discard(index)
         elif index == "due":
@@ -66,7 +107,7 @@ async def _search_lanes(db: Connection, match: dict[str, Any], before: int, limi
     wanted = [lane for lane in await lanes.find_all(db) if lane.shown_status in statuses and lane.fits(match)]
     pending, history = [lane for lane in wanted if lane.is_pending], [lane for lane in wanted if not lane.is_pending]
     # Where a lane's index lacks a filter's column, each job must be looked up. For many, a plain scan is quicker.
-    needs_time, needs_row = match.keys() & {"since", "until"}, match.keys() & {"error", "schedule_name"}
+    needs_time, needs_row = match.keys() & TIMES, match.keys() - {"since", "until", *Lane._fields}
     if await _hold_many(db, wanted if needs_row else pending if needs_time else []):
         return set(await _scan(db, shape, edge=0, **given))
 
@@ -91,10 +132,14 @@ async def _hold_many(db: Connection, some: list[Lane]) -> bool:
 
 
 def matches(sql: Dialect, shape: Shape) -> ColumnElement[bool]:
-    error = param("error", Text)
+    error, texts = param("error", Text), (jobs.c.payload, jobs.c.key, jobs.c.error)
     special = {
         "since": jobs.c.created_at >= param("since"),
         "until": jobs.c.created_at <= param("until"),
+        "finished_since": jobs.c.finished_at >= param("finished_since"),
+        "finished_until": jobs.c.finished_at <= param("finished_until"),
+        "search": or_(jobs.c.id == param("search_id"), *(each.ilike(param("search", Text)) for each in texts)),
+        "partition": _in_partition(active=shape.status in ACTIVE),
         "key": or_(*_with_key()),
         "error": func.substr(jobs.c.error, constant(1), func.length(error)) == error,
     }
@@ -113,11 +158,21 @@ def _with_key() -> list[ColumnElement[bool]]:
     return [and_(has_key, jobs.c.finished_at.is_(None)), and_(has_key, jobs.c.finished_at.is_not(None))]
 
 
-def _by_time(sql: Dialect, index: str) -> Any:
-    """The newly due jobs, or those with an ending after ``since``, as any job has that was created after it."""
+def _in_partition(*, active: bool) -> ColumnElement[bool]:
+    """A value's keys, one for each group, lie side by side. Only active jobs are in an index of them."""
+    start = param("partition", Text)
+    first, past = (literal(MARK).concat(start).concat(literal(end)) for end in (MARK, chr(ord(MARK) + 1)))
+    has_key = and_(jobs.c.partition_key >= first, jobs.c.partition_key < past)
+    return and_(in_namespace(jobs), has_key, jobs.c.finished_at.is_(None)) if active else has_key
+
+
+def _by_time(sql: Dialect, shape: Shape, index: str) -> Any:
+    """The newly due jobs, or those that ended in the time asked for. A job ends after it is created."""
     if index == "due":
         return select(jobs.c.id).where(lanes.is_newly_due(sql)).order_by(jobs.c.scheduled_at).correlate(None)
-    ended = select(jobs.c.id).where(has_status(index), jobs.c.finished_at >= param("since"))
+    bounds = [jobs.c.finished_at >= param(name) for name in ("since", "finished_since") if name in shape.names]
+    bounds += [jobs.c.finished_at <= param("finished_until")] if "finished_until" in shape.names else []
+    ended = select(jobs.c.id).where(has_status(index), *bounds)
     return ended.order_by(jobs.c.finished_at).correlate(None)
 
 
@@ -156,17 +211,16 @@ def _select_suspended(sql: Dialect, /, shape: Shape, *, before: int, limit: int,
 
 
 @statement(int)
-def _select_past_few(sql: Dialect, /, index: str, **match: object) -> Any:
-    return _by_time(sql, index).with_only_columns(constant(1)).offset(_NEAR).limit(1)
+def _select_past_few(sql: Dialect, /, shape: Shape, index: str, **match: object) -> Any:
+    return _by_time(sql, shape, index).with_only_columns(constant(1)).offset(_NEAR).limit(1)
 
 
 @statement(int)
 def _select_by_index(sql: Dialect, /, shape: Shape, index: str, *, before: int, limit: int, **match: object) -> Any:
     """The newest matches among the few jobs that an index picks."""
-    if index in ("key", "running"):
-        ways = _with_key() if index == "key" else [has_status(index)]
-    else:  # The limit tells PostgreSQL, which cannot guess it, that these are few.
-        ways = [sql.among(jobs.c.id, _by_time(sql, index).limit(_NEAR))]
+    whole = {"key": _with_key(), "running": [has_status("running")], "partition": [_in_partition(active=True)]}
+    # The limit tells PostgreSQL, which cannot guess it, that these are few.
+    ways = whole.get(index) or [sql.among(jobs.c.id, _by_time(sql, shape, index).limit(_NEAR))]
     ids = select(jobs.c.id).where(as_filter(and_(matches(sql, shape), jobs.c.id < before)))
     found = union(
         *(select(ids.where(way).order_by(_SORTED_NEWEST_FIRST).limit(limit).subquery()) for way in ways)

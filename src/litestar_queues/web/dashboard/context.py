@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from http import HTTPStatus
 from importlib.resources import files
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote, urlencode
 from zlib import crc32
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -19,8 +19,6 @@ from litestar_queues.config.dashboard import DashboardConfig
 from litestar_queues.formatting import brief, suggestion
 from litestar_queues.service import QueueService
 from litestar_queues.web.dashboard import wording
-
-HOME = "litestar_queues.dashboard"
 
 _ASSETS = {"dashboard.css": "text/css", "dashboard.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _HEADERS = {
@@ -51,11 +49,17 @@ class Refusal(ClientException):
         super().__init__(detail=detail, status_code=status)
 
 
+def home_route(config: DashboardConfig) -> str:
+    """The name of a dashboard's first route. An app may have several dashboards."""
+    return f"litestar_queues.dashboard:{config.path}"
+
+
 class RequestContext:
     def __init__(self, request: Request[Any, Any, Any], service: QueueService, config: DashboardConfig) -> None:
         self.request = request
         self.service = service
         self.read_only = config.read_only
+        self._home_route = home_route(config)
         self._fields = dict(request.query_params.items())
 
     async def read_form(self) -> None:
@@ -115,7 +119,7 @@ class RequestContext:
         title = "The store is not answering" if status == 503 else HTTPStatus(status).phrase.capitalize()
         return self.render("refusal", status, title=title, detail=detail, status=status)
 
-    def redirect(self, page: str, done: str, count: int | None = None) -> Response[Any]:
+    def redirect(self, page: str, done: str, count: int | str | None = None) -> Response[Any]:
         """Go to a page of the dashboard, which then says what was done."""
         path, _, query = page.partition("?")
         location = self.url(path, done=done, count=count) + (query and f"&{query}")
@@ -129,8 +133,17 @@ class RequestContext:
 
     @cached_property
     def _home(self) -> str:
-        prefix = self.request.scope.get("root_path", "").rstrip("/")
-        return quote(prefix + self.request.app.route_reverse(HOME)).rstrip("/")
+        scope = self.request.scope
+        # A Litestar app that mounts this one takes its prefix off the path, and does not add it to the root path.
+        root, asked, own = map(_segments, (scope.get("root_path", ""), unquote(scope["raw_path"]), scope["path"]))
+        outer = asked[: max(len(asked) - len(own), 0)]
+        prefix = outer if outer[: len(root)] == root else root + outer
+        home = _segments(self.request.app.route_reverse(self._home_route))
+        return quote("".join(f"/{each}" for each in prefix + home))
+
+
+def _segments(path: str) -> list[str]:
+    return [each for each in path.partition("?")[0].split("/") if each]
 
 
 async def serve_asset(context: RequestContext) -> Response[Any]:

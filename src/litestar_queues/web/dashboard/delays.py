@@ -1,13 +1,8 @@
-"""Why a job that is due has not started."""
+"""Why a schedule is late."""
 
+from litestar_queues.jobs.reports import ReasonKind
 from litestar_queues.service import QueueService
 
 
-async def explain(service: QueueService, queue: str, schedule_name: str | None) -> list[str]:
-    if await service.insights.is_paused(queue):
-        return [f"The queue {queue!r} is paused. Resume it on the overview."]
-    return [
-        problem.message
-        for problem in (await service.health()).problems
-        if problem.subject == (schedule_name if problem.kind.startswith("schedule") else queue)
-    ]
+async def explain(service: QueueService, queue: str, schedule_name: str) -> list[str]:
+    return [each.message for each in await service.explain_schedule(schedule_name) if each.kind != ReasonKind.NOT_DUE]

@@ -6,10 +6,14 @@ from litestar import Response
 
 from litestar_queues import validation
 from litestar_queues.jobs.schedule_reports import ScheduleView
+from litestar_queues.observability.problems import HealthReport, ProblemKind
+from litestar_queues.service import QueueService
 from litestar_queues.web.dashboard import charts
 from litestar_queues.web.dashboard.context import RequestContext
 
 _FAILED_SCHEDULES_SHOWN = 5
+_FAILED_SCHEDULES_READ = 50
+_PARTITIONS_SHOWN = 10
 _QUEUES_SHOWN = 100
 
 
@@ -17,14 +21,14 @@ async def show(context: RequestContext) -> Response[Any]:
     span_name = validation.choice(context.field("span") or "hour", "span", charts.SPANS)
     span, insights = charts.SPANS[span_name], context.service.insights
     health = await context.service.health()
-    failing = await insights.schedules(text="", state="failing", after="", limit=_FAILED_SCHEDULES_SHOWN + 1, runs=3)
+    failing = await _failing_schedules(context.service, health)
     periods, counted_until = await insights.activity(span.step, span.periods)
     queues = await insights.queues()
     busiest = sorted(queues, key=lambda queue: (not queue.paused, -queue.pending))[:_QUEUES_SHOWN]
     return context.render(
         "overview",
         health=health,
-        failing=list(filter(_is_unmended, failing[:_FAILED_SCHEDULES_SHOWN])),
+        failing=failing[:_FAILED_SCHEDULES_SHOWN],
         more_failing=len(failing) > _FAILED_SCHEDULES_SHOWN,
         spans=charts.SPANS,
         span_name=span_name,
@@ -34,6 +38,7 @@ async def show(context: RequestContext) -> Response[Any]:
         counted_until=counted_until,
         queues=sorted(busiest, key=lambda queue: queue.name),
         queue_count=len(queues),
+        partitions=await context.service.busiest_partitions(_PARTITIONS_SHOWN),
         workers=await insights.workers(),
         now=await insights.now(),
     )
@@ -46,7 +51,12 @@ async def change_queue(context: RequestContext) -> Response[Any]:
     return context.redirect(back, f"queue-{action}")
 
 
-def _is_unmended(schedule: ScheduleView) -> bool:
-    """Whether nobody has yet paused a schedule that failed, or run it again with success."""
-    last = schedule.last_finished
-    return schedule.info.enabled and not (last and last.status == "completed")
+async def _failing_schedules(service: QueueService, health: HealthReport) -> list[ScheduleView]:
+    """Those whose last run failed, unless they are paused. Health names a schedule only after several failures."""
+    named = {each.subject for each in health.problems if each.kind == ProblemKind.SCHEDULE_FAILING}
+    found = await service.schedule_console.find(state="failing", after="", limit=_FAILED_SCHEDULES_READ, runs=3)
+    return [each for each in found if each.info.enabled and each.info.name not in named and not _is_mended(each)]
+
+
+def _is_mended(schedule: ScheduleView) -> bool:
+    return schedule.last_finished is not None and schedule.last_finished.status == "completed"

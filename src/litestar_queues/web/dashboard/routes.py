@@ -11,8 +11,8 @@ from litestar.handlers import HTTPRouteHandler
 from litestar_queues.config.dashboard import DashboardConfig
 from litestar_queues.errors import QueueError, StoreError, UnknownScheduleError
 from litestar_queues.service import QueueService
-from litestar_queues.web.dashboard import jobs, overview, schedule_routes
-from litestar_queues.web.dashboard.context import HOME, Refusal, RequestContext, serve_asset
+from litestar_queues.web.dashboard import job_actions, jobs, overview, schedule_routes, tasks
+from litestar_queues.web.dashboard.context import Refusal, RequestContext, home_route, serve_asset
 
 logger = logging.getLogger(__name__)
 
@@ -21,19 +21,20 @@ Page: TypeAlias = Callable[[RequestContext], Awaitable[Response[Any]]]
 _LARGEST_BODY = 32_768
 _PAGES: dict[str, Page] = {
     "/": overview.show,
+    "/tasks": tasks.show_list,
     "/jobs": jobs.show_list,
     "/jobs/{job_id:str}": jobs.show,
     **schedule_routes.PAGES,
     "/assets/{name:str}": serve_asset,
 }
 _CONFIRMATIONS: dict[str, Page] = {
-    "/jobs/{job_id:str}/{action:str}": jobs.confirm,
-    "/matching-jobs/{action:str}": jobs.confirm_matching,
+    "/jobs/{job_id:str}/{action:str}": job_actions.confirm,
+    "/matching-jobs/{action:str}": job_actions.confirm_matching,
     **schedule_routes.FORMS,
 }
 _ACTIONS: dict[str, Page] = {
-    "/jobs/{job_id:str}/{action:str}": jobs.change,
-    "/matching-jobs/{action:str}": jobs.change_matching,
+    "/jobs/{job_id:str}/{action:str}": job_actions.change,
+    "/matching-jobs/{action:str}": job_actions.change_matching,
     "/queue/{action:str}": overview.change_queue,
     **schedule_routes.ACTIONS,
 }
@@ -44,7 +45,9 @@ def dashboard_router(service: QueueService, config: DashboardConfig) -> Router:
         async def respond(request: Request[Any, Any, Any]) -> Response[Any]:
             return await _answer(RequestContext(request, service, config), page, changes)
 
-        return HTTPRouteHandler(path, http_method=method, name=HOME if path == "/" else None)(respond)
+        name = home_route(config) if path == "/" else None
+        largest = job_actions.LARGEST_FORM if page is job_actions.change_matching else _LARGEST_BODY
+        return HTTPRouteHandler(path, http_method=method, name=name, request_max_body_size=largest)(respond)
 
     return Router(
         config.path,
@@ -54,7 +57,6 @@ def dashboard_router(service: QueueService, config: DashboardConfig) -> Router:
             *(handler(*each, method="POST", changes=True) for each in _ACTIONS.items()),
         ],
         guards=list(config.guards),
-        request_max_body_size=_LARGEST_BODY,
         include_in_schema=False,
         return_dto=None,
     )

@@ -1,9 +1,12 @@
-// Every page works without this script. It adds updates in place and the theme switch.
+// Every page works without this script. It adds updates in place and the theme switch, and keeps the reader's place.
 "use strict";
 
 const REFRESH_EVERY = 3000;
 const THEME = "litestar-queues-theme";
+const PLACE = "litestar-queues-place";
 const root = document.documentElement;
+const canHover = matchMedia("(hover: hover)");
+let isHeld = false;
 
 // Make `shown` equal `fresh` while keeping its nodes, so that focus, scrolling and open details survive.
 function patch(shown, fresh) {
@@ -26,6 +29,13 @@ function patchChildren(shown, fresh) {
   const kind = (node) => `${node.nodeName}#${node.id ?? ""}`;
   const spare = Map.groupBy(shown.childNodes, kind);
   const pairs = [...fresh.childNodes].map((wanted) => [spare.get(kind(wanted))?.shift(), wanted]);
+  // Rows neither come nor go under the pointer, or a click would land on another. Their contents still change.
+  if (canHover.matches && shown.matches("tbody:hover, ul:hover")) {
+    const ids = (parent) => [...parent.children].map(kind).join();
+    isHeld ||= ids(shown) !== ids(fresh);
+    for (const [old, wanted] of pairs) if (old) patch(old, wanted);
+    return;
+  }
   const kept = new Set(pairs.map(([old]) => old));
   for (const node of [...shown.childNodes]) if (!kept.has(node)) node.remove();
   let next = shown.firstChild;
@@ -38,26 +48,72 @@ function patchChildren(shown, fresh) {
   }
 }
 
+// Return the state that the badge is to show.
 async function refresh(main) {
-  const response = await fetch(location.href, { redirect: "error", signal: AbortSignal.timeout(30000) });
-  const fresh = new DOMParser().parseFromString(await response.text(), "text/html").querySelector("main[data-live]");
-  if (!fresh) throw new Error(`The page answered with status ${response.status}.`);
-  patch(main, fresh);
+  const response = await fetch(location.href, { redirect: "manual", signal: AbortSignal.timeout(15000) });
+  if (response.type === "opaqueredirect" || [401, 403].includes(response.status)) return "Signed out";
+  // A page of ours that refuses, as for a schedule that is gone, takes the place of what is no longer true.
+  const fresh = new DOMParser().parseFromString(await response.text(), "text/html").querySelector("main#main");
+  if (!fresh) return "Offline";
+  if (!getSelection().isCollapsed) return "Held";
+  const row = main.querySelector("tr:hover, li:hover");
+  const top = row?.getBoundingClientRect().top;
+  isHeld = false;
+  patchChildren(main, fresh);
+  if (row?.isConnected) scrollBy(0, row.getBoundingClientRect().top - top);
+  return isHeld ? "Held" : "Live";
 }
+
+const MEANINGS = {
+  Live: "Pause updates",
+  Paused: "Resume updates",
+  Held: "Updates wait while text is selected or the pointer is on a row",
+  Offline: "The app does not answer, so this page is out of date",
+  "Signed out": "This page is out of date. Click to sign in again",
+};
 
 function keepFresh(main, button) {
   let paused = false;
-  const show = (state) => (button.textContent = button.dataset.state = state);
+  const show = (state) => {
+    button.textContent = button.dataset.state = state;
+    button.title = MEANINGS[state];
+    if (state !== "Paused") main.toggleAttribute("data-stale", ["Offline", "Signed out"].includes(state));
+  };
   const tick = async () => {
-    if (!paused && !document.hidden && getSelection().isCollapsed) {
-      const state = await refresh(main).then(() => "Live", () => "Offline");
+    if (!paused && !document.hidden) {
+      const state = await refresh(main).catch(() => "Offline");
       if (!paused) show(state);
     }
     setTimeout(tick, REFRESH_EVERY);
   };
-  button.addEventListener("click", () => show((paused = !paused) ? "Paused" : "Live"));
+  button.addEventListener("click", () => {
+    if (button.dataset.state === "Signed out") location.reload();
+    else show((paused = !paused) ? "Paused" : "Live");
+  });
   show("Live");
   setTimeout(tick, REFRESH_EVERY);
+}
+
+// A form is sent once, and the page that it comes back to opens at the same row.
+function onSubmit(event) {
+  const form = event.target;
+  if (form.method !== "post" || event.defaultPrevented) return;
+  if (form.hasAttribute("aria-busy")) return event.preventDefault();
+  form.setAttribute("aria-busy", "true");
+  setTimeout(() => form.removeAttribute("aria-busy"), 10000); // The reader may have stopped the request.
+  const row = form.closest("tr[id]");
+  if (!row) return;
+  const button = [...row.querySelectorAll("button")].indexOf(event.submitter);
+  sessionStorage.setItem(PLACE, JSON.stringify({ id: row.id, top: row.getBoundingClientRect().top, button }));
+}
+
+function returnToPlace() {
+  const place = JSON.parse(sessionStorage.getItem(PLACE));
+  sessionStorage.removeItem(PLACE);
+  const row = place && document.getElementById(place.id);
+  if (!row) return;
+  scrollBy(0, row.getBoundingClientRect().top - place.top);
+  row.querySelectorAll("button")[place.button]?.focus({ preventScroll: true });
 }
 
 function switchTheme() {
@@ -83,5 +139,7 @@ addEventListener("DOMContentLoaded", () => {
   document.getElementById("theme").addEventListener("click", switchTheme);
   document.querySelector(".switches").hidden = false;
   forgetNotice();
+  returnToPlace();
 });
+addEventListener("submit", onSubmit);
 root.dataset.theme = localStorage.getItem(THEME) ?? "";

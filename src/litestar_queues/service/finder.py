@@ -1,0 +1,67 @@
+"""Finding the jobs that match a filter. The store narrows them down, and their text is judged here, as it is shown."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from litestar_queues.jobs.filters import OF_FAILURES, check_filter, fits_error, is_found
+from litestar_queues.jobs.reports import AtLeast
+from litestar_queues.service.core import ServiceCore
+from litestar_queues.store.jobs import job_rows
+from litestar_queues.store.jobs.lanes import Lane
+from litestar_queues.store.queries import counts, lists, search
+from litestar_queues.validation import MAX_BIG_INTEGER
+
+_JUDGED_AT_ONCE = {"search": 200, "error": 2000, "cause": 2000}
+
+
+class Found(NamedTuple):
+    """Ids, newest first. Unless ``next_before`` is ``None``, more may lie below that id."""
+
+    ids: list[int]
+    next_before: int | None
+
+
+class JobFinder:
+    def __init__(self, service: ServiceCore, match: Mapping[str, Any]) -> None:
+        self.match = check_filter(match)
+        self._service = service
+        self._database = service.store.database
+        self._narrowing = search.narrowing(self.match)
+        self._judged_at_once = min((size for name, size in _JUDGED_AT_ONCE.items() if name in self.match), default=0)
+
+    async def find(self, limit: int, *, before: int = MAX_BIG_INTEGER, seconds: float = math.inf) -> Found:
+        """Return up to ``limit`` matches. A search gives up after ``seconds``, and other filters never do."""
+        deadline = time.monotonic() + (seconds if "search" in self.match else math.inf)
+        found: list[int] = []
+        while True:
+            size = self._judged_at_once or min(limit + 1 - len(found), lists.MAX_PAGE + 1)
+            ids, before = await self._database.report(search.next_ids, self._narrowing, before, size)
+            found += await self._judge(ids)
+            if len(found) > limit:
+                return Found(found[:limit], found[limit - 1])
+            if not before or time.monotonic() > deadline:
+                return Found(found, before or None)
+
+    async def count(self) -> int:
+        if self._judged_at_once:
+            return len((await self.find(MAX_BIG_INTEGER)).ids)
+        return await self._database.report(lists.count, self._narrowing)
+
+    async def count_up_to(self, cap: int, *, seconds: float) -> int:
+        """Return the number of matches, as an ``AtLeast`` if counting stopped early."""
+        if self.match.keys() <= set(Lane._fields):
+            by_status = await self._database.report(counts.by_status, self.match, cap)
+            return sum(number for status, number in by_status.items() if status == self.match.get("status", status))
+        ids, next_before = await self.find(cap, seconds=seconds)
+        return AtLeast(len(ids)) if next_before else len(ids)
+
+    async def _judge(self, ids: list[int]) -> list[int]:
+        if ids and self.match.keys() & OF_FAILURES:
+            errors = await self._database.report(lists.get_errors, ids=ids)
+            ids = [each.id for each in errors if fits_error(each.error, self.match)]
+        if ids and "search" in self.match:
+            records = (self._service.record_of(*each) for each in await self._database.report(job_rows.get_jobs, ids))
+            ids = [each.id for each in records if is_found(each.to_dict(), self.match["search"])]
+        return sorted(ids, reverse=True)

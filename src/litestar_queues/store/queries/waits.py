@@ -1,0 +1,45 @@
+"""What stands between one job and its start."""
+
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, and_, func, select
+
+from litestar_queues.store.db.statements import Dialect, as_filter, in_namespace, statement
+from litestar_queues.store.db.tables import jobs, rate_windows
+from litestar_queues.store.jobs.job_rows import has_id, has_status, in_play
+from litestar_queues.store.processes.registry import is_lost
+
+
+class Wait(NamedTuple):
+    is_lost: bool
+    is_dispatched: bool
+    rate_frees_at: int | None
+    running_in_partition: int
+    first_in_partition: int | None
+
+
+def is_dispatched() -> ColumnElement[bool]:
+    return as_filter(and_(jobs.c.dispatch_fence == jobs.c.fence, jobs.c.dispatch_name.is_not(None)))
+
+
+def rate_frees_at() -> ColumnElement[int]:
+    """When the spent rate that holds a job has room again."""
+    window = rate_windows.c
+    is_its_own = and_(in_namespace(rate_windows), window.task_name == jobs.c.limit_key)
+    return select(func.min(window.frees_at)).where(is_its_own).scalar_subquery()
+
+
+@statement(Wait)
+def get(sql: Dialect, *, ids: list[int]) -> Any:
+    other, key = jobs.alias("other"), jobs.c.partition_key
+    running = select(func.count()).select_from(other).where(in_play(other, key, "running"))
+    is_active = and_(in_namespace(other), other.c.partition_key.is_not(None), other.c.finished_at.is_(None))
+    active = select(other.c.id).where(is_active, sql.pinned(other.c.partition_key, key))
+    first = active.order_by(other.c.partition_key, other.c.id).limit(1)
+    of_partition = (each.correlate(jobs).scalar_subquery() for each in (running, first))
+    return select(is_lost(sql), is_dispatched(), rate_frees_at(), *of_partition).where(has_id(sql))
+
+
+@statement(tuple[str, int])
+def count_by_worker(sql: Dialect) -> Any:
+    return select(jobs.c.worker_id, func.count()).where(has_status("running")).group_by(jobs.c.worker_id)
