@@ -50,8 +50,8 @@ from litestar_queues.workflows.steps import Step, step
 __all__ = [
     "INJECTED",
     "AttemptHook",
-    "ChildFailed",
     "Changes",
+    "ChildFailed",
     "CloudRunJobsConfig",
     "CloudTasksConfig",
     "ConfigurationError",

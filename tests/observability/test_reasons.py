@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from litestar_queues import Partition, Worker, task
+from litestar_queues import Partition, Worker, current_job, task
 from tests.observability.test_health import STEADY, register_worker
 from tests.support.queue import drain, run_sql, until
 
@@ -102,6 +102,16 @@ async def test_a_job_names_the_one_that_holds_its_key(open_service):
         first = await service.enqueue(debounced)
         await until(started.is_set)
         assert f"Job {first.id} holds" in await until_reasons(service, await service.enqueue(debounced), "key_held")
+
+
+async def test_a_workflow_says_what_it_waits_for(queue):
+    @task
+    async def approve() -> bool:
+        return await current_job().receive("approved", bool)
+
+    job = await approve.enqueue()
+    await queue.advance(1)
+    assert (await queue.service.explain_job(job.id))[0].message == "The workflow waits for: signal 'approved'."
 
 
 async def test_a_retry_says_when_it_is_due(open_service):

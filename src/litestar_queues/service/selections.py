@@ -41,7 +41,7 @@ class SelectionCalls(ServiceCore):
         return Selection(ids, now, finder.match.get("status"), is_whole=next_before is None)
 
     async def cancel_selected(self, selection: Selection, *, on_progress: OnProgress = None) -> Changes:
-        """Cancel the selected jobs. One that was picked as pending or scheduled, and has started since, is left to run."""
+        """Cancel the selected jobs. One picked as pending or scheduled that has since started is left to run."""
         since = validation.to_timestamp(selection.made_at, "made_at")
 
         def fate_of(job: JobRow) -> str | None:
