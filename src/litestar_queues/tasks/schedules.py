@@ -51,10 +51,13 @@ class ScheduleDefinition(NamedTuple):
     fingerprint: str
     signature: Signature
 
-    def matches(self, timing: str, template: str, payload: str) -> bool:
+    def matches(self, timing: str, template: str, payload: str, fingerprint: str = "") -> bool:
         """Whether a stored definition is this one, however the process that stored it ordered its sets and dicts."""
         try:
             stored = msgspec.json.decode(template, type=JobTemplate)
+            if identity.is_of_first_release(fingerprint, timing, stored, payload):
+                ours = identity.fingerprint(self.timing, self.template, self.payload, self.signature, exact=False)
+                return identity.fingerprint(timing, stored, payload, self.signature, exact=False) == ours
             return identity.fingerprint(timing, stored, payload, self.signature) == self.fingerprint
         except (PayloadError, msgspec.DecodeError):
             return False

@@ -78,7 +78,7 @@ class ScheduleRow(msgspec.Struct, gc=False):
         if definition is None or self.fingerprint == RETIRED:
             return definition is None and self.fingerprint == RETIRED
         return self.fingerprint == definition.fingerprint or definition.matches(
-            self.timing, self.template, self.payload
+            self.timing, self.template, self.payload, self.fingerprint
         )
 
     def note_time(self, time: int) -> None:
