@@ -169,13 +169,13 @@ async def test_the_session_commits_only_when_the_job_succeeds(database, url, ech
 
     app = make_app(database, plugins=[SQLAlchemyPlugin(database)], dependencies={"wrapped": forgiving})
     async with QueueTester(app) as queue:
-        await queue.service.enqueue_many(order, [("raises",), ("times out",), ("unstorable",)])
-        await order.using(timeout=None).enqueue("fine")
-        assert [job.status for job in await queue.run_due()] == ["failed", "failed", "failed", "completed"]
-        assert [job.args for job in await queue.enqueued()] == [("fine",)]
+        await queue.service.enqueue_many(order, [("raises",), ("times out",)])
+        await queue.service.enqueue_many(order.using(timeout=None), [("unstorable",), ("fine",)])
+        assert [job.status for job in await queue.run_due()] == ["failed", "failed", "completed", "completed"]
+        assert [job.args for job in await queue.enqueued()] == [("unstorable",), ("fine",)]
         assert database.get_engine().pool.checkedout() == 0
     await database.get_engine().dispose()
-    assert run_sql(url, "SELECT name FROM orders") == [("fine",)]
+    assert run_sql(url, "SELECT name FROM orders ORDER BY name") == [("fine",), ("unstorable",)]
 
 
 async def test_a_commit_that_fails_fails_the_job(postgres_url):
