@@ -52,6 +52,7 @@ nav:
       - catalog.md
       - limits.md
       - workflows.md
+      - partitions.md
       - processes.md
       - app.md
       - progress.md
