@@ -62,6 +62,7 @@ class QueueMaintenanceService:
         self._time_budget = validation.seconds(time_budget, "time_budget")
         self._declare = declare
         self._promoted_up_to = ""
+        self._is_first_pass = True
 
     async def run(self, phases: Iterable[str] | None = None) -> dict[str, PhaseSummary]:
         """Run the given phases, or all, and return a summary of each. One that fails does not stop the rest."""
@@ -121,7 +122,9 @@ class QueueMaintenanceService:
         await store.database.write_each(registry.forget_departed)
         keys = await store.change(lambda db: lines.promote_all(db, self._promoted_up_to, _BATCH))
         self._promoted_up_to = keys[-1] if len(keys) == _BATCH else ""
-        return bool(self._promoted_up_to)
+        # New code may have raised a limit, so the first pass is hurried. Later ones take a batch of lines in each run.
+        self._is_first_pass &= bool(self._promoted_up_to)
+        return self._is_first_pass
 
     async def _expired(self, summary: PhaseSummary) -> bool:
         expired = await self._service.store.database.read(retention.find_expired, _BATCH)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -146,10 +147,15 @@ class Poller:
 
     async def _lend(self) -> None:
         self._lend_at = monotonic() + _LEND_INTERVAL
-        for lender in self._lenders():
-            asked_at, ids = monotonic(), self._store.waiters.awaited_by.get(lender, [])[:_MOST_AWAITED]
-            claim = await self._store.database.write(claims.claim_awaited, self.active.worker, ids)
-            self.active.borrow(claim, lender, asked_at, may_start=self._is_claiming)
+        database = self._store.database
+        awaited = {each: self._store.waiters.awaited_by[each][:_MOST_AWAITED] for each in self._lenders()}
+        if not awaited:
+            return
+        due = set(await database.read(claims.find_due, self.active.worker, [*chain(*awaited.values())]))
+        for lender, ids in awaited.items():
+            if due.intersection(ids):
+                asked_at, claim = monotonic(), await database.write(claims.claim_awaited, self.active.worker, ids)
+                self.active.borrow(claim, lender, asked_at, may_start=self._is_claiming)
 
     async def _turn(self) -> None:
         if self._is_claiming:

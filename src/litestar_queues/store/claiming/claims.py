@@ -80,6 +80,11 @@ async def claim_by_id(
     return await check_starts(db, worker, taken, is_atomic=is_atomic)
 
 
+async def find_due(db: Connection, worker: WorkerSpec, ids: list[int]) -> list[int]:
+    """Return those of the jobs that ``claim_awaited`` could take."""
+    return await _select_awaited(db, ids=ids, **worker.params)
+
+
 async def claim_awaited(db: Connection, worker: WorkerSpec, ids: list[int]) -> Claim:
     """Take one of the jobs that a task waits for, even from the middle of a line. This needs a transaction."""
     taken = await _take_awaited(db, ids=ids, is_atomic=True, **worker.params)
@@ -189,11 +194,19 @@ def _take_named(
     return _take(sql, select(job.c.id).where(job.c.id == id, as_filter(is_ours)).with_for_update(), false())
 
 
+def _awaited(sql: Dialect, job: FromClause, ids: list[int]) -> Select[Any]:
+    return select(job.c.id).where(sql.among(job.c.id, sql.values(ids)), as_filter(_is_due(sql, job, BLOCKED)))
+
+
+@statement(int)
+def _select_awaited(sql: Dialect, *, ids: list[int], **worker: Unpack[WorkerParams]) -> Any:
+    return _awaited(sql, jobs, ids)
+
+
 @statement(JobRow)
 def _take_awaited(sql: Dialect, *, ids: list[int], is_atomic: bool, **worker: Unpack[WorkerParams]) -> Any:
     job = jobs.alias("job")
-    due = select(job.c.id).where(sql.among(job.c.id, sql.values(ids)), as_filter(_is_due(sql, job, BLOCKED)))
-    first = due.order_by(job.c.status == constant(BLOCKED), job.c.id).limit(1)
+    first = _awaited(sql, job, ids).order_by(job.c.status == constant(BLOCKED), job.c.id).limit(1)
     return _take(sql, first.with_for_update(skip_locked=True), false())
 
 
