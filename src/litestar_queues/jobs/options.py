@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
+from types import NoneType
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, get_args
 
 import msgspec
 
@@ -179,7 +180,9 @@ def check_options(given: Mapping[str, Any], allowed: frozenset[str]) -> dict[str
             hint = hint or f" The options are {', '.join(sorted(allowed))}."
             raise ConfigurationError(f"Unknown option {brief(option)}.{hint}")
         check = _CHECKS.get(option)
-        checked[option] = value if check is None or (value is None and option in _OPTIONAL) else check(value, option)
+        checked[option] = (
+            value if check is None or (value is None and option not in _REQUIRED) else check(value, option)
+        )
     if checked.get("delay") is not None and checked.get("run_at") is not None:
         raise ConfigurationError("Give delay= or run_at=, not both.")
     return checked
@@ -257,4 +260,9 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "executor": partial(validation.choice, choices=("process",)),
     "retry_on": _exception_classes,
 }
-_OPTIONAL = _CHECKS.keys() - {"queue", "priority", "retries", "retry_backoff", "retry_max_delay", "on_excess"}
+_REQUIRED = {
+    name
+    for name, kind in (JobOptions.__annotations__ | LimitOptions.__annotations__).items()
+    if NoneType not in get_args(kind)
+}
+"""The options that cannot be ``None``."""

@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -22,6 +21,7 @@ from litestar_queues.store.jobs.transitions import store_outcomes
 from litestar_queues.store.processes.registry import ProcessRecord, WorkerProfile
 from litestar_queues.times import SECOND
 from litestar_queues.worker.active_jobs import ActiveJobs
+from litestar_queues.worker.lending import Lending
 
 if TYPE_CHECKING:
     from litestar import Litestar
@@ -31,7 +31,6 @@ logger = logging.getLogger(__name__)
 _BUSY_PEEK_INTERVAL = 0.1
 # Jobs that show but cannot be taken are being claimed by another worker.
 _CONTENDED_PAUSE = 0.02
-_LEND_INTERVAL, _MOST_AWAITED = 0.25, 1000
 _LONGEST_ERROR_PAUSE = 1.0
 # A claim whose answer was lost may commit well after we gave up on it.
 _IN_DOUBT_FOR = 60.0
@@ -57,7 +56,8 @@ class Poller:
         self._profile = profile
         self._caps = caps
         self._turns: dict[int, str] = {}
-        self._lend_at = self._promoted_at = 0.0
+        self._lending = Lending(service.store, self.active, always=bool(caps))
+        self._promoted_at = 0.0
         self._poll_interval = service.config.worker.poll_interval
         self._head = claims.QueueHead(0, 0, None)
         self._is_claiming = True
@@ -74,7 +74,8 @@ class Poller:
             self._is_registered = True
 
     def wake(self) -> None:
-        self._claim_at = self._lend_at = 0.0
+        self._claim_at = 0.0
+        self._lending.look_soon()
         if self.active.runner.attempts:  # The news may be a cancellation.
             self._peek_soon()
         self.notice()
@@ -109,7 +110,7 @@ class Poller:
                 self._store.heartbeat.problems.pop(self, None)
                 pause = 0.0
             claim_at = min(self._claim_at, self._promote_at) if self._wanted else math.inf
-            lend_at = self._lend_at if self._lenders() else math.inf
+            lend_at = self._lending.look_at if self._may_claim else math.inf
             wait = min(claim_at, lend_at, self._peek_at, self.active.tend_at) - monotonic()
             has_run_dry = wait > 0 and self._may_claim and not self._head.served
             if self.active.is_idle and (not self._is_claiming or (burst and has_run_dry)):
@@ -137,34 +138,14 @@ class Poller:
     def _worker(self) -> WorkerSpec:
         return replace(self.active.worker, queues=list(self._room())) if self._caps else self.active.worker
 
-    def _lenders(self) -> list[object]:
-        """The attempts that wait for jobs, and whose slots are unused while the worker has no other to give."""
-        awaited = self._store.waiters.awaited_by
-        if not awaited or not self._may_claim or (self.active.free and not self._caps):
-            return []
-        lent = set(self.active.borrowed.values())
-        return [each for each in awaited if each in self.active.runner.attempts and each not in lent]
-
-    async def _lend(self) -> None:
-        self._lend_at = monotonic() + _LEND_INTERVAL
-        database = self._store.database
-        awaited = {each: self._store.waiters.awaited_by[each][:_MOST_AWAITED] for each in self._lenders()}
-        if not awaited:
-            return
-        due = set(await database.read(claims.find_due, self.active.worker, [*chain(*awaited.values())]))
-        for lender, ids in awaited.items():
-            if due.intersection(ids):
-                asked_at, claim = monotonic(), await database.write(claims.claim_awaited, self.active.worker, ids)
-                self.active.borrow(claim, lender, asked_at, may_start=self._is_claiming)
-
     async def _turn(self) -> None:
         if self._is_claiming:
             await self.register()
         else:
             self.active.release_unstarted()
         has_claimed = await self._claim()
-        if self._store.waiters.awaited_by and monotonic() >= self._lend_at:
-            await self._lend()
+        if monotonic() >= self._lending.look_at and self._may_claim:
+            await self._lending.lend(lambda: self._is_claiming)
         if has_peeked := monotonic() >= self._peek_at:
             await self._peek()
         await self.active.tend(send=not has_claimed, check=has_peeked, in_doubt=monotonic() < self._in_doubt_until)
@@ -244,7 +225,7 @@ class Poller:
     def _on_stored(self, batch: OutcomeBatch) -> None:
         if (batch.others or self._caps) and batch is not self._claimed_with:
             self._claim_at = 0.0
-        self._lend_at = 0.0
+        self._lending.look_soon()
         if any(not each.is_plain_success or each.job.is_occurrence for each in batch.others):
             self._peek_at = 0.0  # A retry or an occurrence may be due before anything else is.
         self.notice()

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from sqlalchemy.ext.asyncio import AsyncSession
 
-from litestar_queues import ConfigurationError, Fail, Worker, task
+from litestar_queues import ConfigurationError, Fail, Worker, current_job, task
 from tests.support.queue import drain, until
 
 
@@ -203,6 +203,19 @@ async def test_a_follower_runs_when_the_job_before_it_is_cancelled_or_released(o
     await drain(service)
     assert log[2:] == ["+next", "-next"]
     assert not gate.is_set()
+
+
+async def test_a_request_while_a_workflow_sleeps_runs_after_it(queue):
+    @task
+    async def index(version: int):
+        await current_job().sleep(100)
+        return version
+
+    await index.using(key="doc", debounce=0).enqueue(1)
+    await queue.advance(10)
+    assert [(await index.using(key="doc", debounce=0).enqueue(n)).created for n in (2, 3)] == [True, False]
+    assert [job.result for job in await queue.advance(150) if job.finished_at] == [1]
+    assert [job.result for job in await queue.advance(150) if job.finished_at] == [3]
 
 
 async def test_a_rolled_back_request_leaves_the_waiting_job_as_it_was(queue, engine, echo):

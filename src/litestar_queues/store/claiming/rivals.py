@@ -1,4 +1,4 @@
-"""Keeping *rivals* apart: the active jobs of one task and key. A follower starts when the one before it has ended.
+"""Keeping *rivals* apart: the active jobs of one task and key. Each starts when the one before it has ended.
 
 A claim that is no transaction leaves jobs with rivals alone.
 """
@@ -36,7 +36,7 @@ class _Rival(NamedTuple):
 
 
 class FreedKeys(transitions.Follower):
-    """Promotes the follower of a job that has changed."""
+    """Promotes the rival that waits behind a job that has changed."""
 
     async def follow(self, jobs: Sequence[JobRow], now: int) -> None:
         await self.make_way(jobs)

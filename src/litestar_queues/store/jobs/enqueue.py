@@ -85,7 +85,7 @@ async def insert_first_of_keys(db: Connection, new: Sequence[NewJob]) -> list[Jo
     return await _insert_keyed(db, True, rows=[(*row, 0) for row in _flatten(new)])
 
 
-async def insert_followers(db: Connection, new: Sequence[tuple[NewJob, int]]) -> list[JobRow]:
+async def insert_behind(db: Connection, new: Sequence[tuple[NewJob, int]]) -> list[JobRow]:
     """Store and return those of the jobs whose slots in their keys are still free."""
     return await _insert_keyed(db, False, rows=[(*job.template, *job[1:], slot) for job, slot in new])
 

@@ -1,8 +1,8 @@
 """Enqueueing under a key: not twice at once, and no request is lost.
 
-An active job of the task that has the key *absorbs* a request. One that cannot serve it, because it runs and is being
-cancelled, made the request itself, or has older arguments than a debounced request, gets a *follower* in the key's next
-slot. ``store.claiming.rivals`` keeps the two from running together.
+An active job of the task that has the key *absorbs* a request. One that cannot serve it, because it is being cancelled,
+made the request itself, or has begun with older arguments than a debounced request, has a new job stored *behind* it,
+in the key's next slot. ``store.claiming.rivals`` keeps the two from running together.
 """
 
 from collections import defaultdict
@@ -92,12 +92,13 @@ async def _join(
     for job in await job_rows.get_active(db, [each.job.key or "" for each in requests]):
         active[identity_of(job)].append(job)
     now = await db.now()
-    answers, followers, were, renewed = {}, [], [], []
+    answers, behind, were, renewed = {}, [], [], []
     for request in (each for each in requests if each.identity in active):
         last = max(active[request.identity], key=lambda job: job.key_slot)
-        if last.status == JobStatus.RUNNING:
+        # A workflow that waits is in the middle of its run, and its journal goes with its arguments.
+        if last.status == JobStatus.RUNNING or (request.debounce and last.root_id):
             if request.debounce or last.cancelled_at or (request.identity, last.id) in makers:
-                followers.append((request.job, last.key_slot + 1))
+                behind.append((request.job, last.key_slot + 1))
                 continue
         elif (request.debounce or in_session) and last.id not in locked:
             continue
@@ -107,7 +108,7 @@ async def _join(
         answers[request.identity] = Answer(last, now, created=False)
     if renewed:
         await transitions.replace(db, were, renewed)
-    return answers | _created(await enqueue.insert_followers(db, followers) if followers else [])
+    return answers | _created(await enqueue.insert_behind(db, behind) if behind else [])
 
 
 def _created(new: list[JobRow]) -> dict[Identity, Answer]:
