@@ -34,10 +34,12 @@ class JobFinder:
     async def find(self, limit: int, *, before: int = MAX_BIG_INTEGER, seconds: float = math.inf) -> Found:
         """Return up to ``limit`` matches. A search gives up after ``seconds``, and other filters never do."""
         deadline = time.monotonic() + (seconds if "search" in self.match else math.inf)
+        # A schedule has its own index. Reports are planned by the statistics, which when stale lead to a full scan.
+        read = self._database.read if "schedule_name" in self.match else self._database.report
         found: list[int] = []
         while True:
             size = self._judged_at_once or min(limit + 1 - len(found), lists.MAX_PAGE + 1)
-            ids, before = await self._database.report(search.next_ids, self._narrowing, before, size)
+            ids, before = await read(search.next_ids, self._narrowing, before, size)
             found += await self._judge(ids)
             if len(found) > limit:
                 return Found(found[:limit], found[limit - 1])

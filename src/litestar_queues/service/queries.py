@@ -47,7 +47,7 @@ class QueryCalls(ServiceCore):
     async def explain_job(self, job_id: int | str) -> list[Reason]:
         """Return why a job is not running. There is no reason for one that runs, has ended or does not exist."""
         in_cloud = bool(self.config.cloud)
-        return await self.store.database.report(reasons.explain, validation.job_id(job_id), self.tasks, in_cloud)
+        return await self.store.database.read(reasons.explain, validation.job_id(job_id), self.tasks, in_cloud)
 
     async def explain_schedule(self, name: str) -> list[Reason]:
         """Return why a schedule is not running now: its own state, or what its next job waits for."""

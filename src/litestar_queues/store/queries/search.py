@@ -69,6 +69,8 @@ async def newest_ids(db: Connection, match: dict[str, Any], before: int, limit: 
     shape = Shape.of(match)
     if index := _own_index(shape):
         return await _select_by_index(db, shape, index, before=before, limit=limit, **match)
+    if "schedule_name" in match:
+        return await _scan(db, shape, before=before, edge=0, limit=limit, **match)
     edge = max(await _select_edge(db, shape, before=before, near=_NEAR + limit, **match), default=0)
     found = await _scan(db, shape, before=before, edge=edge, limit=limit, **match)
     if edge and len(found) < limit:
