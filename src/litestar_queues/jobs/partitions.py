@@ -6,7 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 from datetime import date
 from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple, Self, get_type_hints
+from types import NoneType, UnionType
+from typing import Any, NamedTuple, Self, Union, get_args, get_origin, get_type_hints
 from uuid import UUID
 
 from litestar_queues import validation
@@ -123,6 +124,8 @@ def value_and_group(key: str) -> tuple[str, str]:
 def _check_fields(kind: Any, fields: Sequence[str], path: str) -> None:
     """Follow the path for as long as annotations tell what lies on it."""
     for field in fields:
+        if get_origin(kind) in (Union, UnionType) and len(members := get_args(kind)) == 2 and NoneType in members:
+            kind = members[1] if members[0] is NoneType else members[0]
         if not isinstance(kind, type) or kind is Any or kind in (object, dict):
             return
         try:
