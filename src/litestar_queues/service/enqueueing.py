@@ -91,7 +91,7 @@ class EnqueueCalls(ServiceCore):
         """Return what stores a workflow's children, with its trace and its context."""
         task = self.carry_trace(self._resolve(task))
         template = task.template._replace(context=capture(self.config.propagate))
-        partition_keys = list(map(task.partition_key, payloads)) if task.selector else []
+        partition_keys = task.partition_keys(payloads)
         return lambda db, lineage: enqueue.insert_alike(db, template, payloads, task.limits, partition_keys, lineage)
 
     async def _with_stored_options(self, task: Task[..., Any]) -> Task[..., Any]:

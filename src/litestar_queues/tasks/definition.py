@@ -192,6 +192,17 @@ class Task(Generic[P, R]):
                 return None
             raise PayloadError(f"The arguments of {self.name!r} lack {selector.path!r}, their partition.") from None
 
+    def partition_keys(self, payloads: Sequence[str]) -> list[str | None]:
+        """Return the partition of each job of a batch, or nothing if the task has no partitions."""
+        keys: list[str | None] = []
+        try:
+            keys.extend(map(self.partition_key, payloads if self.selector else ()))
+        except PayloadError as error:
+            if len(payloads) == 1:
+                raise
+            raise PayloadError(f"Call {len(keys)}, counting from 0: {error}") from None
+        return keys
+
     @cached_property
     def declaration(self) -> ScheduleDefinition | None:
         """The schedule that the decorator declares."""

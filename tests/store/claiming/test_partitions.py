@@ -269,7 +269,7 @@ async def test_a_value_that_cannot_be_a_key_stores_nothing(queue, value):
     @task(partition=Partition("who"))
     async def greet(who): ...
 
-    with pytest.raises(PayloadError, match="'who' names the job's partition"):
+    with pytest.raises(PayloadError, match="Call 1, counting from 0: 'who' names the job's partition"):
         await queue.service.enqueue_many(greet, [(1,), (value,)])
     with pytest.raises(PayloadError, match="'who' names the job's partition"):
         await queue.service.register_schedule("s", greet, interval=60, args=(value,))
