@@ -1,11 +1,16 @@
 """The dashboard where apps really put it: inside another app, behind HTTPS, and under a cloud back end."""
 
 import re
+from datetime import UTC, datetime
 
 import httpx
 from litestar import Litestar, asgi
 
+from litestar_queues import DashboardConfig, task
+from litestar_queues.web.dashboard.routes import dashboard_router
+from tests.cloud.conftest import cloud, google  # noqa: F401
 from tests.support.queue import drain
+from tests.web.test_reads import SECOND, job, store
 from tests.web.test_requests import OWN, visit  # noqa: F401
 
 # ruff: noqa: F811
@@ -46,3 +51,26 @@ async def test_a_form_sent_twice_without_a_script_retries_once_and_attempts_coun
                 assert words in page.text
                 await drain(service)
         assert re.findall(r"Attempt (\d)", (await client.get(f"/jobs/{job.id}")).text) == list("4321")
+
+
+async def test_a_run_across_a_clock_change_took_its_real_time(visit, url):
+    async with visit(url) as (client, _):
+        began = int(datetime(2020, 3, 29, 0, 59, tzinfo=UTC).timestamp()) * SECOND  # Berlin skips from 02:00 to 03:00.
+        store(url, [job("completed", began, schedule_name="nightly", finished_at=began + 120 * SECOND)])
+        for page in ("/jobs/2", "/jobs?status=completed", "/schedule?name=nightly"):
+            assert re.search(r">\s*2 min\s*<", (await client.get(page)).text), page
+
+
+async def test_under_a_cloud_back_end_the_pages_name_a_missing_dispatch_and_no_worker(cloud, google):
+    @task
+    async def note(): ...
+
+    service = await cloud.service()
+    google.broken["CreateTask"] = "PERMISSION_DENIED"
+    stuck = await service.enqueue(note)
+    cloud.advance(minutes=6)
+    app = Litestar([dashboard_router(service, DashboardConfig(public=True))], logging_config=None)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app.test/queues") as client:
+        overview, page = [(await client.get(each)).text for each in ("", f"/jobs/{stuck.id}")]
+    assert re.findall(r'id="problem-([a-z_]+)', overview) == ["dispatch_stuck"] and "No standing workers" in overview
+    assert re.findall(r'id="why-(\w+)', page) == ["not_dispatched"]

@@ -18,7 +18,7 @@ from litestar_queues.store.jobs import job_rows
 from litestar_queues.store.queries import waits
 from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.registry import TaskRegistry
-from litestar_queues.times import to_datetime
+from litestar_queues.times import SECOND, to_datetime
 
 
 async def explain(db: Connection, job_id: int, tasks: TaskRegistry, in_cloud: bool) -> list[Reason]:
@@ -141,7 +141,8 @@ class _ActiveJob:
         return Reason(ReasonKind.PARTITION_TURN, f"Partitions take turns, and it waits in line in {owner}.")
 
     def _on_rate(self, limits: Limits, owner: str) -> str:
-        room = f" There is room again {self._when(frees_at)}." if (frees_at := self.wait.rate_frees_at) else ""
+        frees_at = self.wait.rate_frees_at or 0
+        room = f" There is room again {self._when(frees_at)}." if frees_at >= self.now + SECOND else ""
         return f"It waits on the rate_limit{_of(limits.rate_limit)} of {owner}.{room}"
 
     def _when(self, time: int) -> str:
