@@ -32,6 +32,7 @@ from litestar_queues.jobs.results import TaskResult
 from litestar_queues.jobs.schedule_reports import ScheduleInfo, ScheduleState
 from litestar_queues.jobs.selections import Changes, Selection
 from litestar_queues.jobs.states import JobStatus
+from litestar_queues.jobs.steps import StepPage, StepRecord
 from litestar_queues.observability.logs import JobLogFilter, job_log_fields, log_attempts
 from litestar_queues.observability.problems import HealthReport, Problem, ProblemKind
 from litestar_queues.plugin import QueuePlugin
@@ -90,6 +91,8 @@ __all__ = [
     "Statistics",
     "Step",
     "StepFailed",
+    "StepPage",
+    "StepRecord",
     "StoreBusyError",
     "StoreError",
     "StoreRefusedError",

@@ -8,7 +8,7 @@ from typing import Any, assert_type
 from litestar.di import NamedDependency
 from sqlalchemy.ext.asyncio import AsyncSession
 
-from litestar_queues import INJECTED, QueuedTaskRecord, QueueService, TaskResult, task
+from litestar_queues import INJECTED, ChildFailed, QueuedTaskRecord, QueueService, TaskResult, current_job, step, task
 
 
 @task("plain", retries=3)
@@ -75,3 +75,24 @@ async def wrong(service: QueueService) -> None:
     service.sync.enqueue(blocking)  # type: ignore
     service.sync.get_job()  # type: ignore
     plain.enqueue(1)  # type: ignore
+
+
+@step(retries=2)
+async def charge(cents: int) -> str:
+    return ""
+
+
+@step
+def render(page: int) -> bytes:
+    return b""
+
+
+async def workflow() -> None:
+    assert_type(await charge(1), str)
+    assert_type(await render.using(name="cover")(page=1), bytes)
+    assert_type(await plain.call(1, loud=True), str)
+    assert_type(await blocking.map([(1,)]), list[bytes])
+    assert_type(await plain.map([(1,)], return_exceptions=True), list[str | ChildFailed])
+    assert_type(await current_job().receive("approved", bool), bool)
+    await charge("1")  # type: ignore
+    await plain.call()  # type: ignore

@@ -7,8 +7,10 @@ import pytest
 from litestar_queues import (
     ChildFailed,
     Fail,
+    Partition,
     QueueMaintenanceService,
     RetentionConfig,
+    WorkflowError,
     current_job,
     step,
     task,
@@ -306,3 +308,52 @@ async def test_endless_nesting_meets_a_limit(queue):
     jobs = await queue.service.list_jobs(limit=100)
     assert (len(jobs), {each.status for each in jobs}) == (51, {"failed"})
     assert "nested 50 deep" in jobs[0].error
+
+
+async def test_an_ordered_partition_stays_with_a_waiting_job_and_is_refused_to_its_child(queue, note, ran):
+    @task(partition=Partition("account", ordered=True))
+    async def apply(account: int, change: str) -> None:
+        await note(f"begin {change}")
+        await (apply.call(account, "child") if change == "call" else current_job().sleep(60))
+        await note(f"end {change}")
+
+    await queue.service.enqueue_many(apply, [(1, "a"), (1, "b"), (1, "call")])
+    assert "ordered partition" in (await queue.advance(200))[-1].error
+    assert ran == ["begin a", "end a", "begin b", "end b", "begin call"]
+
+
+async def test_a_running_parent_never_takes_its_own_cancel_for_the_failure_of_its_children(queue, double, note, ran):
+    @step
+    async def cancel_own_job() -> None:
+        await until(lambda: queue.service.count_jobs(task_name="double"))
+        await queue.service.cancel_jobs(task_name="flow")
+        await asyncio.Event().wait()
+
+    async def call():
+        try:
+            await double.call(1)
+        except ChildFailed:
+            ran.append("caught")
+            raise
+
+    @task
+    async def flow() -> None:
+        await asyncio.gather(call(), cancel_own_job())
+
+    await flow.enqueue()
+    await queue.run_due()
+    assert (await statuses(queue.service), ran) == (["cancelled"] * 2, [])
+
+
+async def test_limits_on_children_and_signals_store_nothing_more(queue, url, double):
+    @task
+    async def flow() -> None:
+        await double.map([(1,)] * 250_001)
+
+    job, service = await flow.enqueue(), queue.service
+    numbers = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 10000)"
+    run_sql(url, f"{numbers} INSERT INTO litestar_queues_signals SELECT {job.id}, 'go', i, 0, '1' FROM n")
+    with pytest.raises(WorkflowError, match="10,000 unread signals"):
+        await service.send_signal(job.id, "go")
+    assert "250,000 children" in (await queue.run_due())[0].error
+    assert await service.count_jobs() == 1

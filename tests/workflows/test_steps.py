@@ -355,3 +355,15 @@ def test_wrong_declarations_are_refused():
         step(undo=refund)(charge)
     with pytest.raises(ConfigurationError, match="both a task and a step"):
         step(refund)
+
+
+async def test_a_debounced_request_gives_a_job_that_waits_for_a_retry_fresh_steps(queue, note, ran):
+    @task(retries=1, retry_backoff=100)
+    async def flow(version: int) -> None:
+        if await note(version) == 1:
+            raise ValueError
+
+    for version in (1, 2):
+        job = await flow.using(key="k", debounce=0).enqueue(version)
+        await queue.run_due()
+    assert ((await job.refresh()).status, ran) == ("completed", [1, 2])

@@ -6,7 +6,7 @@ import random
 import time
 from datetime import UTC, datetime, timedelta
 
-from litestar_queues import Fail, QueueService, current_job, task
+from litestar_queues import Fail, QueueService, current_job, step, task
 
 
 @task("orders.charge", queue="payments", retries=1, retry_backoff=3)
@@ -32,6 +32,29 @@ async def import_orders() -> int:
         await charge.enqueue(order_id, round(random.uniform(5, 200), 2), card_token=f"tok_{order_id}")
         await send_receipt.using(delay=random.uniform(0, 20)).enqueue(order_id)
     return count
+
+
+@task("orders.release_stock", queue="payments")
+async def release_stock(order_id: int) -> None:
+    await asyncio.sleep(0.2)
+
+
+@step(retries=2, undo=release_stock)
+async def reserve_stock(order_id: int) -> None:
+    await asyncio.sleep(random.uniform(0.5, 2))
+
+
+@task("orders.wholesale", interval=60, initial_delay=2)
+async def wholesale_order() -> str:
+    """A workflow. Stop it with `litestar queues jobs signal ID objection "Too large."`."""
+    job = current_job()
+    await reserve_stock(job.record.id)
+    await job.sleep(5)
+    try:
+        raise Fail(await job.receive("objection", str, timeout=30))
+    except TimeoutError:
+        await send_receipt.map([(job.record.id,)] * 12)
+    return "Shipped."
 
 
 @task("search.reindex", cron="*/5 * * * *", queue="reports")

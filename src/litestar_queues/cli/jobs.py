@@ -1,6 +1,7 @@
 """``litestar queues enqueue`` and ``litestar queues jobs``."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,6 +17,7 @@ from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.reports import Reason
 from litestar_queues.jobs.selections import Changes, Selection
 from litestar_queues.jobs.states import ACTIVE, RETRIABLE, JobStatus
+from litestar_queues.jobs.steps import StepPage
 from litestar_queues.jobs.typed_filters import read_filter
 from litestar_queues.schedules import parsing
 from litestar_queues.service import QueueService
@@ -33,6 +35,7 @@ _FILTERS = (
     click.option("--partition", metavar="VALUE", help="Only jobs of this partition."),
     click.option("--schedule", "schedule_name", help="Only jobs of this schedule."),
     click.option("--error", help="Only failed jobs whose error starts with this."),
+    click.option("--parent", metavar="ID", help="Only the children of this job."),
     click.option("--cause", help="Only failed jobs of this cause, as `jobs failures` names it."),
     click.option("--since", metavar="TIME", help="Only jobs created from then on: a date, a UTC time or '2h ago'."),
     click.option("--until", metavar="TIME", help="Only jobs created up to then."),
@@ -74,7 +77,7 @@ async def enqueue(
         return
     with progress(f"Waiting for job {job.id}"):
         await job.wait()
-    _show(output, job.record, [])
+    _show(output, job.record, [], await service.list_steps(job.id))
     if job.status != JobStatus.COMPLETED:
         raise Failure(f"Job {job.id} did not complete: it ended as {job.status}.")
 
@@ -125,7 +128,23 @@ async def failures(service: QueueService, output: Output, **given: Any) -> None:
 @with_service()
 async def show(service: QueueService, output: Output, job_id: str) -> None:
     """Show a job, with why it is not running and the traceback of each failed attempt."""
-    _show(output, await _require(service, job_id), await service.explain_job(job_id))
+    _show(output, await _require(service, job_id), await service.explain_job(job_id), await service.list_steps(job_id))
+
+
+@jobs.command()
+@click.argument("job_id", metavar="ID")
+@click.argument("name")
+@click.argument("value", default="null")
+@with_service()
+async def signal(service: QueueService, output: Output, job_id: str, name: str, value: str) -> None:
+    """Send a workflow a signal. VALUE is JSON, or else text."""
+    job, sent = await _require(service, job_id), value
+    if not any((each.name, each.expects) == (name.strip(), "str") for each in job.waiting_for) or value[:1] == '"':
+        with suppress(msgspec.DecodeError):
+            sent = msgspec.json.decode(value)
+    if not await service.send_signal(job.id, name, sent):
+        raise Failure(f"Job {job.id} is {(await _require(service, job_id)).status}, so it takes no more signals.")
+    output.report({"sent": True}, f"Sent {name!r} to job {job.id}.")
 
 
 @jobs.command()
@@ -205,7 +224,7 @@ def _gists(shown: dict[str, Any]) -> list[str]:
     return [text if len(text) <= _LONGEST_IN_A_LIST else f"{text[:_LONGEST_IN_A_LIST]}..." for text in texts]
 
 
-def _show(output: Output, job: QueuedTaskRecord, reasons: list[Reason]) -> None:
+def _show(output: Output, job: QueuedTaskRecord, reasons: list[Reason], steps: StepPage) -> None:
     shown = job.to_dict()
     as_json = {name: msgspec.json.encode(value).decode() for name, value in shown.items() if value not in (None, {})}
     fields = {
@@ -218,6 +237,8 @@ def _show(output: Output, job: QueuedTaskRecord, reasons: list[Reason]) -> None:
         "Priority": job.priority or None,
         "Key": shown["key"],
         "Partition": job.partition,
+        "Parent": job.parent_id,
+        "Steps": f"{steps.total:,}, of which the latest follow" if steps.total > len(steps) else None,
         "Schedule": job.schedule_name,
         "Retries": f"{job.retry_count} of {job.max_retries}" if job.max_retries else None,
         "Created": clock(job.created_at),
@@ -234,4 +255,8 @@ def _show(output: Output, job: QueuedTaskRecord, reasons: list[Reason]) -> None:
         f"\nAttempt {number} failed at {clock(each.at)}:\n{(text['traceback'] or text['error']).rstrip()}"
         for number, each, text in zip(attempt_numbers(job.failures), job.failures, shown["failures"], strict=True)
     )
-    output.report(shown | {"reasons": reasons}, details(fields), *attempts)
+    rows = (
+        (each.number, each.kind, each.name, state(each.status), clock(each.started_at), each.note) for each in steps
+    )
+    journal = table(("Step", "Kind", "Name", "Status", "Started", "Note"), rows) if steps else None
+    output.report(shown | {"reasons": reasons, "steps": steps.items}, details(fields), journal, *attempts)

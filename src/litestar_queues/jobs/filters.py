@@ -28,6 +28,7 @@ class JobFilter(TypedDict, total=False):
         search: A job's id, or part of its key, its error or a value in its arguments, in any letter case.
             ``name=value`` matches an argument, or a field of one, that has exactly that value.
         partition: The value that names a partition, in any task or group.
+        parent: The id of a job: its children, and the jobs that follow its failure.
         error: The failed jobs whose error begins with this.
         cause: The failed jobs of one cause, as ``failure_groups`` names it.
         since: With ``until``, bounds the time at which a job was created.
@@ -42,6 +43,7 @@ class JobFilter(TypedDict, total=False):
     partition: str | int | UUID | date | Enum | None
     schedule_name: str | None
     error: str | None
+    parent: int | str | None
     cause: str | None
     since: datetime | None
     until: datetime | None
@@ -60,6 +62,8 @@ def check_filter(given: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if name == "status":
             checked[name] = validation.choice(value, name, map(str, JobStatus))
+        elif name == "parent":
+            checked[name] = validation.job_id(value)
         elif name == "partition":
             checked[name] = as_text(value) or validation.name(value, name)
         elif name in TIMES:

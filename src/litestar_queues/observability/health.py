@@ -13,6 +13,7 @@ import msgspec
 from litestar_queues.cloud.health import find_stuck
 from litestar_queues.errors import ConfigurationError, StoreError
 from litestar_queues.formatting import in_words, plural, printable, relative
+from litestar_queues.jobs.rows import JobRow
 from litestar_queues.observability import failing_tasks
 from litestar_queues.observability.problems import HealthReport, Problem, ProblemKind
 from litestar_queues.observability.workers import LiveWorkers
@@ -24,6 +25,7 @@ from litestar_queues.store.queries import health
 from litestar_queues.store.queries.health import Alike
 from litestar_queues.store.schedules.declarations import FLIPS_FORGOTTEN_AFTER
 from litestar_queues.store.store import Store
+from litestar_queues.store.workflows import stranded
 from litestar_queues.times import SECOND, micros, to_datetime
 
 _MOST_OF_A_KIND = 20
@@ -79,6 +81,7 @@ class _HealthCheck:
         """This builds on what ``of_queues`` has read."""
         unreadable, failing = await self._unreadable(db), await health.find_failing(db, streak=_FAILURES_IN_A_ROW)
         return [
+            *map(_stranded, await stranded.find(db)),
             *unreadable,
             *(await self._orphaned(db) if self._in_cloud or self._workers.all else ()),
             *await self._overdue(db),
@@ -235,6 +238,14 @@ def _of_schedules(kind: ProblemKind, alike: Alike, predicate: str, **match: str)
     if alike.size == 1:
         return Problem(kind, alike.name, f"The schedule {alike.name!r} {predicate}")
     return Problem(kind, None, f"{alike.size:,} schedules, such as {alike.name!r}, {predicate}", schedules=match)
+
+
+def _stranded(job: JobRow) -> Problem:
+    message = (
+        f"Job {job.id} of {job.task_name!r} waits for something that is over or was removed, so nothing will wake it. "
+        f"Have it look again with `litestar queues jobs signal {job.id} wake`, or cancel it."
+    )
+    return Problem(ProblemKind.WORKFLOW_STRANDED, str(job.id), message, {"search": f"#{job.id}"})
 
 
 def _failing(alike: Alike) -> Problem:

@@ -13,6 +13,7 @@ class ProblemKind(StrEnum):
     WORKER_STUCK = "worker_stuck"
     WORKER_LOST = "worker_lost"
     DISPATCH_STUCK = "dispatch_stuck"
+    WORKFLOW_STRANDED = "workflow_stranded"
     TASK_FAILING = "task_failing"
     QUEUE_BACKLOG = "queue_backlog"
     SCHEDULE_UNREADABLE = "schedule_unreadable"

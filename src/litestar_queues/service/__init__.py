@@ -4,8 +4,8 @@ from litestar_queues.service.commands import CommandCalls
 from litestar_queues.service.enqueueing import EnqueueCalls
 from litestar_queues.service.queries import QueryCalls
 from litestar_queues.service.schedules import ScheduleCalls
-from litestar_queues.service.signals import SignalCalls
+from litestar_queues.service.workflows import WorkflowCalls
 
 
-class QueueService(EnqueueCalls, CommandCalls, QueryCalls, ScheduleCalls, SignalCalls):
+class QueueService(EnqueueCalls, CommandCalls, QueryCalls, ScheduleCalls, WorkflowCalls):
     """The queue, as an async context manager. Opening it starts no worker and declares no schedule."""

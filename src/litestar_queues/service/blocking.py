@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from litestar_queues.service.commands import CommandCalls
     from litestar_queues.service.queries import QueryCalls
     from litestar_queues.service.schedules import ScheduleCalls
-    from litestar_queues.service.signals import SignalCalls
+    from litestar_queues.service.workflows import WorkflowCalls
     from litestar_queues.tasks.definition import Task
 
     P = ParamSpec("P")
@@ -37,7 +37,8 @@ class BlockingService(Blocking):
         cancel_jobs = _blocking(CommandCalls.cancel_jobs)
         retry_job = _blocking(CommandCalls.retry_job)
         retry_jobs = _blocking(CommandCalls.retry_jobs)
-        send_signal = _blocking(SignalCalls.send_signal)
+        list_steps = _blocking(WorkflowCalls.list_steps)
+        send_signal = _blocking(WorkflowCalls.send_signal)
         register_schedule = _blocking(ScheduleCalls.register_schedule)
         pause_schedule = _blocking(ScheduleCalls.pause_schedule)
         resume_schedule = _blocking(ScheduleCalls.resume_schedule)

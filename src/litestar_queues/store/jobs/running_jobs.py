@@ -3,7 +3,11 @@
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
+    BigInteger,
+    Text,
+    func,
     select,
+    update,
 )
 
 from litestar_queues.store.db.database import Connection
@@ -34,4 +38,7 @@ def _select_held(sql: Dialect, *, worker: str) -> Any:
 @statement()
 def save_progress(sql: Dialect, *, rows: list[tuple[int, int, str | None]]) -> Any:
     """Store the progress of attempts by id and fence, and with it the fact that they have started."""
-    return sql.update_rows(jobs, ("id", "fence"), ["progress"]).values(prefetched=False)
+    given = sql.rows(id=BigInteger, fence=BigInteger, progress=Text)
+    # An attempt that has reported none leaves alone what its children have counted.
+    changes = {"progress": func.coalesce(given.c.progress, jobs.c.progress), "prefetched": False}
+    return update(jobs).where(sql.looked_up(jobs.c.id, given.c.id), jobs.c.fence == given.c.fence).values(changes)

@@ -22,7 +22,7 @@ from sqlalchemy import (
     update,
 )
 
-from litestar_queues.jobs.outcomes import Outcome, OutcomeBatch, OutcomeKind
+from litestar_queues.jobs.outcomes import CANCEL_REASON, Outcome, OutcomeBatch, OutcomeKind
 from litestar_queues.jobs.retries import unfit_wait
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import BLOCKED
@@ -192,7 +192,7 @@ async def _prepared(db: Connection, jobs: Sequence[JobRow]) -> list[Follower]:
 def _unless_hopeless(job: JobRow, outcome: Outcome) -> Outcome:
     """End a job that would wait again, if it was cancelled meanwhile or has never fitted its task."""
     if job.cancelled_at and not outcome.kind.is_ending:
-        return outcome.turned_into(OutcomeKind.CANCELLED)
+        return msgspec.structs.replace(outcome, kind=OutcomeKind.CANCELLED, error=outcome.error or CANCEL_REASON)
     if outcome.kind is OutcomeKind.UNFIT and unfit_wait(job.unfit_count or 0) is None:
         return outcome.turned_into(OutcomeKind.FAILED, "for a whole day")
     return outcome

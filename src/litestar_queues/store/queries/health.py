@@ -127,7 +127,7 @@ def find_overdue(
     sql: Dialect, *, before: int, tasks: list[str], except_queues: list[str], except_timings: list[str]
 ) -> Any:
     """By queue, with the earliest due time. The queue is empty for those that have lost their occurrence."""
-    should_start = or_(jobs.c.status.not_in([constant("running"), constant(BLOCKED)]), is_lost(sql))
+    should_start = or_(jobs.c.status.not_in([constant(each) for each in ("running", "waiting", BLOCKED)]), is_lost(sql))
     is_late = and_(jobs.c.scheduled_at <= before, jobs.c.queue.not_in(sql.values(except_queues)))
     return _alike(
         func.coalesce(jobs.c.queue, constant("")),

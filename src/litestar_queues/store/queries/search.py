@@ -82,6 +82,8 @@ def _own_index(shape: Shape) -> str | None:
     """The index that holds all of a filter's matches and little else."""
     if "key" in shape.names:
         return "key"
+    if "parent" in shape.names:
+        return "parent"
     if shape.status == JobStatus.RUNNING:
         return "running"
     return "partition" if "partition" in shape.names and shape.status in ACTIVE else None
@@ -141,6 +143,7 @@ def matches(sql: Dialect, shape: Shape) -> ColumnElement[bool]:
         "finished_since": jobs.c.finished_at >= param("finished_since"),
         "finished_until": jobs.c.finished_at <= param("finished_until"),
         "search": or_(jobs.c.id == param("search_id"), *(each.ilike(param("search", Text)) for each in texts)),
+        "parent": _has_parent(),
         "partition": _in_partition(active=shape.status in ACTIVE),
         "key": or_(*_with_key()),
         "error": func.substr(jobs.c.error, constant(1), func.length(error)) == error,
@@ -158,6 +161,10 @@ def _with_key() -> list[ColumnElement[bool]]:
     """Active and finished jobs each have an index of keys."""
     has_key = and_(in_namespace(jobs), jobs.c.key == param("key", Text))
     return [and_(has_key, jobs.c.finished_at.is_(None)), and_(has_key, jobs.c.finished_at.is_not(None))]
+
+
+def _has_parent() -> ColumnElement[bool]:
+    return and_(in_namespace(jobs), jobs.c.parent_id == param("parent"))
 
 
 def _in_partition(*, active: bool) -> ColumnElement[bool]:
@@ -220,7 +227,12 @@ def _select_past_few(sql: Dialect, /, shape: Shape, index: str, **match: object)
 @statement(int)
 def _select_by_index(sql: Dialect, /, shape: Shape, index: str, *, before: int, limit: int, **match: object) -> Any:
     """The newest matches among the few jobs that an index picks."""
-    whole = {"key": _with_key(), "running": [has_status("running")], "partition": [_in_partition(active=True)]}
+    whole = {
+        "parent": [_has_parent()],
+        "key": _with_key(),
+        "running": [has_status("running")],
+        "partition": [_in_partition(active=True)],
+    }
     # The limit tells PostgreSQL, which cannot guess it, that these are few.
     ways = whole.get(index) or [sql.among(jobs.c.id, _by_time(sql, shape, index).limit(_NEAR))]
     ids = select(jobs.c.id).where(as_filter(and_(matches(sql, shape), jobs.c.id < before)))

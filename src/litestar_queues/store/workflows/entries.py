@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, ColumnElement, and_, case, delete, null, select, update
+from sqlalchemy import BigInteger, ColumnElement, and_, case, delete, func, null, select, update
 
 from litestar_queues.jobs.journal import Entry
 from litestar_queues.jobs.rows import JobRow
@@ -38,6 +38,12 @@ async def load(db: Connection, job_id: int) -> list[Entry]:
     return await _select_all(db, job=job_id)
 
 
+async def latest(db: Connection, job_id: int, limit: int) -> tuple[list[Entry], int]:
+    """Return a job's last entries, without their arguments and results, and how many it has."""
+    found = await _select_latest(db, job=job_id, limit=limit)
+    return found[::-1], len(found) if len(found) < limit else (await _count(db, job=job_id))[0]
+
+
 async def get(db: Connection, job_id: int, number: int) -> Entry | None:
     return next(iter(await _select_one(db, job=job_id, number=number)), None)
 
@@ -45,7 +51,7 @@ async def get(db: Connection, job_id: int, number: int) -> Entry | None:
 async def save(db: Connection, writes: Sequence[Write]) -> list[bool]:
     """Store entries, and say of each whether it was: not if its job has moved on, or it had already completed."""
     rows = {(job.id, entry.number): (job.id, job.fence, *_written_fields(entry)) for job, entry in writes}
-    stored = set(await _upsert(db, rows=list(rows.values())))
+    stored = set(await _upsert(db, rows=[rows[key] for key in sorted(rows)]))  # In the order of other locks on jobs.
     return [(job.id, entry.number) in stored for job, entry in writes]
 
 
@@ -58,8 +64,8 @@ async def hold(db: Connection, job: JobRow) -> None:
         await _make_root(db, job=job.id)
 
 
-async def save_undoable(db: Connection, write: Write) -> None:
-    """Note that a step with an undo begins."""
+async def save_unless_cancelled(db: Connection, write: Write) -> None:
+    """Store an entry that must not follow a cancel: the start of a step with an undo, or the failure of children."""
     await hold(db, write.job)
     await save(db, [write])
 
@@ -83,6 +89,17 @@ def is_given(sql: Dialect, given: Any) -> ColumnElement[bool]:
 @statement(Entry)
 def _select_all(sql: Dialect, *, job: int) -> Any:
     return select(*COLUMNS).where(steps.c.job_id == job).order_by(steps.c.number)
+
+
+@statement(Entry)
+def _select_latest(sql: Dialect, *, job: int, limit: int) -> Any:
+    shown = (constant("") if each.name in ("arguments", "result") else each for each in COLUMNS)
+    return select(*shown).where(steps.c.job_id == job).order_by(steps.c.number.desc()).limit(limit)
+
+
+@statement(int)
+def _count(sql: Dialect, *, job: int) -> Any:
+    return select(func.count()).where(steps.c.job_id == job)
 
 
 @statement(Entry)

@@ -9,7 +9,6 @@ from typing import Any
 
 from sqlalchemy import select
 
-from litestar_queues.errors import WorkflowError
 from litestar_queues.jobs.outcomes import Outcome
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import RETRIABLE
@@ -57,11 +56,7 @@ class Trees(Follower):
             await undoing.resume(self.db, follow_ups)
 
     async def make_way(self, jobs: Sequence[JobRow]) -> None:
-        """A job that a debounced request gives new arguments begins afresh, which only one with mere steps can."""
-        if suspended := [job.id for job in jobs if job.root_id]:
-            raise WorkflowError(
-                f"Job {suspended[0]} is a workflow under way, so debounce= cannot give it new arguments."
-            )
+        """A job that waited for a retry begins afresh when a debounced request gives it new arguments."""
         if begun := [job.id for job in jobs if job.started_at]:
             await entries.remove(self.db, begun)
 

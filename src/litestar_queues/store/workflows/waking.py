@@ -26,18 +26,22 @@ def waits_of(job: JobRow) -> list[Wait]:
 
 async def wake_ready(db: Connection, locked: Sequence[JobRow]) -> None:
     """Make those of the jobs pending that have a wait which is over. Time wakes a job as it does any scheduled one."""
-    rows = [
-        (job.id, wait.kind, wait.name, wait.step)
-        for job in locked
-        for wait in waits_of(job)
-        if wait.kind in ("signal", "children", "undo")
-    ]
-    if rows and (ready := set(await _select_ready(db, rows=rows))):
+    if ready := await find_ready(db, locked):
         woken, now = [job for job in locked if job.id in ready], await db.now()
         for job in woken:
             job.scheduled_at, job.waiting_for = min(job.scheduled_at, now), None
             job.wait(now)
         await transitions.rewrite(db, woken, now)
+
+
+async def find_ready(db: Connection, suspended: Sequence[JobRow]) -> set[int]:
+    rows = [
+        (job.id, wait.kind, wait.name, wait.step)
+        for job in suspended
+        for wait in waits_of(job)
+        if wait.kind in ("signal", "children", "undo")
+    ]
+    return set(await _select_ready(db, rows=rows) if rows else ())
 
 
 @statement(int)

@@ -16,6 +16,7 @@ LABELS = {
     "schedule_name": "Schedule",
     "key": "Key",
     "partition": "Partition",
+    "parent": "Parent job",
     "error": "Error begins with",
     "cause": "Cause",
     "since": "Created since",

@@ -13,6 +13,7 @@ from litestar_queues.observability.insights import COUNT_CAP
 from litestar_queues.service.finder import JobFinder
 from litestar_queues.web.dashboard import job_filter
 from litestar_queues.web.dashboard.context import Refusal, RequestContext
+from litestar_queues.web.dashboard.steps import bars
 
 APPLIES_TO = {"retry": RETRIABLE, "cancel": ACTIVE}
 _ACTION_FOR = {str(status): action for action, statuses in APPLIES_TO.items() for status in statuses}
@@ -54,14 +55,17 @@ async def show_list(context: RequestContext) -> Response[Any]:
 async def show(context: RequestContext) -> Response[Any]:
     job = await require(context)
     shown = job.to_dict()
+    steps, now = await context.service.list_steps(job.id), await context.service.insights.now()
     return context.render(
         "job",
         job=job,
         shown=shown,
+        steps=steps,
+        bars=bars(steps, job.finished_at or now),
         attempts=list(zip(attempt_numbers(job.failures), job.failures, shown["failures"], strict=True)),
         reasons=await context.service.explain_job(job.id),
         action=_ACTION_FOR.get(job.status),
-        now=await context.service.insights.now(),
+        now=now,
     )
 
 

@@ -71,6 +71,7 @@ class Call:
     async def _start(self, entry: Entry) -> None:
         journal, job = self._journal, self._journal.job
         if entry.children is None:
+            await self._check_not_behind_parent()
             journal.children += len(self._payloads)
             if journal.children > MAX_CHILDREN:
                 await journal.fail(f"A job may have {MAX_CHILDREN:,} children. Give each more of the work.")
@@ -81,6 +82,14 @@ class Call:
         job.root_id = job.root_id or job.id
         journal.branches.note_progress()
 
+    async def _check_not_behind_parent(self) -> None:
+        task, held = self._task, self._journal.job.partition_key
+        if held and task.partition and task.partition.ordered and held in map(task.partition_key, self._payloads):
+            await self._journal.fail(
+                f"A child of {task.name!r} would wait for ever behind its parent, which holds their ordered partition. "
+                "Make it a step, or give it a partition of its own."
+            )
+
     async def _join(self, entry: Entry, return_exceptions: bool) -> list[Child]:
         journal = self._journal
         read = partial(journal.database.read, children.if_all_ended, journal.job.id, entry.number)
@@ -90,7 +99,8 @@ class Call:
         entry.state = "failed" if failures and not return_exceptions else "completed"
         entry.result = msgspec.json.encode(failures).decode()
         entry.error = f"{len(failures):,} of {len(found):,} did not complete." if failures else None
-        await journal.save(entry)
+        # The cancel that ended the children may be this job's own, which its worker has yet to notice.
+        await (journal.save_unless_cancelled if failures else journal.save)(entry)
         return found
 
     def _in_input_order(self, found: list[Child]) -> Sequence[Child]:

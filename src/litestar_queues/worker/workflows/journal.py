@@ -122,6 +122,10 @@ class Journal:
             await self.stop(OutcomeKind.RELEASED)
         self.branches.note_progress()
 
+    async def save_unless_cancelled(self, entry: Entry) -> None:
+        await self.write(lambda: self.database.write(entries.save_unless_cancelled, entries.Write(self.job, entry)))
+        self.job.root_id = self.job.root_id or self.job.id
+
     async def write(self, work: Callable[[], Awaitable[T]]) -> T:
         if self.attempt.sessions:
             await self.check_own_session()

@@ -49,9 +49,7 @@ class StepRun:
             entry.state, entry.tries, entry.due_at, entry.started_at = "open", 0, None, journal.now
         if self._step.undo:
             entry.undo = msgspec.json.encode(self._step.undo.template).decode()
-            write = entries.Write(journal.job, entry)
-            await journal.write(lambda: journal.database.write(entries.save_undoable, write))
-            journal.job.root_id = journal.job.root_id or journal.job.id
+            await journal.save_unless_cancelled(entry)
         while True:
             if entry.due_at:
                 await journal.wait_until(

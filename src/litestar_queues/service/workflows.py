@@ -1,18 +1,20 @@
-"""Sending signals to workflows."""
+"""The calls that signal workflows and show their steps."""
 
 from typing import TYPE_CHECKING
 
 from litestar_queues import validation
 from litestar_queues.encoding.codec import Codec, ResultCodec
+from litestar_queues.jobs.journal import MAX_ENTRIES
+from litestar_queues.jobs.steps import StepPage, StepRecord
 from litestar_queues.service.core import ServiceCore
-from litestar_queues.store.workflows import signals
+from litestar_queues.store.workflows import entries, signals
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession
     from sqlalchemy.orm import Session
 
 
-class SignalCalls(ServiceCore):
+class WorkflowCalls(ServiceCore):
     async def send_signal(
         self, job_id: int | str, name: str, value: object = None, *, session: "AsyncSession | Session | None" = None
     ) -> bool:
@@ -23,3 +25,9 @@ class SignalCalls(ServiceCore):
         is_container = type(value) in (list, tuple, set, frozenset, dict)
         text = (ResultCodec(object, label) if is_container else Codec(type(value), label)).encode(value)
         return await self.store.change(lambda db: signals.send(db, job, name, text), session)
+
+    async def list_steps(self, job_id: int | str, *, limit: int = 100) -> StepPage:
+        """Return the latest of a job's steps, waits and calls of children. A job that is no workflow has none."""
+        job, limit = validation.job_id(job_id), validation.integer(limit, "limit", 1, MAX_ENTRIES)
+        latest, total = await self.store.database.report(entries.latest, job, limit)
+        return StepPage(list(map(StepRecord.of, latest)), total)
