@@ -42,7 +42,7 @@ class _Admission:
         others = sum(not job.partition_key for job in taken)
         share = max(1, (slots - others) // max(len(gates), 1)) if slots else _SHARE_OF_ONE
         admission = cls(db, gates, limiters, share)
-        await partitions.block_pending(db, worker, gates if slots else ())
+        await partitions.block_pending(db, worker, gates if slots else {})
         admission.heads = await lines.lock_lines(db, +admission.rooms())
         return admission
 

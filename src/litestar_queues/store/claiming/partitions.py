@@ -7,7 +7,7 @@ leaves nothing behind.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 from zlib import crc32
@@ -93,11 +93,15 @@ async def lock(db: Connection, worker: WorkerSpec, asking: list[JobRow]) -> dict
     return gates
 
 
-async def block_pending(db: Connection, worker: WorkerSpec, keys: Collection[str]) -> None:
+async def block_pending(db: Connection, worker: WorkerSpec, gates: Mapping[str, Gate]) -> None:
     """Send partitions' pending jobs to their lines. Those that this worker could not take are left to another."""
-    if keys:
+    if gates:
         served = worker.narrowed_to(worker.placers).params
-        await transitions.block(db, dict(await _lock_pending(db, rows=[(key,) for key in keys], **served)))
+        pending = await _lock_pending(db, rows=[(key,) for key in gates], **served)
+        await transitions.block(db, {job_id: key for job_id, key, _ in pending})
+        for _, key, limit_key in pending:
+            # It may be the one that was seen in its task's line, promoted since. Then none is left there.
+            gates[key].waits_on_task &= limit_key is None
 
 
 async def _lock(db: Connection, keys: Iterable[str]) -> None:
@@ -127,9 +131,9 @@ def _look(sql: Dialect, is_ordered: bool, has_task_limit: bool, *, rows: list[tu
     return select(key, running, first_id, waiting.limit(1).scalar_subquery() if has_task_limit else null())
 
 
-@statement(tuple[int, str])
+@statement(tuple[int, str, str | None])
 def _lock_pending(sql: Dialect, *, rows: list[tuple[str]], **worker: Unpack[WorkerParams]) -> Any:
     given, job = sql.rows(key=Text), jobs.alias("job")
     pending = select(job.c.id).where(in_play(job, given.c.key, "pending"), is_served(sql, job))
     first = pending.limit(MOST_BLOCKED).with_for_update(skip_locked=True)
-    return job_rows.for_each(sql, given, first, select(jobs.c.id, given.c.key))
+    return job_rows.for_each(sql, given, first, select(jobs.c.id, given.c.key, jobs.c.limit_key))
