@@ -39,9 +39,10 @@ class Batch(NamedTuple):
 
 async def roll_up(database: Database) -> Batch:
     """Roll up the next jobs whose endings have settled. It is safe to run from many processes at once."""
-    batch = await database.report(_read_batch, _SETTLED_AFTER)
+    # A batch is bounded. As a report it would be planned by the statistics, which when stale lead to a full scan.
+    batch = await database.read(_read_batch, _SETTLED_AFTER)
     if batch.rows:
-        by_task = await database.report(task_rollups.select_ended, start=batch.start, end=batch.end)
+        by_task = await database.read(task_rollups.select_ended, start=batch.start, end=batch.end)
         await database.write(_save, batch, by_task)
     return batch
 
@@ -67,14 +68,14 @@ async def read_by_task(db: Connection, since: int) -> tuple[list[TaskRollup], in
         if until == await _select_rolled_up_until(db):
             break
     gap_start = max([since, *until])
-    gap_end = max([gap_start, *await _select_batch_ends(db, True, start=gap_start)])
+    gap_end = max([gap_start, *await _select_batch_ends(db, True, start=gap_start, end=now)])
     return stored + await task_rollups.select_ended(db, start=gap_end, end=now), now - since - (gap_end - gap_start)
 
 
 async def _read_batch(db: Connection, margin: int) -> Batch:
     now = await db.now()
     start = max([*await _select_rolled_up_until(db), now - KEPT])
-    ends = [end for end in await _select_batch_ends(db, False, start=start) if end < now - margin]
+    ends = await _select_batch_ends(db, False, start=start, end=now - margin)
     end = max(start, min(ends, default=now - margin))
     return Batch(start, end, bool(ends), await _select_ended(db, start=start, end=end))
 
@@ -98,9 +99,10 @@ def _select_rolled_up_until(sql: Dialect) -> Any:
 
 
 @statement(int)
-def _select_batch_ends(sql: Dialect, from_newest: bool, *, start: int) -> Any:
+def _select_batch_ends(sql: Dialect, from_newest: bool, *, start: int, end: int) -> Any:
     order = jobs.c.finished_at.desc() if from_newest else jobs.c.finished_at
-    times = (select(jobs.c.finished_at).where(has_status(ending), jobs.c.finished_at > start) for ending in ENDINGS)
+    between = select(jobs.c.finished_at).where(jobs.c.finished_at > start, jobs.c.finished_at < end)
+    times = (between.where(has_status(ending)) for ending in ENDINGS)
     return union_all(*(select(each.order_by(order).offset(_BATCH).limit(1).subquery()) for each in times))
 
 
