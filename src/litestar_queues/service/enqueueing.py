@@ -111,7 +111,7 @@ class EnqueueCalls(ServiceCore):
         self, task: Task[..., Any], payloads: list[str], session: object
     ) -> Sequence[TaskResult[Any]]:
         template = task.template
-        partition_keys = list(map(task.partition_key, payloads)) if task.selector else []
+        partition_keys = task.partition_keys(payloads)
         if task.key is not None:
             job = NewJob(template, payloads[0], task.key, partition_key=next(iter(partition_keys), None))
             return [await self._insert_keyed(job, task.debounce, session)]
