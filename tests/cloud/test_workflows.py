@@ -34,3 +34,27 @@ async def test_sleeps_children_signals_and_undos_are_dispatched(cloud, google):
     await service.send_signal(job.id, "verdict", "no")
     await cloud.run_for(minutes=1)
     assert ((await job.refresh()).record.error, seen) == ("Fail: no", [6, -6])
+
+
+async def test_with_cloud_run_jobs_alone_each_wake_up_is_an_execution(cloud, google, echo):
+    @task
+    async def flow() -> int | str:
+        await current_job().sleep(600)
+        return await echo.call(await current_job().receive("value", int))
+
+    async def execute_all():
+        count = 0
+        while executions := google.unfinished_executions():
+            await cloud.execute(executions[0])
+            count += 1
+        return count
+
+    cloud.settings["execution_backend"] = cloud.run_jobs()
+    service = await cloud.service()
+    job, counts = await service.enqueue(flow), []
+    for minutes in (0, 11, 600):
+        cloud.advance(minutes=minutes)
+        await cloud.maintain()
+        counts.append(await execute_all())
+    await service.send_signal(job.id, "value", 7)
+    assert ([*counts, await execute_all()], (await job.refresh()).result) == ([1, 1, 0, 3], 7)

@@ -18,6 +18,9 @@ from litestar_queues.store.db.tables import jobs, steps
 from litestar_queues.store.jobs import commands, job_rows
 from litestar_queues.store.workflows import entries, waking
 
+# A statement over all of a large map would run into the timeout of a statement.
+_CHANGED_AT_ONCE = 5000
+
 
 class Child(NamedTuple):
     id: int
@@ -43,7 +46,8 @@ async def start(
         await insert(db, Lineage(job.id, entry.number, job.root_id or job.id))
         await _note_progress(db, [job.id])
     elif ids := await _select_unsuccessful(db, job=job.id, step=entry.number):
-        await commands.retry(db, ids)
+        for part in _in_parts(ids):
+            await commands.retry(db, part)
 
 
 async def if_all_ended(db: Connection, job_id: int, number: int) -> list[Child] | None:
@@ -70,15 +74,20 @@ async def count(db: Connection, children: Sequence[JobRow], change: int) -> None
 
 async def cancel_active(db: Connection, parent_ids: list[int]) -> None:
     """Cancel the active children of jobs. A parent that is retried retries them."""
-    if ids := await _select_active(db, ids=parent_ids):
+    if ids := sorted(await _select_active(db, rows=[(each,) for each in parent_ids])):
         await _void_open_calls(db, ids=parent_ids)
-        await commands.cancel(db, ids)
+        for part in _in_parts(ids):
+            await commands.cancel(db, part)
 
 
 async def _note_progress(db: Connection, ids: list[int]) -> None:
     sums = await _sum_children(db, ids=ids)
     if rows := [(job_id, msgspec.json.encode(Progress(done, total)).decode()) for job_id, done, total in sums]:
         await _write_progress(db, rows=rows)
+
+
+def _in_parts(ids: list[int]) -> list[list[int]]:
+    return [ids[first : first + _CHANGED_AT_ONCE] for first in range(0, len(ids), _CHANGED_AT_ONCE)]
 
 
 def _is_child_of(job: int, step: int) -> ColumnElement[bool]:
@@ -102,9 +111,11 @@ def _select_unsuccessful(sql: Dialect, *, job: int, step: int) -> Any:
 
 
 @statement(int)
-def _select_active(sql: Dialect, *, ids: list[int]) -> Any:
-    is_child = and_(sql.among(jobs.c.parent_id, sql.values(ids)), jobs.c.parent_step.is_not(None))
-    return select(jobs.c.id).where(is_child, as_filter(in_namespace(jobs) & jobs.c.finished_at.is_(None)))
+def _select_active(sql: Dialect, *, rows: list[tuple[int]]) -> Any:
+    given, child = sql.rows(id=BigInteger), jobs.alias("child")
+    is_active = and_(child.c.parent_step.is_not(None), child.c.finished_at.is_(None))
+    found = select(child.c.id).where(in_namespace(child), child.c.parent_id == given.c.id, as_filter(is_active))
+    return job_rows.for_each(sql, given, found, select(jobs.c.id))
 
 
 @statement(tuple[int, int])
