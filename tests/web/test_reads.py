@@ -183,7 +183,7 @@ async def test_a_job_stays_in_the_charts_after_its_record_is_removed(open_servic
     async def fleeting():
         pass
 
-    service = await open_service(dashboard=DashboardConfig(public=True))
+    service = await open_service()  # As a worker, it has no dashboard.
     await service.enqueue(fleeting)
     await drain(service)
     for _ in range(2):

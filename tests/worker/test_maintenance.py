@@ -91,6 +91,7 @@ async def test_the_stale_phase_frees_a_job_whose_lease_has_ended_at_no_cost(open
 async def test_a_failing_phase_does_not_stop_the_rest(queue, url, end_as):
     await end_as.using(result_ttl=0).enqueue()
     await queue.run_due()
+    queue.service.store.database.scope.clock_offset += 31_000_000  # A job is removed only once it has been counted.
     run_sql(url, "DROP TABLE litestar_queues_schedules")
     summaries = await maintain(queue.service)
     assert list(summaries) == ["schedules", "stale", "expired", "dispatch", "retention"]

@@ -145,15 +145,13 @@ class QueueMaintenanceService:
 
     async def _retention(self, summary: PhaseSummary) -> bool:
         kept = {ending: micros(each) for ending, each in self._service.config.retention.in_seconds().items()}
-        database, ended_by = self._service.store.database, validation.MAX_BIG_INTEGER
-        if self._service.config.dashboard:  # A job must be in the charts before it is removed.
-            tallied = await rollups.roll_up(database)
-            if tallied.is_full and tallied.rows:
-                return True
-            ended_by = tallied.end
+        database = self._service.store.database
+        tallied = await rollups.roll_up(database)  # A job must be counted before it is removed.
+        if tallied.is_full and tallied.rows:
+            return True
 
         async def remove(db: Connection) -> int:
-            if ids := await retention.remove_old(db, kept, _BATCH, ended_by):
+            if ids := await retention.remove_old(db, kept, _BATCH, tallied.end):
                 await entries.remove(db, ids)
             return len(ids)
 
