@@ -13,6 +13,7 @@ from litestar.plugins import CLIPlugin, InitPlugin
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from litestar_queues.config.cloud import CloudTasksConfig
+from litestar_queues.config.dashboard import check_dashboards
 from litestar_queues.config.queue import QueueConfig
 from litestar_queues.encoding.signature import signature_namespace
 from litestar_queues.errors import ConfigurationError
@@ -97,12 +98,12 @@ class QueuePlugin(InitPlugin, CLIPlugin):
 
             self._endpoints = Endpoints(self.service, self.config.endpoints)
             self._endpoints.mount(app_config)
-        if self.config.dashboard:
+        for dashboard in check_dashboards(self.config.dashboard):
             if not find_spec("jinja2"):
                 raise ConfigurationError("dashboard= needs Jinja: install litestar-queues with [dashboard].")
             from litestar_queues.web.dashboard.routes import dashboard_router
 
-            router = dashboard_router(self.service, self.config.dashboard)
+            router = dashboard_router(self.service, dashboard)
             app_config.route_handlers = [*app_config.route_handlers, router]
         app_config.on_startup.append(self._start)
         app_config.lifespan.append(self._stop_worker)

@@ -4,9 +4,11 @@ import re
 from datetime import UTC, datetime
 
 import httpx
+import pytest
 from litestar import Litestar, asgi
+from litestar.exceptions import NotAuthorizedException
 
-from litestar_queues import DashboardConfig, task
+from litestar_queues import ConfigurationError, DashboardConfig, QueueConfig, QueuePlugin, task
 from litestar_queues.web.dashboard.routes import dashboard_router
 from tests.cloud.conftest import cloud, google  # noqa: F401
 from tests.support.queue import drain
@@ -18,6 +20,27 @@ from tests.web.test_requests import OWN, visit  # noqa: F401
 
 def links(response):
     return re.findall(r'(?:href|src|action)="([^#"]+)"', response.text)
+
+
+async def test_each_of_several_dashboards_has_its_own_links_and_guards(sqlite_url):
+    def staff_only(connection, handler):
+        if "x-staff" not in connection.headers:
+            raise NotAuthorizedException
+
+    staff, status = DashboardConfig(guards=[staff_only]), DashboardConfig(public=True, read_only=True, path="/status")
+    app = Litestar(
+        plugins=[QueuePlugin(QueueConfig(queue_backend=sqlite_url, dashboard=[staff, status]))], logging_config=None
+    )
+    async with (
+        app.lifespan(),
+        httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app.test") as client,
+    ):
+        for path, headers in (("/queues", {"x-staff": "1"}), ("/status", {})):
+            assert {each[:7] for each in links(await client.get(path, headers=headers))} == {path}
+        assert (await client.get("/queues")).status_code == 401
+        assert (await client.post("/status/queue/pause", data={"name": "mail"}, headers=OWN)).status_code == 403
+    with pytest.raises(ConfigurationError, match="same path"):
+        QueueConfig(dashboard=[staff, staff])
 
 
 async def test_links_keep_the_prefix_of_an_app_that_is_mounted_in_another(make_plugin, sqlite_url):

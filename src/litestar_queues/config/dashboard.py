@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
@@ -42,3 +42,13 @@ class DashboardConfig:
         if not isinstance(self.path, str) or not re.fullmatch(r"/|/?([\w~-][\w.~-]*(/|$))+", self.path.strip(), re.A):
             raise ConfigurationError(f"path must be a plain URL path such as '/queues', not {brief(self.path)}.")
         self.path = "/" + self.path.strip().strip("/")
+
+
+def check_dashboards(given: object) -> list[DashboardConfig]:
+    """Return the setting ``dashboard`` as a list."""
+    listed: list[Any] = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if wrong := [type(each).__name__ for each in listed if not isinstance(each, DashboardConfig)]:
+        raise ConfigurationError(f"dashboard must be of type DashboardConfig, or a list of them, not {wrong[0]}.")
+    if len({each.path for each in listed}) < len(listed):
+        raise ConfigurationError("Two dashboards have the same path. Give each its own path=.")
+    return listed

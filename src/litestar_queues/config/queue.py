@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from litestar_queues import validation
 from litestar_queues.config.cloud import CloudRunJobsConfig, CloudTasksConfig, EndpointConfig
-from litestar_queues.config.dashboard import DashboardConfig
+from litestar_queues.config.dashboard import DashboardConfig, check_dashboards
 from litestar_queues.config.monitoring import AttemptHook, MetricsConfig, TracingConfig, check_hooks
 from litestar_queues.encoding.masking import add_secret_names
 from litestar_queues.errors import ConfigurationError
@@ -110,7 +110,7 @@ class QueueConfig:
         auto_migrate: Whether to bring the database's schema up to date at start-up.
         retention: How long finished jobs are kept.
         endpoints: Mounts the routes that run maintenance and jobs on request.
-        dashboard: Mounts the dashboard.
+        dashboard: Mounts the dashboard, or several at different paths.
         hooks: Functions that take a job and return a context manager to hold around each attempt.
         metrics: Turns on Prometheus metrics.
         tracing: Turns on OpenTelemetry traces.
@@ -128,7 +128,7 @@ class QueueConfig:
     auto_migrate: bool = True
     retention: RetentionConfig = field(default_factory=RetentionConfig)
     endpoints: EndpointConfig | None = None
-    dashboard: DashboardConfig | None = None
+    dashboard: DashboardConfig | Sequence[DashboardConfig] | None = None
     hooks: Sequence[AttemptHook] = ()
     metrics: MetricsConfig | None = None
     tracing: TracingConfig | None = None
@@ -145,7 +145,8 @@ class QueueConfig:
             )
         validation.kinds(self, worker=WorkerConfig, retention=RetentionConfig)
         validation.kinds(self, initialize_schedules=bool, auto_migrate=bool)
-        validation.kinds(self, optional=True, endpoints=EndpointConfig, dashboard=DashboardConfig)
+        validation.kinds(self, optional=True, endpoints=EndpointConfig)
+        check_dashboards(self.dashboard)
         validation.kinds(self, optional=True, metrics=MetricsConfig, tracing=TracingConfig)
         self.hooks = check_hooks(self.hooks)
         self.secret_names = add_secret_names(self.secret_names)
