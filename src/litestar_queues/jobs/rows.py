@@ -74,8 +74,8 @@ class JobRow(msgspec.Struct, gc=False, array_like=True):
 
     @property
     def has_followers(self) -> bool:
-        """Whether something must commit with its ending, for a limit, a key or a partition."""
-        return bool(self.limit_key or self.key or self.partition_key)
+        """Whether something must commit with its ending, for a limit, a key, a partition or a schedule."""
+        return bool(self.limit_key or self.key or self.partition_key or self.schedule_name)
 
     @property
     def is_child(self) -> bool:

@@ -37,7 +37,7 @@ class ScheduleInfo(msgspec.Struct, frozen=True, kw_only=True):
         state: The word that the command line, the dashboard and health use for it.
         enabled: ``False`` while it is paused.
         declared: Whether ``@task`` declares it, as opposed to ``register_schedule``.
-        last_run: When the latest finished occurrence started; ``None`` before the first.
+        last_run: When the latest finished run started, be it an occurrence or a run by hand; ``None`` before the first.
         next_run: When the active occurrence is, or was, due; ``None`` while paused and once finished.
         slot: One of its latest slots, from which those of an interval follow.
         run_count: How many occurrences have run since it was first given ``max_runs``; ``None`` if it never was.
@@ -98,7 +98,3 @@ class ScheduleView(NamedTuple):
         """Whether its run is late, also where its state names the cause instead."""
         due = self.info.next_run
         return due is not None and not self.is_running and (now - due).total_seconds() > OVERDUE_AFTER
-
-    @property
-    def last_finished(self) -> Run | None:
-        return next((run for run in self.runs if run.finished_at), None)

@@ -4,6 +4,7 @@ import asyncio
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 
+import msgspec
 import pytest
 
 from litestar_queues import QueueMaintenanceService, Worker, task
@@ -291,7 +292,8 @@ async def test_an_old_occurrence_that_is_retried_by_hand_runs_beside_its_success
     assert (extra.id, extra.status) == (failed.id, "completed")
     assert probe.starts == [failed.scheduled_for] * 2
     assert await occurrence(service) == successor
-    assert await service.get_schedule("tick") == schedule
+    mended = msgspec.structs.replace(schedule, last_run=extra.started_at, last_status="completed")
+    assert await service.get_schedule("tick") == mended
 
 
 @pytest.mark.parametrize(("stored", "damaged"), [("Europe/Berlin", "Mars/Olympus"), ('"cron":', "")])

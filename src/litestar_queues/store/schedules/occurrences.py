@@ -44,7 +44,7 @@ class Successors(transitions.Follower):
     _locked: Mapping[str | None, ScheduleRow] = {}
 
     async def prepare(self, jobs: Sequence[JobRow]) -> None:
-        names = {job.schedule_name for job in jobs if job.is_occurrence and job.schedule_name}
+        names = {job.schedule_name for job in jobs if job.schedule_name}
         self._locked = {each.name: each for each in await schedule_rows.lock(self.db, names)}
 
     async def overrule(self, outcomes: list[Outcome]) -> list[Outcome]:
@@ -57,7 +57,11 @@ class Successors(transitions.Follower):
         ]
 
     async def follow(self, jobs: Sequence[JobRow], now: int) -> None:
-        occurrences = [job for job in jobs if job.is_occurrence and job.schedule_name in self._locked]
+        own = [job for job in jobs if job.schedule_name in self._locked]
+        extras = sorted((job for job in own if not job.is_occurrence), key=lambda job: job.started_at or 0)
+        if noted := {job.schedule_name for job in extras if self._locked[job.schedule_name].note_extra_run(job)}:
+            await schedule_rows.write(self.db, [self._locked[name] for name in noted], _ADVANCING)
+        occurrences = [job for job in own if job.is_occurrence]
         for job in occurrences:
             if job.finished_at:
                 self._locked[job.schedule_name].note_ending(job)

@@ -98,6 +98,15 @@ class ScheduleRow(msgspec.Struct, gc=False):
         if occurrence.status != "cancelled":
             self.failure_streak = 0 if occurrence.status == "completed" else self.failure_streak + 1
 
+    def note_extra_run(self, job: JobRow) -> bool:
+        """A run or a retry by hand is the last run too, but one for an older slot is not. Say whether it counted."""
+        is_past = job.scheduled_for is not None and job.scheduled_for != self.spent_slot
+        if is_past or job.status not in ("completed", "failed"):
+            return False
+        self.last_run, self.last_status = job.started_at or job.finished_at, job.status
+        self.failure_streak = 0 if job.status == "completed" else self.failure_streak + 1
+        return True
+
 
 FIELDS = ScheduleRow.__struct_fields__
 COLUMNS = [schedules.c[name] for name in FIELDS]

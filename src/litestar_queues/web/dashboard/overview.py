@@ -55,8 +55,4 @@ async def _failing_schedules(service: QueueService, health: HealthReport) -> lis
     """Those whose last run failed, unless they are paused. Health names a schedule only after several failures."""
     named = {each.subject for each in health.problems if each.kind == ProblemKind.SCHEDULE_FAILING}
     found = await service.schedule_console.find(state="failing", after="", limit=_FAILED_SCHEDULES_READ, runs=3)
-    return [each for each in found if each.info.enabled and each.info.name not in named and not _is_mended(each)]
-
-
-def _is_mended(schedule: ScheduleView) -> bool:
-    return schedule.last_finished is not None and schedule.last_finished.status == "completed"
+    return [each for each in found if each.info.enabled and each.info.name not in named]
