@@ -323,5 +323,5 @@ async def _show(service: QueueService, output: Output, schedule: ScheduleInfo) -
         "Arguments": msgspec.json.encode(job["arguments"]).decode() if job and job["arguments"] else None,
         "Last run": _last_run(schedule) or "never",
     }
-    note = "No live worker knows its task, so it waits for one." if schedule.state is ScheduleState.ORPHANED else None
-    output.report(plain, details(fields), note)
+    reasons = [each for each in await service.explain_schedule(schedule.name) if each.kind != "not_due"]
+    output.report(plain | {"reasons": reasons}, details(fields), *(each.message for each in reasons))
