@@ -1,15 +1,17 @@
 """The store against a small model, under any order of enqueues, claims, endings, controls, deploys and time.
 
 The model's clock counts whole hours. A moment is an hour and a serial number, which orders the moments of one hour.
+It does not say which partition has the next turn, only which jobs may start and that none of those is left behind.
 """
 
 import asyncio
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from inspect import signature
-from itertools import count
+from itertools import count, product
 from uuid import uuid4
 
+import pytest
 from hypothesis import note
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -20,7 +22,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from litestar_queues import QueueConfig, QueueService, task
+from litestar_queues import Partition, QueueConfig, QueueService, task
 from litestar_queues.jobs.outcomes import Outcome, OutcomeBatch, OutcomeKind
 from litestar_queues.store.claiming import claims
 from litestar_queues.store.claiming.requests import ClaimRequest, WorkerSpec
@@ -30,6 +32,14 @@ from tests.support.seeded import seeded
 
 HOUR = 3600
 CAP = 2
+MAX_WAIT = 2
+TASK_CAPS = {"capped": CAP, "twice_capped": CAP}
+PARTITIONS = {
+    "partitioned": Partition("customer", max_concurrent=CAP, group="shared"),
+    "grouped": Partition("customer", max_concurrent=CAP, group="shared"),
+    "twice_capped": Partition("customer", max_concurrent=1),
+    "ordered": Partition("customer", ordered=True),
+}
 SCHEDULED = "scheduled:tick"
 ACTIVE = ("waiting", "running")
 ACTIONS = [
@@ -37,10 +47,18 @@ ACTIONS = [
     *2 * ["enqueue", "let_time_pass"],
     *("cancel", "retry", "deploy", "end_as_a_former_owner", "pause_or_resume_a_queue", "pause_or_resume_the_schedule"),
 ]
+# A run keeps to one mix of tasks, so that their jobs meet often.
+MIXES = [
+    [["plain"], ["capped"], ["capped", "plain", "capped"]],
+    [["plain"], ["partitioned"], ["partitioned", "grouped", "partitioned"]],
+    [["plain"], ["ordered"], 3 * ["ordered"]],
+    [["plain"], ["twice_capped"], 3 * ["twice_capped"]],
+]
 ARGUMENTS = {
     "interval": [1, 1, 3, 3, None],
     "hours": [1, 2, 7],
-    "names": [["plain"], ["capped"], ["capped", "plain", "capped"]],
+    "customer": [1, 1, 2, 3],
+    "debounce": [None, None, 0, 1],
     "key": [None, None, "a", "b"],
     "queue": ["other", "other", "other", "default"],
     "priority": [-1, 0, 0, 1],
@@ -66,6 +84,24 @@ class Job:
     slot: tuple[int, int] | None = None
     interval: int | None = None
     id: int = 0
+    args: tuple[int, ...] = ()
+    """The customer, and the number of the request."""
+    created: tuple[int, int] | None = None
+    waits_since: tuple[int, int] | None = None
+    """From when ``max_wait`` counts."""
+    has_started: bool = False
+
+    @property
+    def flow(self):
+        return "" if self.task == "tick" else self.queue
+
+    @property
+    def partition(self):
+        return self.task in PARTITIONS and (PARTITIONS[self.task].group or self.task, self.args[0])
+
+    @property
+    def rank(self):
+        return -self.priority, self.due
 
 
 @dataclass
@@ -84,27 +120,50 @@ class Model:
     def later(self, hours=0):
         return self.hour + hours, next(self.serial)
 
-    def holder(self, key):
-        return next((job for job in self.jobs if key and job.key == key and job.state in ACTIVE), None)
+    def holders(self, task, key):
+        return [job for job in self.jobs if key and (job.task, job.key) == (task, key) and job.state in ACTIVE]
 
     def newest_due(self, slot, interval):
         return slot[0] + max(0, self.hour - slot[0]) // interval * interval, slot[1]
 
-    def claim(self, most):
-        due = [job for job in self.jobs if job.state == "waiting" and job.due[0] <= self.hour]
-        taken = []
-        for job in sorted(due, key=lambda job: (-job.priority, job.due)):
-            is_full = job.task == "capped" and sum(each.task == "capped" for each in self.running) == CAP
-            if len(taken) < most and job.queue not in self.paused_queues and not is_full:
-                taken.append(job)
-                job.state = "running"
-                if (
-                    job.key == SCHEDULED
-                    and not job.has_been_tried
-                    and job.slot != self.newest_due(job.slot, job.interval)
-                ):
-                    job.slot = job.due = self.newest_due(job.slot, job.interval)
-        return taken
+    def enqueue(self, new, debounce):
+        """Return the job that serves a request."""
+        *_, last = None, *self.holders(new.task, new.key)
+        if not last or (last.state == "running" and (debounce is not None or last.is_cancelled)):
+            self.jobs.append(new)
+            return new
+        if debounce is not None:
+            hour, serial = last.waits_since = new.created if last.has_started else last.waits_since
+            last.due = min(new.due, (hour + MAX_WAIT, serial))
+            last.args, last.queue, last.priority, last.retries = new.args, new.queue, new.priority, 0
+            last.has_started = False
+        return last
+
+    def can_start(self, job):
+        if job not in self.due or job.queue in self.paused_queues:
+            return False
+        if job.key and self.holders(job.task, job.key)[0] is not job:
+            return False
+        if partition := PARTITIONS.get(job.task):
+            active = [each for each in self.jobs if each.partition == job.partition and each.state in ACTIVE]
+            is_full = sum(each.state == "running" for each in active) >= (partition.max_concurrent or 1)
+            if is_full or (partition.ordered and active[0] is not job):
+                return False
+        return sum(each.task == job.task for each in self.running) != TASK_CAPS.get(job.task)
+
+    @property
+    def due(self):
+        return [job for job in self.jobs if job.state == "waiting" and job.due[0] <= self.hour]
+
+    @property
+    def startable(self):
+        return [job for job in self.jobs if self.can_start(job)]
+
+    def start(self, job):
+        assert self.can_start(job)
+        job.state = "running"
+        if job.key == SCHEDULED and not job.has_been_tried and job.slot != self.newest_due(job.slot, job.interval):
+            job.slot = job.due = self.newest_due(job.slot, job.interval)
 
     @property
     def running(self):
@@ -133,22 +192,24 @@ class Model:
         self.interval = interval
 
     def keep_the_invariant(self):
-        is_enabled, job = self.interval and not self.is_paused, self.holder(SCHEDULED)
-        if job and job.state == "waiting" and not (is_enabled and job.interval == self.interval):
-            job.state = "cancelled"
-        if is_enabled and not self.holder(SCHEDULED):
+        is_enabled = self.interval and not self.is_paused
+        for job in self.holders("tick", SCHEDULED):
+            if job.state == "waiting" and not (is_enabled and job.interval == self.interval):
+                job.state = "cancelled"
+        if is_enabled and not self.holders("tick", SCHEDULED):
             self.slot, self.rests_on_a_spent_slot = self.newest_due(self.slot, self.interval), False
             self.jobs.append(Job("tick", self.slot, SCHEDULED, slot=self.slot, interval=self.interval))
 
 
-def nothing(): ...
+def nothing(customer=0, request=0): ...
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, url, run):
+    def __init__(self, url, run, mix):
         super().__init__()
         self.url, self.run, self.namespace = url, run, uuid4().hex
-        self.model, self.service = Model(), None
+        self.model, self.service, self.turns = Model(), None, {}
+        self.arguments = ARGUMENTS | {"names": mix}
         self.held, self.spent, self.began = [], [], datetime.now(UTC)
 
     def teardown(self):
@@ -171,17 +232,17 @@ class Machine(RuleBasedStateMachine):
         }
         needs |= {"cancel": self.model.jobs, "retry": self.model.jobs}
         act = getattr(self, action if needs.get(action, True) else "enqueue")
-        arguments = {name: self.random.choice(ARGUMENTS[name]) for name in signature(act).parameters}
+        arguments = {name: self.random.choice(self.arguments[name]) for name in signature(act).parameters}
         note(f"{act.__name__}({arguments})")
         act(**arguments)
 
     def deploy(self, interval):
         self.teardown()
         tasks = [
-            task("plain")(nothing),
-            task("capped", max_concurrent=CAP)(nothing),
-            task("tick", interval=interval and interval * HOUR)(nothing),
+            task(name, max_concurrent=TASK_CAPS.get(name), partition=PARTITIONS.get(name))(nothing)
+            for name in {"plain", *TASK_CAPS, *PARTITIONS}
         ]
+        tasks.append(task("tick", interval=interval and interval * HOUR)(nothing))
         self.service = QueueService(QueueConfig(queue_backend=self.url, namespace=self.namespace, tasks=tasks))
         self.run(self.service.__aenter__())
         self.let_time_pass(0)
@@ -192,27 +253,57 @@ class Machine(RuleBasedStateMachine):
         self.model.hour += hours
         self.service.store.database.scope.clock_offset = self.model.hour * HOUR * 10**6
 
-    def enqueue(self, names, key, queue, priority, delay):
+    def enqueue(self, names, customer, key, debounce, queue, priority, delay):
+        model, debounce = self.model, debounce if key else None
+        when = {"delay": delay * HOUR}
+        if debounce is not None:
+            when, delay = {"debounce": debounce * HOUR, "max_wait": MAX_WAIT * HOUR}, debounce
         for name in names:
-            call = self.service.tasks.resolve(name).using(key=key, queue=queue, priority=priority, delay=delay * HOUR)
-            stored = self.run(self.service.enqueue(call))
-            if holder := self.model.holder(key):
-                assert stored.id == holder.id
-            else:
-                self.model.jobs.append(Job(name, self.model.later(delay), key, queue, priority, id=stored.id))
+            args, now = (customer, next(model.serial)), model.later()
+            call = self.service.tasks.resolve(name).using(key=key, queue=queue, priority=priority, **when)
+            stored = self.run(self.service.enqueue(call, *args))
+            new = Job(name, model.later(delay), key, queue, priority, id=stored.id, args=args)
+            new.created = new.waits_since = now
+            serving = model.enqueue(new, debounce)
+            assert (stored.id, stored.created) == (serving.id, serving is new)
 
     def claim(self, most, by_lane):
         limits = {name: each.limits for name, each in self.service.tasks.by_name.items()}
         claimant, taken = WorkerSpec("worker", limits, None, 10**15), []
+        by_id, ranks = {job.id: job for job in self.model.jobs}, {job: job.rank for job in self.model.jobs}
         while len(taken) < most:
-            demand = ClaimRequest(most - len(taken), most - len(taken), by_lane, promote=True)
+            demand = ClaimRequest(most - len(taken), most - len(taken), self.turns, by_lane, promote=True)
+            turns = dict(self.turns)
             claim = self.run(self.service.store.database.write(claims.claim_next, claimant, demand))
-            taken += claim.jobs
+            for row in claim.jobs:
+                self.model.start(job := by_id[row.id])
+                self.held.append((job, row))
+                taken.append(job)
+            if claim.jobs and not by_lane:
+                self.check_turns([by_id[row.id] for row in claim.jobs], turns, demand.most)
             if not claim.more:
                 break
-        expected = {job.id: job for job in self.model.claim(most)}
-        assert {row.id for row in taken} == expected.keys()
-        self.held += [(expected[row.id], row) for row in taken]
+        left = self.model.startable
+        assert len(taken) == most or not left
+        for job, other in product(taken, left):
+            if not other.partition:
+                assert job.priority >= other.priority
+            if job.flow == other.flow and other.partition in (False, job.partition):
+                assert ranks[job] < other.rank
+
+    def check_turns(self, taken, turns, most):
+        """In a claim's highest priority, the flows past the one that had the last turn come first."""
+        top = max(job.priority for job in taken)
+
+        def turn(job):
+            return top in turns and job.flow <= turns[top], job.flow
+
+        if all(job.priority <= top for job in self.model.due):
+            last = max(turn(job) for job in taken if job.priority == top)
+            unlimited = [job for job in self.model.startable if job.task in ("plain", "tick")]
+            assert all(turn(job) >= last for job in unlimited if job.priority == top)
+        if most == 1:
+            assert self.turns[top] == taken[0].flow
 
     def end(self, pick, verdict):
         job, row = self.held.pop(pick % len(self.held))
@@ -246,11 +337,11 @@ class Machine(RuleBasedStateMachine):
         answer = self.run(self.service.retry_job(job.id))
         if job.state not in ("failed", "cancelled"):
             assert answer is None
-        elif job.key != SCHEDULED and (holder := self.model.holder(job.key)):
-            assert answer.id == holder.id
+        elif job.key != SCHEDULED and (holders := self.model.holders(job.task, job.key)):
+            assert answer.id in [each.id for each in holders]
         else:
             job.state, job.due, job.retries, job.is_cancelled = "waiting", self.model.later(), 0, False
-            job.key = None if job.key == SCHEDULED else job.key
+            job.key, job.waits_since = None if job.key == SCHEDULED else job.key, job.created
 
     def pause_or_resume_a_queue(self, queue):
         toggle = self.service.resume_queue if queue in self.model.paused_queues else self.service.pause_queue
@@ -277,9 +368,11 @@ class Machine(RuleBasedStateMachine):
         ]
         for job, record in zip(model.jobs, stored, strict=True):
             assert round((record.scheduled_at - self.began).total_seconds() / HOUR) == job.due[0]
-            job.id = record.id
+            assert tuple(record.args) == job.args
+            job.id, job.has_started = record.id, record.started_at is not None
 
 
-def test_the_store_behaves_as_the_model(url):
+@pytest.mark.parametrize("mix", MIXES, ids=lambda mix: mix[1][0])
+def test_the_store_behaves_as_the_model(url, mix):
     with asyncio.Runner() as loop:
-        run_state_machine_as_test(lambda: Machine(url, loop.run), settings=seeded(10, stateful_step_count=120))
+        run_state_machine_as_test(lambda: Machine(url, loop.run, mix), settings=seeded(3, stateful_step_count=120))
