@@ -3,13 +3,15 @@
 import asyncio
 
 import asyncpg
+import pytest
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
-from litestar_queues import Partition, QueueConfig, QueueService, task
+from litestar_queues import Partition, QueueConfig, QueueService, Worker, task
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.store.claiming import claims
 from litestar_queues.store.claiming.requests import ClaimRequest, Placer, WorkerSpec
 from litestar_queues.store.jobs.transitions import apply_outcomes
-from tests.support.queue import until
+from tests.support.queue import async_url, run_sql, until
 
 
 async def test_a_partition_goes_on_when_its_job_leaves_the_tasks_line_during_a_claim(postgres_url):
@@ -40,3 +42,28 @@ async def test_a_partition_goes_on_when_its_job_leaves_the_tasks_line_during_a_c
         await asyncio.gather(*waiting)
 
         assert await claim()
+
+
+@pytest.mark.parametrize("limits", [{"max_concurrent": 1}, {"partition": Partition("customer", ordered=True)}])
+async def test_a_job_that_absorbs_a_transactions_request_is_promoted_meanwhile(postgres_url, limits):
+    running, release = asyncio.Event(), asyncio.Event()
+
+    @task(**limits)
+    async def deliver(customer: str) -> None:
+        running.set()
+        await release.wait()
+
+    engine = create_async_engine(async_url(postgres_url))
+    async with QueueService(QueueConfig(queue_backend=postgres_url)) as service:
+        holder, keyed = await service.enqueue(deliver, "a"), await service.enqueue(deliver.using(key="k"), "a")
+        async with Worker(service), AsyncSession(engine) as session:
+            await running.wait()
+            await until(lambda: run_sql(postgres_url, "SELECT FROM litestar_queues_jobs WHERE status = 'blocked'"))
+            await service.enqueue(deliver.using(key="k", session=session), "a")
+            release.set()
+            await holder.wait(timeout=20)
+            assert (await keyed.refresh()).status == "pending"
+            assert not run_sql(postgres_url, "SELECT FROM litestar_queues_jobs WHERE status = 'blocked'")
+            await session.commit()
+            assert (await keyed.wait(timeout=20)).status == "completed"
+    await engine.dispose()

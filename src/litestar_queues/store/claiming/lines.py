@@ -100,7 +100,8 @@ def _lock_first_in_line(sql: Dialect, only_blocked: bool, *, rows: list[tuple[st
     given, job = sql.rows(key=Text, past_queue=Text), jobs.alias("job")
     in_line = select(job.c.id).where(is_in_line(job, given.c.key), job.c.queue > given.c.past_queue)
     in_line = in_line.where(as_filter(has_status(BLOCKED, job))) if only_blocked else in_line
-    first = in_line.order_by(job.c.queue, *in_order(job)).limit(count).with_for_update(skip_locked=True)
+    # This lock passes over no job that has absorbed a request in an open transaction. Only a claim must wait for that.
+    first = in_line.order_by(job.c.queue, *in_order(job)).limit(count).with_for_update(skip_locked=True, key_share=True)
     shown = select(jobs.c.id, given.c.key, jobs.c.queue, jobs.c.status, jobs.c.priority, jobs.c.scheduled_at)
     return job_rows.for_each(sql, given, first, shown)
 

@@ -269,7 +269,8 @@ def _give_turn(sql: Dialect, *, ids: list[int]) -> Any:
     is_held = and_(job.c.status == constant(BLOCKED), job.c.limit_key == job.c.partition_key, has_none)
     chosen = select(job.c.id).where(sql.among(job.c.id, sql.values(ids)), as_filter(is_held))
     turn = {"status": constant("pending"), "limit_key": null(), "scheduled_at": sql.now, "due_at": _DUE, **_NEXT_FENCE}
-    promotion = update(jobs).where(sql.among(jobs.c.id, chosen.with_for_update(skip_locked=True))).values(turn)
+    locked = chosen.with_for_update(skip_locked=True, key_share=True)
+    promotion = update(jobs).where(sql.among(jobs.c.id, locked)).values(turn)
     return promotion.returning(jobs.c.id, sql.wake)
 
 
