@@ -7,17 +7,7 @@ makes a job wait also marks it as needing a dispatch, whichever process wrote it
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    ColumnElement,
-    FromClause,
-    and_,
-    case,
-    func,
-    or_,
-    select,
-    union_all,
-    update,
-)
+from sqlalchemy import ColumnElement, FromClause, and_, case, func, or_, select, union_all, update
 
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import BLOCKED

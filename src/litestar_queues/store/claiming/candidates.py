@@ -9,10 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from itertools import count
 from typing import Any, NamedTuple, Unpack
 
-from sqlalchemy import (
-    Text,
-    select,
-)
+from sqlalchemy import Text, select
 
 from litestar_queues.store.claiming.requests import WorkerParams, WorkerSpec, in_served_queue
 from litestar_queues.store.db.database import Connection

@@ -5,16 +5,7 @@ The number of running jobs stays the same, so this needs no lock and no count: i
 
 from typing import Any
 
-from sqlalchemy import (
-    and_,
-    case,
-    false,
-    func,
-    or_,
-    select,
-    union_all,
-    update,
-)
+from sqlalchemy import and_, case, false, func, or_, select, union_all, update
 
 from litestar_queues.jobs.options import Limits
 from litestar_queues.jobs.outcomes import Outcome, OutcomeBatch

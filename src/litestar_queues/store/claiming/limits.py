@@ -10,11 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import (
-    Text,
-    func,
-    select,
-)
+from sqlalchemy import Text, func, select
 
 from litestar_queues.jobs.options import Limits
 from litestar_queues.jobs.rows import JobRow

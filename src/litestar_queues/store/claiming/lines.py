@@ -9,15 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    ColumnElement,
-    FromClause,
-    Text,
-    and_,
-    literal_column,
-    select,
-    update,
-)
+from sqlalchemy import ColumnElement, FromClause, Text, and_, literal_column, select, update
 
 from litestar_queues.jobs.partitions import MARK
 from litestar_queues.jobs.states import BLOCKED

@@ -12,13 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 from zlib import crc32
 
-from sqlalchemy import (
-    Text,
-    and_,
-    func,
-    null,
-    select,
-)
+from sqlalchemy import Text, and_, func, null, select
 
 from litestar_queues.jobs.options import Limits
 from litestar_queues.jobs.rows import JobRow

@@ -2,13 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import (
-    and_,
-    delete,
-    select,
-    union_all,
-    update,
-)
+from sqlalchemy import and_, delete, select, union_all, update
 
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import NAMESPACE, Dialect, as_filter, constant, in_namespace, statement

@@ -8,14 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
-from sqlalchemy import (
-    Text,
-    and_,
-    delete,
-    func,
-    select,
-    true,
-)
+from sqlalchemy import Text, and_, delete, func, select, true
 
 from litestar_queues.jobs.options import Rate
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind

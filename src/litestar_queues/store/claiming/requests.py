@@ -5,14 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self, TypedDict
 
-from sqlalchemy import (
-    Boolean,
-    ColumnElement,
-    FromClause,
-    Text,
-    and_,
-    or_,
-)
+from sqlalchemy import Boolean, ColumnElement, FromClause, Text, and_, or_
 
 from litestar_queues.jobs.options import Limits
 from litestar_queues.jobs.outcomes import Outcome

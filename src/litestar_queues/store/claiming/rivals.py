@@ -7,9 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    select,
-)
+from sqlalchemy import select
 
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.jobs.rows import BEHIND_JOB, JobRow

@@ -6,11 +6,7 @@ A flow is a queue, or all the jobs of schedules. Each claim begins with the flow
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import (
-    ColumnElement,
-    FromClause,
-    case,
-)
+from sqlalchemy import ColumnElement, FromClause, case
 
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.statements import constant

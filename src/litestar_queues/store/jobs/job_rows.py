@@ -2,18 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import (
-    BigInteger,
-    ColumnElement,
-    FromClause,
-    Select,
-    Text,
-    and_,
-    case,
-    func,
-    or_,
-    select,
-)
+from sqlalchemy import BigInteger, ColumnElement, FromClause, Select, Text, and_, case, func, or_, select
 
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Connection

@@ -10,11 +10,7 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    Text,
-    and_,
-    select,
-)
+from sqlalchemy import Text, and_, select
 
 from litestar_queues.jobs.options import Debounce
 from litestar_queues.jobs.rows import JobRow, NewJob

@@ -2,12 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import (
-    and_,
-    delete,
-    select,
-    union_all,
-)
+from sqlalchemy import and_, delete, select, union_all
 
 from litestar_queues.jobs.outcomes import EXPIRY_REASON, Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow

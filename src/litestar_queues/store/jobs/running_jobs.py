@@ -2,13 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    BigInteger,
-    Text,
-    func,
-    select,
-    update,
-)
+from sqlalchemy import BigInteger, Text, func, select, update
 
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, statement

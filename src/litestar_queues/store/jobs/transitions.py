@@ -10,17 +10,7 @@ from operator import attrgetter
 from typing import Any
 
 import msgspec
-from sqlalchemy import (
-    BigInteger,
-    ColumnElement,
-    Text,
-    and_,
-    case,
-    func,
-    null,
-    select,
-    update,
-)
+from sqlalchemy import BigInteger, ColumnElement, Text, and_, case, func, null, select, update
 
 from litestar_queues.jobs.outcomes import CANCEL_REASON, Outcome, OutcomeBatch, OutcomeKind
 from litestar_queues.jobs.retries import unfit_wait

@@ -20,11 +20,7 @@ from litestar_queues.store.jobs import enqueue, job_rows
 from litestar_queues.store.jobs.keys import KeyedJob, insert_keyed
 from litestar_queues.store.schedules import listing, occurrences, schedule_rows, task_options
 from litestar_queues.store.schedules.redefinition import redefine
-from litestar_queues.store.schedules.schedule_rows import (
-    EXISTS,
-    RETIRED,
-    ScheduleRow,
-)
+from litestar_queues.store.schedules.schedule_rows import EXISTS, RETIRED, ScheduleRow
 from litestar_queues.tasks.schedules import ScheduleDefinition
 from litestar_queues.times import to_datetime
 

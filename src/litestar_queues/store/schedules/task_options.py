@@ -14,14 +14,7 @@ from sqlalchemy import and_, select, text, true
 
 from litestar_queues.jobs.options import JobTemplate, options_text
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import (
-    NAMESPACE,
-    Dialect,
-    constant,
-    in_namespace,
-    statement,
-    types_of,
-)
+from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, statement, types_of
 from litestar_queues.store.db.tables import LACKS_OPTIONS, jobs, schedules, task_options
 from litestar_queues.store.schedules import occurrences
 from litestar_queues.store.schedules.precedence import OverridePolicy, Precedence
