@@ -166,7 +166,7 @@ async def test_the_demo_retries_a_job_and_fires_a_schedule(demo_url, sqlite_url)
 
 def test_every_command_shown_exists_with_its_options():
     text = "\n".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", " ")
-    lines = re.findall(r"^litestar queues ([^|&;>\n]+)", text, re.MULTILINE)
+    lines = re.findall(r"""^litestar queues ((?:"[^"\n]*"|'[^'\n]*'|[^|&;>\n])+)""", text, re.MULTILINE)
     assert len(lines) > 20
     for line in lines:
         command, words = queues, shlex.split(line, comments=True)

@@ -86,7 +86,7 @@ async def test_every_job_and_schedule_of_version_1_is_whole(filled, open_service
         ]
         await service.resume_queue("held")
         await service.trigger_schedule("weekly bill")
-        assert [job.result for job in await queue.run_due()] == [Decimal("19.90"), Decimal(5)]
+        assert [job.result for job in await queue.run_due()] == [Decimal(5), Decimal("19.90")]
 
 
 async def test_a_definition_has_the_fingerprint_and_the_occurrence_that_version_1_stored(filled, open_service):
