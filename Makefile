@@ -24,9 +24,11 @@ docs: .venv/.has-docs
 
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.workflows -r 3)
 
 soak: .venv/.has-dev
 	$(BIN)/python -m tests.soak $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m tests.soak.workflows)
 
 # The stem names an extra of pyproject.toml.
 .venv/.has-%: pyproject.toml | $(BIN)/pip

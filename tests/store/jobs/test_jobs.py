@@ -396,7 +396,7 @@ async def test_namespaces_see_nothing_of_each_other(open_service, echo):
 
 async def test_a_handle_says_so_when_its_record_is_gone(queue, echo):
     result = await echo.using(result_ttl=0).enqueue()
-    await queue.run_due()
+    await queue.advance(60)
     await QueueMaintenanceService(queue.service).run()
     with pytest.raises(QueueError, match="its record was removed"):
         await result.wait()
