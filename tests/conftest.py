@@ -1,5 +1,6 @@
 """Each test that asks for `url` or `open_service` runs once on SQLite and once on PostgreSQL."""
 
+import logging
 import os
 from contextlib import AsyncExitStack
 from uuid import uuid4
@@ -34,6 +35,13 @@ def own_tasks(monkeypatch):
     """A test's services know the tasks that it defines and no others, unless it lists them in `tasks=`."""
     monkeypatch.delenv("LITESTAR_QUEUES_DATABASE_URL", raising=False)
     imported_tasks.clear()
+
+
+@pytest.fixture(autouse=True)
+def usual_log_levels():
+    """Making a Litestar app, or running a command, changes them for the whole process."""
+    logging.getLogger().setLevel(logging.WARNING)
+    logging.getLogger("litestar_queues").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

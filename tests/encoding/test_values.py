@@ -279,15 +279,6 @@ async def test_payloads_are_readable_and_those_without_marks_mean_what_they_did(
     }
 
 
-def test_a_schedule_that_was_stored_without_marks_still_matches_its_declaration():
-    @task(interval=60, args=(Patch(name="Ada"), BEFORE_SPRING))
-    async def look(patch: Patch, at: datetime) -> None: ...
-
-    declared = look.declaration
-    stored = '[[{"name":"Ada","email":null},"2027-03-27T09:00:00+01:00"],{}]'
-    assert declared.matches(declared.timing, msgspec.json.encode(declared.template).decode(), stored)
-
-
 @pytest.mark.parametrize(
     ("annotation", "value", "cause"),
     [

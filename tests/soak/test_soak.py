@@ -37,3 +37,15 @@ def test_faults_planted_in_a_real_run_are_caught(soak):
     assert exit_code == 1
     planted = {"job lost", "job repeated", "cap exceeded", "slot doubled", "schedule dead", "memory grew"}
     assert report["violations"].keys() >= planted | {"order broken"}
+
+
+@pytest.mark.parametrize("store", ["sqlite", "postgres"])
+def test_workflows_end_and_write_once_under_faults(request, store):
+    if store == "postgres" and not postgres_available():
+        skip_or_fail("PostgreSQL's binaries are not installed")
+    command = f"-m tests.soak.workflows --store={store} --workflows=160 --seconds=8 --time-limit=180".split()
+    finished = subprocess.run([sys.executable, *command], cwd=request.config.rootpath, capture_output=True, text=True)
+    assert finished.stdout, finished.stderr
+    report = json.loads(finished.stdout)
+    assert (report["violations"], report["workflows"]) == ({}, 160)
+    assert report["faults"]

@@ -19,7 +19,7 @@ async def test_many_short_lanes_neither_ration_nor_reorder_the_long_ones(open_se
         jobs += await service.enqueue_many("also long", [()] * 3)
         jobs += await service.enqueue_many(name, [()])
     claimant = WorkerSpec("worker", dict.fromkeys([*short, "long", "also long"], Limits()), None, 10**9)
-    taken = await service.store.database.write(claim_next, claimant, ClaimRequest(1000, 10, by_lane=True))
+    taken = await service.store.database.write(claim_next, claimant, ClaimRequest(1000, 10, {}, by_lane=True))
     assert [job.id for job in taken.jobs] == [job.id for job in jobs[:1000]]
 
 
@@ -31,7 +31,7 @@ async def test_a_claim_keeps_the_order_however_many_jobs_at_the_head_must_wait(o
     claimant = WorkerSpec("worker", {"capped": Limits(max_concurrent=1), "free": Limits()}, None, 10**9)
     taken, more = [], True
     while more:
-        batch = await service.store.database.write(claim_next, claimant, ClaimRequest(1000, 10))
+        batch = await service.store.database.write(claim_next, claimant, ClaimRequest(1000, 10, {}))
         taken, more = taken + batch.jobs, batch.more
     assert [job.id for job in taken] == [job.id for job in [capped[0], *free]]
 
@@ -66,7 +66,7 @@ async def test_a_claim_by_lane_never_sifts_the_backlog_whenever_it_was_planned(o
         await service.enqueue_many("a long name makes the lanes index look dear" * 4, [()] * backlog)
         await service.enqueue("rare")
         assert (
-            len((await service.store.database.write(claim_next, claimant, ClaimRequest(10, 10, by_lane=True))).jobs)
+            len((await service.store.database.write(claim_next, claimant, ClaimRequest(10, 10, {}, by_lane=True))).jobs)
             == 1
         )
         await service.__aexit__()

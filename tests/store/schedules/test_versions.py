@@ -29,7 +29,9 @@ async def start_and_stop(url, *probes, later=timedelta(0)):
 
 
 async def problems(service):
-    return [(each.kind, each.subject) for each in (await service.health()).problems if each.kind != "schedule_orphaned"]
+    """Those that do not come from the lack of a worker."""
+    found = [(each.kind, each.subject) for each in (await service.health()).problems]
+    return [each for each in found if each[0] not in ("schedule_orphaned", "no_worker")]
 
 
 # The same definition

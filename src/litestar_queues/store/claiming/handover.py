@@ -18,7 +18,7 @@ from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import transitions
-from litestar_queues.store.jobs.job_rows import CLAIMED, has_no_rival, in_order, is_paused
+from litestar_queues.store.jobs.job_rows import CLAIMED, has_no_rival, in_order, in_play, is_paused
 
 
 def can_hand_over(worker: WorkerSpec, batch: OutcomeBatch) -> bool:
@@ -81,7 +81,9 @@ def _swap(
         head = active.order_by(other.c.partition_key, other.c.id)
     else:
         in_line = select(other.c.id).where(is_in_line(other, key), other.c.queue == queue, ~or_(*elsewhere))
-        head = in_line.order_by(*in_order(other))
+        # A partition's job that has been given its turn is ahead of the line.
+        promoted = select(aside.c.id).where(in_play(aside, key, "pending")).limit(1).scalar_subquery()
+        head = in_line.where(promoted.is_(None)).order_by(*in_order(other))
     is_waiting = and_(job.c.limit_key == key, job.c.status.in_([constant("pending"), constant(BLOCKED)]))
     is_alike = and_(job.c.task_name == task_name, job.c.queue == queue, func.coalesce(job.c.partition_key, key) == key)
     may_start = as_filter(and_(is_waiting, is_alike, ~is_paused(job), has_no_rival(job)))

@@ -53,7 +53,8 @@ _GENERAL_SETTINGS = (
     "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_sort = off; SET jit = off; "
     "SET default_transaction_isolation = 'read committed'"
 )
-_REPORT_SETTINGS = "SET jit = off"
+# A plan that was kept from when the table was small makes the busiest partitions read all of it.
+_REPORT_SETTINGS = "SET jit = off; SET plan_cache_mode = force_custom_plan"
 # The server ends the session of a machine that has vanished within ten seconds, and never ends it for being idle.
 _LIFE_LOCK_SETTINGS = (
     "SELECT set_config(name, wanted, false) FROM pg_settings JOIN (VALUES ('tcp_keepalives_idle', '4'), "
