@@ -57,6 +57,7 @@ async def blocked(bench):
     noop, held = runs.task(), Runs().task("held", partition=Partition("number", rate_limit="1/d"))
     async with bench.service(noop, held) as service:
         await service.enqueue_many(held, [(0,)] * bench.scaled(1_000_000))
+        await Worker(service, burst=True).run()  # The one job that the rate allows.
         loaded, empty = [], []
         for _ in range(REPEATS):
             empty.append(await rate_of(bench, [(each,) for each in range(count)]))
