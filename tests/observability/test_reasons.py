@@ -75,7 +75,8 @@ async def test_a_held_job_names_what_holds_it(open_service, options, slots, kind
         await until(started.is_set)
         assert await reasons(service, running) == []
         if "partition" not in options:
-            assert await reasons(await open_service(tasks=[]), held) == [kind]
+            # The worker's first maintenance makes the job pending for a moment.
+            assert await until_reasons(await open_service(tasks=[]), held, kind)
 
 
 async def test_a_job_in_a_partition_with_room_waits_for_its_turn(open_service, url):
