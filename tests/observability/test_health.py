@@ -3,7 +3,15 @@ import time
 
 import pytest
 
-from litestar_queues import ConfigurationError, QueueConfig, QueueService, Worker, WorkerConfig, task
+from litestar_queues import (
+    ConfigurationError,
+    QueueConfig,
+    QueueMaintenanceService,
+    QueueService,
+    Worker,
+    WorkerConfig,
+    task,
+)
 from litestar_queues.store.processes import registry
 from tests.support.queue import drain, run_sql, until
 from tests.web.test_reads import job, store_alike
@@ -139,17 +147,54 @@ async def test_a_schedule_behind_busy_workers_is_overdue_unless_a_limit_holds_it
         await until(lambda: is_overdue or run_sql(url, "SELECT id FROM litestar_queues_jobs WHERE status = 'blocked'"))
         assert await found(service) == []
 
-        async def is_as_expected(asked, **options):
-            return await found(asked, **options) == [("schedule_overdue", "report")] * is_overdue
-
-        # Maintenance makes a blocked job pending, for the moment until a claim checks it again.
-        await until(lambda: is_as_expected(service, overdue_after=60))
+        expected = [("schedule_overdue", "report")] * is_overdue
+        assert await found(service, overdue_after=60) == expected
         advance(service, 2)
-        await until(lambda: is_as_expected(service))
+        assert await found(service) == expected
         advance(stranger, 16)
-        await until(lambda: is_as_expected(stranger))
+        assert await found(stranger) == expected
         await service.pause_queue("default")
         assert await found(service) == []
+
+
+@pytest.mark.parametrize("limit", [{"max_concurrent": 1}, {"rate_limit": "1/d"}])
+async def test_a_schedule_that_maintenance_promotes_is_overdue_only_once_its_limit_has_room(open_service, url, limit):
+    started, finish = [], asyncio.Event()
+
+    @task(interval=600, **limit)
+    async def report():
+        started.append(True)
+        await finish.wait()
+
+    @task(queue="other")
+    async def hog():
+        started.append(True)
+        await asyncio.Event().wait()
+
+    def statuses():
+        return [status for (status,) in run_sql(url, "SELECT status FROM litestar_queues_jobs WHERE key IS NOT NULL")]
+
+    service = await open_service(worker=STEADY)
+    async with Worker(service, queues={"default": 2, "other": 2}):
+        extra = await service.enqueue(report)
+        await until(lambda: len(started) == 1)
+        advance(service, 16)
+        await until(lambda: statuses() == ["blocked"])
+        await service.enqueue(hog)
+        await until(lambda: len(started) == 2)
+
+        await QueueMaintenanceService(service).run(["stale"])
+        assert statuses() == ["pending"]
+        assert await found(service) == []
+        assert (await service.get_schedule("report")).state == "active"
+
+        if "max_concurrent" in limit:
+            await service.enqueue(hog.using(priority=1))
+            finish.set()
+            await extra.wait()
+            await until(lambda: len(started) == 3)
+            assert await found(service) == [("schedule_overdue", "report")]
+            assert (await service.get_schedule("report")).state == "overdue"
 
 
 async def test_a_long_run_is_not_overdue(open_service):

@@ -9,8 +9,9 @@ from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, constant, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs.job_rows import has_status
+from litestar_queues.store.jobs.limit_waits import rate_frees_at
 from litestar_queues.store.queries.health import due_jobs, sample
-from litestar_queues.store.queries.waits import is_dispatched, rate_frees_at
+from litestar_queues.store.queries.waits import is_dispatched
 
 
 class LateQueue(NamedTuple):

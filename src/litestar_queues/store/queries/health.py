@@ -9,6 +9,7 @@ from litestar_queues.store.db.statements import Dialect, as_filter, constant, in
 from litestar_queues.store.db.tables import jobs, processes, schedules
 from litestar_queues.store.jobs.job_rows import has_status
 from litestar_queues.store.jobs.lanes import blocked_heads, is_newly_due, pending_heads
+from litestar_queues.store.jobs.limit_waits import status_under_limit
 from litestar_queues.store.processes.registry import is_live, is_lost
 from litestar_queues.store.queries.rollups import total
 from litestar_queues.store.schedules.occurrences import with_occurrences
@@ -116,7 +117,8 @@ def find_overdue(
     sql: Dialect, *, before: int, tasks: list[str], except_queues: list[str], except_timings: list[str]
 ) -> Any:
     """By queue, with the earliest due time. The queue is empty for those that have lost their occurrence."""
-    should_start = or_(jobs.c.status.not_in([constant(each) for each in ("running", "waiting", BLOCKED)]), is_lost(sql))
+    excused = [constant(each) for each in ("running", "waiting", BLOCKED)]
+    should_start = or_(status_under_limit().not_in(excused), is_lost(sql))
     is_late = and_(jobs.c.scheduled_at <= before, jobs.c.queue.not_in(sql.values(except_queues)))
     return _alike(
         func.coalesce(jobs.c.queue, constant("")),

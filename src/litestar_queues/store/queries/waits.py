@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, and_, func, select
 
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
-from litestar_queues.store.db.tables import jobs, rate_windows
+from litestar_queues.store.db.statements import Dialect, as_filter, statement
+from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs.job_rows import count_running_in, has_id, has_status
+from litestar_queues.store.jobs.limit_waits import rate_frees_at
 from litestar_queues.store.processes.registry import is_lost
 from litestar_queues.store.queries import partitions
 
@@ -21,15 +22,6 @@ class Wait(NamedTuple):
 
 def is_dispatched() -> ColumnElement[bool]:
     return as_filter(and_(jobs.c.dispatch_fence == jobs.c.fence, jobs.c.dispatch_name.is_not(None)))
-
-
-def rate_frees_at() -> ColumnElement[int]:
-    """When the spent rate that holds a job has room again."""
-    window = rate_windows.c
-    is_its_own = and_(
-        in_namespace(rate_windows), window.task_name == jobs.c.limit_key, window.kind == constant("starts")
-    )
-    return select(func.min(window.frees_at)).where(is_its_own).scalar_subquery()
 
 
 @statement(Wait)

@@ -12,6 +12,7 @@ from litestar_queues.schedules.stored import outline, stored_config
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs, schedules
+from litestar_queues.store.jobs.limit_waits import status_under_limit
 from litestar_queues.store.processes import registry
 from litestar_queues.store.schedules.occurrences import with_occurrences
 from litestar_queues.store.schedules.schedule_rows import (
@@ -144,7 +145,7 @@ def _found(due: int | None, job_status: str | None, now: int, *columns: Any) -> 
 
 @statement(_found)
 def _select_named(sql: Dialect, *, names: list[str]) -> Any:
-    found = select(jobs.c.scheduled_at, jobs.c.status, sql.now, *COLUMNS).select_from(with_occurrences(sql))
+    found = select(jobs.c.scheduled_at, status_under_limit(), sql.now, *COLUMNS).select_from(with_occurrences(sql))
     return found.where(EXISTS, is_named(sql, names)).order_by(schedules.c.name)
 
 
