@@ -39,3 +39,19 @@ async def test_runs_by_hand_mend_a_schedule_and_break_it(visit, url):
         await service.pause_schedule("t7")
         assert (await service.get_schedule("t7")).last_status == "failed"
         assert 'id="failing-' not in (await client.get("")).text
+
+
+async def test_secrets_in_the_error_of_a_run_are_masked(visit, url):
+    @task
+    async def sync():
+        # The second password lies across the point at which a long error is cut.
+        raise OSError(f"postgres://app:hunter2@db token=hunter2 {'.' * 230} redis://app:hunter2-and-more@cache")
+
+    async with visit(url) as (client, service):
+        await service.register_schedule("sync", sync, interval=86_400)
+        await service.trigger_schedule("sync")
+        await drain(service)
+        for page in ("", "/schedules", "/schedule?name=sync"):
+            shown = (await client.get(page)).text
+            assert "postgres://app:***@db token=***" in shown, page
+            assert "hunter" not in shown, page

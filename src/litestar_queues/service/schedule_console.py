@@ -58,7 +58,7 @@ class ScheduleConsole:
         return await self._store.database.report(schedule_views.view, names, runs)
 
     async def latest_runs(self, name: str, limit: int) -> list[Run]:
-        return await self._store.database.report(listing.latest_runs, name=name, limit=limit)
+        return await self._store.database.report(schedule_views.latest_runs, name, limit)
 
     async def arguments(self, name: str) -> Any:
         """Return a schedule's arguments, masked as those of its jobs are."""

@@ -4,8 +4,9 @@ from collections import defaultdict
 from heapq import nlargest
 from typing import Any
 
-from sqlalchemy import Text, func, select
+from sqlalchemy import Text, func, null, select
 
+from litestar_queues.encoding.masking import masked
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.schedule_reports import Run, ScheduleView
 from litestar_queues.jobs.states import shown_status
@@ -27,7 +28,7 @@ async def view(db: Connection, names: list[str], runs: int) -> list[ScheduleView
     latest: defaultdict[str, dict[int, Run]] = defaultdict(dict)
     # Occurrences are read apart, or one large backfill would hide them.
     for occurrences in (True, False):
-        for name, run in await _select_runs(db, occurrences, rows=[(name,) for name in names], limit=runs + 1):
+        for name, run in await _select_runs(db, occurrences, True, rows=[(name,) for name in names], limit=runs + 1):
             if run.slot <= now:
                 latest[name][run.id] = run
     active = {name: (job_id, status) for name, job_id, status in await _select_active(db, names=names)}
@@ -35,8 +36,14 @@ async def view(db: Connection, names: list[str], runs: int) -> list[ScheduleView
     for info in await listing.describe(db, names):
         job_id, status = active.get(info.name, (None, None))
         newest = nlargest(runs, latest[info.name].values(), key=lambda run: (run.slot, run.id))
-        views.append(ScheduleView(info, newest, job_id, is_running=status == "running"))
+        shown = [run._replace(error=masked(run.error)[:_LONGEST_ERROR]) if run.error else run for run in newest]
+        views.append(ScheduleView(info, shown, job_id, is_running=status == "running"))
     return views
+
+
+async def latest_runs(db: Connection, name: str, limit: int) -> list[Run]:
+    """Return a schedule's newest jobs, without their errors."""
+    return sorted((run for _, run in await _select_runs(db, False, False, rows=[(name,)], limit=limit)), reverse=True)
 
 
 def _run_of(name: str, job_id: int, status: str, slot: int, *times_and_error: Any) -> tuple[str, Run]:
@@ -46,14 +53,14 @@ def _run_of(name: str, job_id: int, status: str, slot: int, *times_and_error: An
 
 
 @statement(_run_of)
-def _select_runs(sql: Dialect, occurrences: bool, *, rows: list[tuple[str]], limit: int) -> Any:
+def _select_runs(sql: Dialect, occurrences: bool, with_errors: bool, *, rows: list[tuple[str]], limit: int) -> Any:
     given, other = sql.rows(name=Text), jobs.alias("other")
     its_own = select(other.c.id).where(in_namespace(other), sql.pinned(other.c.schedule_name, given.c.name))
     if occurrences:
         its_own = its_own.where(as_filter(other.c.key == constant(OCCURRENCE_PREFIX).concat(given.c.name)))
     newest = its_own.order_by(other.c.schedule_name.desc(), other.c.id.desc()).limit(limit).correlate(given)
     job = jobs.c
-    slot, error = func.coalesce(job.scheduled_for, job.created_at), func.substr(job.error, 1, _LONGEST_ERROR)
+    slot, error = func.coalesce(job.scheduled_for, job.created_at), job.error if with_errors else null()
     runs = select(job.schedule_name, job.id, job.status, slot, job.started_at, job.finished_at, error)
     return runs.select_from(given.join(jobs, sql.among(job.id, newest)))
 

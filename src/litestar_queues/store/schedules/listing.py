@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Self
 from sqlalchemy import func, select, true
 
 from litestar_queues import validation
-from litestar_queues.jobs.schedule_reports import OVERDUE_AFTER, Run, ScheduleInfo, ScheduleState
-from litestar_queues.jobs.states import JobStatus, shown_status
+from litestar_queues.jobs.schedule_reports import OVERDUE_AFTER, ScheduleInfo, ScheduleState
+from litestar_queues.jobs.states import JobStatus
 from litestar_queues.schedules.stored import outline, stored_config
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, constant, in_namespace, statement
+from litestar_queues.store.db.statements import Dialect, constant, statement
 from litestar_queues.store.db.tables import jobs, schedules
 from litestar_queues.store.jobs.limit_waits import status_under_limit
 from litestar_queues.store.processes import registry
@@ -157,17 +157,3 @@ def _select_page(
     has_prefix = (name >= prefix) & (func.substr(name, 1, func.length(prefix)) == prefix)
     page = select(name, its_task).where(EXISTS, name > after, has_prefix, its_task == task if by_task else true())
     return page.where(_STATES_IN_ROW.get(state, true()) if state else true()).order_by(name).limit(_PAGE)
-
-
-def _run(job_id: int, status: str, slot: int, started_at: int | None, finished_at: int | None) -> Run:
-    times = to_datetime(slot), to_datetime_or_none(started_at), to_datetime_or_none(finished_at)
-    return Run(job_id, shown_status(status, is_due=True), *times, None)
-
-
-@statement(_run)
-def latest_runs(sql: Dialect, *, name: str, limit: int) -> Any:
-    """A schedule's newest jobs, without their errors."""
-    job = jobs.c
-    runs = select(job.id, job.status, func.coalesce(job.scheduled_for, job.created_at), job.started_at, job.finished_at)
-    its_own = runs.where(in_namespace(jobs), sql.pinned(job.schedule_name, name))
-    return its_own.order_by(job.schedule_name.desc(), job.id.desc()).limit(limit)
