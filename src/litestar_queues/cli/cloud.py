@@ -5,10 +5,10 @@ import os
 import signal
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import msgspec
 import rich_click as click
+from litestar import Litestar
 
 from litestar_queues import validation
 from litestar_queues.cli.admin import report_maintenance
@@ -30,9 +30,6 @@ from litestar_queues.web import signatures
 from litestar_queues.worker.callbacks import CallbackHandler
 from litestar_queues.worker.maintenance import PHASES, PhaseSummary
 
-if TYPE_CHECKING:
-    from litestar import Litestar
-
 SECRET_VARIABLE = "LITESTAR_QUEUES_SIGNING_SECRET"
 # Cloud Run kills a container 10 s after SIGTERM, and releasing a job takes a call to Google.
 _LONGEST_GRACE = 5.0
@@ -41,7 +38,7 @@ _LONGEST_GRACE = 5.0
 class _OneJob:
     """Stands in a worker's place, for a single job."""
 
-    def __init__(self, job_id: int, service: QueueService, *, app: "Litestar") -> None:
+    def __init__(self, job_id: int, service: QueueService, *, app: Litestar) -> None:
         self._job_id, self._service, self._app = job_id, service, app
         self._stopping = asyncio.Event()
 

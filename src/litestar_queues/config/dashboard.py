@@ -3,14 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from litestar.types import Guard
 
 from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import brief
-
-if TYPE_CHECKING:
-    from litestar.types import Guard
 
 
 @dataclass(kw_only=True)
@@ -24,7 +23,7 @@ class DashboardConfig:
         path: Where it is mounted.
     """
 
-    guards: Sequence["Guard"] = ()
+    guards: Sequence[Guard] = ()
     public: bool = False
     read_only: bool = False
     path: str = "/queues"

@@ -2,7 +2,10 @@
 
 import asyncio
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
+
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
 
 from litestar_queues import validation
 from litestar_queues.jobs.filters import JobFilter
@@ -13,15 +16,11 @@ from litestar_queues.store.claiming.prefetching import outlast_claims
 from litestar_queues.store.jobs import commands
 from litestar_queues.store.processes import registry
 
-if TYPE_CHECKING:
-    from sqlalchemy.ext.asyncio import AsyncSession
-    from sqlalchemy.orm import Session
-
 _CANCEL_WAIT = 2.0
 
 
 class CommandCalls(SelectionCalls):
-    async def cancel_job(self, job_id: int | str, *, session: "AsyncSession | Session | None" = None) -> bool:
+    async def cancel_job(self, job_id: int | str, *, session: AsyncSession | Session | None = None) -> bool:
         """Cancel a job, and say whether that held: not if it had ended, or ended by itself meanwhile.
 
         A running job ends once its attempt has stopped, which this waits for up to two seconds. With ``session``

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
+
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
 
 from litestar_queues import validation
 from litestar_queues.cloud.repair import Repair
@@ -18,11 +21,6 @@ from litestar_queues.store.schedules import catalog, extra_runs, listing
 from litestar_queues.store.schedules.precedence import OverridePolicy
 from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.schedules import ScheduleOptions
-
-if TYPE_CHECKING:
-    from sqlalchemy.ext.asyncio import AsyncSession
-    from sqlalchemy.orm import Session
-
 
 R = TypeVar("R")
 
@@ -58,7 +56,7 @@ class ScheduleCalls(ServiceCore):
         name: str,
         task: Task[..., Any] | str,
         *,
-        session: "AsyncSession | Session | None" = None,
+        session: AsyncSession | Session | None = None,
         **options: Unpack[ScheduleOptions],
     ) -> ScheduleInfo:
         """Create a schedule, or change the one of this name. Its jobs follow the task, but for ``task.using(...)``."""
@@ -69,7 +67,7 @@ class ScheduleCalls(ServiceCore):
         task: Task[..., Any] | str,
         schedules: Mapping[str, ScheduleOptions],
         *,
-        session: "AsyncSession | Session | None" = None,
+        session: AsyncSession | Session | None = None,
     ) -> list[ScheduleInfo]:
         """Register many schedules of one task, by name, in one transaction."""
         task = self._resolve(task)
@@ -106,15 +104,15 @@ class ScheduleCalls(ServiceCore):
         found = await self.store.database.read(listing.describe, [_schedule_name(name)])
         return found[0] if found else None
 
-    async def pause_schedule(self, name: str, *, session: "AsyncSession | Session | None" = None) -> bool:
+    async def pause_schedule(self, name: str, *, session: AsyncSession | Session | None = None) -> bool:
         """Stop a schedule until it is resumed. A running occurrence finishes. Return ``False`` for an unknown name."""
         return await self._on_schedule(catalog.pause, name, session)
 
-    async def resume_schedule(self, name: str, *, session: "AsyncSession | Session | None" = None) -> bool:
+    async def resume_schedule(self, name: str, *, session: AsyncSession | Session | None = None) -> bool:
         """Go on from the next future slot. Return ``False`` for an unknown name."""
         return await self._on_schedule(catalog.resume, name, session)
 
-    async def delete_schedule(self, name: str, *, session: "AsyncSession | Session | None" = None) -> bool:
+    async def delete_schedule(self, name: str, *, session: AsyncSession | Session | None = None) -> bool:
         """Delete a schedule and cancel its waiting occurrence. Return ``False`` for an unknown name."""
         return await self._on_schedule(catalog.remove, name, session)
 

@@ -1,6 +1,8 @@
 """The calls that signal workflows and show their steps."""
 
-from typing import TYPE_CHECKING
+
+from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy.orm import Session
 
 from litestar_queues import validation
 from litestar_queues.encoding.codec import SignalCodec
@@ -9,14 +11,10 @@ from litestar_queues.jobs.steps import STEPS_ON_RECORD, StepPage
 from litestar_queues.service.core import ServiceCore
 from litestar_queues.store.workflows import entries, signals
 
-if TYPE_CHECKING:
-    from sqlalchemy.ext.asyncio import AsyncSession
-    from sqlalchemy.orm import Session
-
 
 class WorkflowCalls(ServiceCore):
     async def send_signal(
-        self, job_id: int | str, name: str, value: object = None, *, session: "AsyncSession | Session | None" = None
+        self, job_id: int | str, name: str, value: object = None, *, session: AsyncSession | Session | None = None
     ) -> bool:
         """Give a job a value for its ``receive``, now or later. Return ``False`` if it has ended, or there is none."""
         job, name = validation.job_id(job_id), validation.name(name, "A signal's name")

@@ -6,7 +6,8 @@ import random
 import time
 from collections.abc import Sequence
 from contextvars import copy_context
-from typing import TYPE_CHECKING
+
+from litestar import Litestar
 
 from litestar_queues.cloud import dispatches
 from litestar_queues.cloud.dispatches import Sighting
@@ -25,9 +26,6 @@ from litestar_queues.worker.active_jobs import ActiveJobs
 from litestar_queues.worker.maintenance import QueueMaintenanceService
 from litestar_queues.worker.single_jobs import SingleJobRunner
 
-if TYPE_CHECKING:
-    from litestar import Litestar
-
 _SHORTEST_WAIT, _LONGEST_WAIT = SECOND, 600 * SECOND
 _MOST_REMINDERS = 10
 _IMPORTED_AT = time.monotonic()
@@ -36,7 +34,7 @@ _IMPORTED_AT = time.monotonic()
 class CallbackHandler:
     """Answers callbacks, in a web process or, with ``as_execution``, in an execution of a Cloud Run Job."""
 
-    def __init__(self, service: QueueService, app: "Litestar | None", *, as_execution: bool = False) -> None:
+    def __init__(self, service: QueueService, app: Litestar | None, *, as_execution: bool = False) -> None:
         self._service = service
         self._database = service.store.database
         self._dispatcher = service.dispatcher

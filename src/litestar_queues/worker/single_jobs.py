@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from uuid import uuid4
+
+from litestar import Litestar
 
 from litestar_queues.errors import StoreError
 from litestar_queues.jobs.outcomes import OutcomeKind
@@ -17,16 +19,13 @@ from litestar_queues.store.processes.registry import ProcessRecord
 from litestar_queues.validation import MAX_INTEGER
 from litestar_queues.worker.active_jobs import ActiveJobs
 
-if TYPE_CHECKING:
-    from litestar import Litestar
-
 _CHECK_INTERVAL = 1.0
 _KEEP_TRYING_TO_STORE = 60.0
 _TIME_TO_STOP, _TIME_TO_STORE = 0.5, 2.5
 
 
 class SingleJobRunner:
-    def __init__(self, service: QueueService, app: "Litestar | None", default_timeout: float) -> None:
+    def __init__(self, service: QueueService, app: Litestar | None, default_timeout: float) -> None:
         self.is_draining = False
         self._heartbeat = service.store.heartbeat
         self._watching: set[asyncio.Event] = set()

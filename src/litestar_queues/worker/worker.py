@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 from uuid import uuid4
+
+from litestar import Litestar
 
 from litestar_queues.formatting import in_words
 from litestar_queues.service import QueueService
@@ -18,9 +20,6 @@ from litestar_queues.store.processes.registry import Renewal, WorkerProfile
 from litestar_queues.worker.banner import log_banner
 from litestar_queues.worker.maintenance import QueueMaintenanceService
 from litestar_queues.worker.poller import Poller
-
-if TYPE_CHECKING:
-    from litestar import Litestar
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ class Worker:
         self,
         service: QueueService,
         *,
-        app: "Litestar | None" = None,
+        app: Litestar | None = None,
         burst: bool = False,
         queues: Sequence[str] | Mapping[str, int] | None = None,
         concurrency: int | None = None,

@@ -6,10 +6,11 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iter
 from contextlib import AsyncExitStack, suppress
 from functools import cache, partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from advanced_alchemy.config.common import GenericSQLAlchemyConfig
+from litestar import Litestar
 from litestar.constants import RESERVED_KWARGS
 from litestar.di import Provide
 from litestar.serialization import default_deserializer
@@ -25,9 +26,6 @@ from litestar_queues.store.db.sessions import call_on
 from litestar_queues.store.workflows.uncommitted import follow_connections
 from litestar_queues.tasks.definition import Task
 
-if TYPE_CHECKING:
-    from litestar import Litestar
-
 T = TypeVar("T")
 
 
@@ -40,7 +38,7 @@ class _Cleanup(NamedTuple):
 class Injector:
     """Gives a task what a handler with the same parameters would get."""
 
-    def __init__(self, service: QueueService, app: "Litestar | None") -> None:
+    def __init__(self, service: QueueService, app: Litestar | None) -> None:
         self._app = app
         self._given: dict[str, Any] = {"queue_service": service} | ({"state": app.state} if app else {})
         declared = app.dependencies if app else {}

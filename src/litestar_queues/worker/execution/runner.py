@@ -5,9 +5,10 @@ import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
+from litestar import Litestar
 
 from litestar_queues.errors import StoreError
 from litestar_queues.formatting import in_words
@@ -32,9 +33,6 @@ from litestar_queues.worker.workflows.journal import Journal
 from litestar_queues.worker.workflows.slots import LentSlots
 from litestar_queues.worker.workflows.workflow import Workflow
 
-if TYPE_CHECKING:
-    from litestar import Litestar
-
 logger = logging.getLogger(__name__)
 
 
@@ -47,7 +45,7 @@ class Runner:
     def __init__(
         self,
         service: QueueService,
-        app: "Litestar | None",
+        app: Litestar | None,
         on_outcome: Callable[[Outcome], None],
         on_progress: Callable[[], None],
         default_timeout: float,

@@ -6,7 +6,9 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from litestar import Litestar
 
 from litestar_queues.errors import ConfigurationError, QueueError
 from litestar_queues.service import QueueService
@@ -21,9 +23,6 @@ from litestar_queues.worker.execution.processes.messages import NotLoaded, Raise
 from litestar_queues.worker.execution.processes.pickling import Pickling
 from litestar_queues.worker.execution.processes.recipes import recipe_for
 
-if TYPE_CHECKING:
-    from litestar import Litestar
-
 _IDLE_SECONDS = 300
 # Starting is all computation, and meanwhile a child that is already there may come free.
 _STARTED_AT_ONCE = max(1, (os.cpu_count() or 1) // 2)
@@ -32,7 +31,7 @@ _STARTED_AT_ONCE = max(1, (os.cpu_count() or 1) // 2)
 class ProcessPool:
     """Grows as needed: the worker's concurrency is the bound. ``on_begin`` hears when a child calls a task."""
 
-    def __init__(self, service: QueueService, app: "Litestar | None", on_begin: Callable[[Attempt], None]) -> None:
+    def __init__(self, service: QueueService, app: Litestar | None, on_begin: Callable[[Attempt], None]) -> None:
         if being_loaded:  # Each child would start a worker, and that worker a child.
             raise ConfigurationError(
                 f"Importing {being_loaded[0].file} starts a worker, and a process task's child has to import it. "

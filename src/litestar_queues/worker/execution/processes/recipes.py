@@ -4,8 +4,9 @@ import inspect
 import sys
 from collections.abc import Collection, Iterable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from litestar import Litestar
 from litestar.di import Provide
 from litestar.utils.sync import AsyncCallable
 
@@ -15,11 +16,8 @@ from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.homes import SCRIPT_NAMES, Home, Reference
 from litestar_queues.worker.execution.processes.messages import ProviderRecipe, Recipe
 
-if TYPE_CHECKING:
-    from litestar import Litestar
 
-
-def recipe_for(task: Task[..., Any], app: "Litestar | None", variables: Collection[ContextVar[Any]]) -> Recipe:
+def recipe_for(task: Task[..., Any], app: Litestar | None, variables: Collection[ContextVar[Any]]) -> Recipe:
     assert task.home is not None
     subject = f"Task {task.name!r} ({task.origin}) has executor='process'"
     if sys.platform == "win32":
@@ -32,7 +30,7 @@ def recipe_for(task: Task[..., Any], app: "Litestar | None", variables: Collecti
     )
 
 
-def _providers(names: Iterable[str], app: "Litestar", subject: str) -> dict[str, ProviderRecipe]:
+def _providers(names: Iterable[str], app: Litestar, subject: str) -> dict[str, ProviderRecipe]:
     """Return the providers of these names, and theirs in turn. The injector has already refused any circle."""
     found: dict[str, ProviderRecipe] = {}
     for name in names:
