@@ -3,14 +3,15 @@
 import asyncio
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 import msgspec
 import rich_click as click
 from rich.text import Text
 
 from litestar_queues import formatting, validation
-from litestar_queues.cli.context import Failure, json_option, open_service, plain_errors, with_service
-from litestar_queues.cli.output import Output, details, own_output, state, table
+from litestar_queues.cli.context import Failure, cli, open_service, with_output, with_service
+from litestar_queues.cli.output import Output, details, state, table
 from litestar_queues.errors import StoreError
 from litestar_queues.formatting import age, suggestion
 from litestar_queues.jobs.schedule_reports import OVERDUE_AFTER
@@ -22,8 +23,8 @@ from litestar_queues.service import QueueService
 from litestar_queues.worker.maintenance import PHASES, PhaseSummary, QueueMaintenanceService
 
 
-@click.command()
-@with_service()
+@cli.command()
+@with_service
 async def status(service: QueueService, output: Output) -> None:
     """Count the jobs, and list the queues and the live workers."""
     found = await service.get_statistics()
@@ -56,8 +57,8 @@ async def status(service: QueueService, output: Output) -> None:
     )
 
 
-@click.command()
-@with_service()
+@cli.command()
+@with_service
 async def tasks(service: QueueService, output: Output) -> None:
     """List the tasks with their backlog and limits, and their rate, failures and run times over the last hour."""
     found = await service.get_task_statistics()
@@ -75,9 +76,9 @@ async def tasks(service: QueueService, output: Output) -> None:
     output.report(found, table(headings, rows) if found else "There are no tasks.")
 
 
-@click.command()
+@cli.command()
 @click.option("--limit", type=int, default=20, show_default=True, help="How many to show.")
-@with_service()
+@with_service
 async def partitions(service: QueueService, output: Output, limit: int) -> None:
     """List the busiest partitions, with their queued and running jobs."""
     found = await service.busiest_partitions(limit)
@@ -86,7 +87,7 @@ async def partitions(service: QueueService, output: Output, limit: int) -> None:
     output.report(found, shown if found else "No partition has active jobs.")
 
 
-@click.command()
+@cli.command()
 @click.option(
     "--overdue-after",
     type=duration,
@@ -94,17 +95,16 @@ async def partitions(service: QueueService, output: Output, limit: int) -> None:
     show_default=True,
     help="How late a schedule or a dispatch may be.",
 )
-@json_option
-def health(overdue_after: float, as_json: bool) -> None:
+@with_output
+def health(output: Output, overdue_after: float) -> None:
     """List what needs attention, and exit with 1 if anything does."""
-    with plain_errors(), own_output(as_json=as_json) as output:
-        report = asyncio.run(_check_health(overdue_after))
-        rows = ((Text(each.kind, style="red"), each.message) for each in report.problems)
-        output.report(
-            report,
-            "The queue is healthy." if report.healthy else table(("Problem", "What to do"), rows),
-            "There are more problems of these kinds." if report.truncated else None,
-        )
+    report = asyncio.run(_check_health(overdue_after))
+    rows = ((Text(each.kind, style="red"), each.message) for each in report.problems)
+    output.report(
+        report,
+        "The queue is healthy." if report.healthy else table(("Problem", "What to do"), rows),
+        "There are more problems of these kinds." if report.truncated else None,
+    )
     sys.exit(int(not report.healthy))
 
 
@@ -116,10 +116,10 @@ async def _check_health(overdue_after: float) -> HealthReport:
         return unreachable(error)
 
 
-@click.command("run-maintenance")
+@cli.command("run-maintenance")
 @click.option("--phase", "phases", multiple=True, help=f"One of {', '.join(PHASES)}. Repeat it, or use commas.")
 @click.option("--time-budget", type=duration, default="20s", show_default=True, help="Leave the rest after this long.")
-@with_service()
+@with_service
 async def run_maintenance(service: QueueService, output: Output, phases: Sequence[str], time_budget: float) -> None:
     """Repair schedules, recover lost jobs and remove old records. Workers do this by themselves."""
     named = [phase for given in phases for phase in given.split(",")]
@@ -136,18 +136,18 @@ def report_maintenance(output: Output, summaries: dict[str, PhaseSummary]) -> No
         raise Failure("\n".join(errors))
 
 
-@click.command()
-@with_service(auto_migrate=True)
+@cli.command()
+@partial(with_service, auto_migrate=True)
 async def migrate(service: QueueService, output: Output) -> None:
     """Create the queue's tables, or bring them up to date."""
     store, version = service.store.database.label, service.store.schema.version
     output.report({"store": store, "version": version}, f"{store} is up to date, at schema version {version}.")
 
 
-@click.command()
+@cli.command()
 @click.argument("queue")
 @click.option("--force", is_flag=True, help="Pause it even if the name looks like a typo.")
-@with_service()
+@with_service
 async def pause(service: QueueService, output: Output, queue: str, force: bool) -> None:
     """Keep workers from starting a queue's jobs. Running jobs finish."""
     queue = validation.name(queue, "A queue's name")
@@ -158,9 +158,9 @@ async def pause(service: QueueService, output: Output, queue: str, force: bool) 
     output.report({"queue": queue, "paused": True, "changed": changed}, sentence)
 
 
-@click.command()
+@cli.command()
 @click.argument("queue")
-@with_service()
+@with_service
 async def resume(service: QueueService, output: Output, queue: str) -> None:
     """Let workers start a paused queue's jobs again."""
     queue = validation.name(queue, "A queue's name")

@@ -5,13 +5,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import reduce, wraps
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import rich_click as click
 from click import get_current_context
 from litestar import Litestar
 
-from litestar_queues.cli.output import lines, own_output
+from litestar_queues.cli.output import Output, lines, own_output
 from litestar_queues.config.queue import QueueConfig
 from litestar_queues.errors import ConfigurationError, PayloadError, QueueError
 from litestar_queues.service import QueueService
@@ -19,6 +19,11 @@ from litestar_queues.service import QueueService
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
+
+
+@click.group("queues")
+def cli() -> None:
+    """Run and manage background jobs and schedules."""
 
 
 @runtime_checkable
@@ -58,8 +63,7 @@ def environment() -> Any:
 
 
 def current_app() -> Litestar:
-    app: Litestar = environment().app
-    return app
+    return cast("Litestar", environment().app)
 
 
 def plugin_of(app: Litestar) -> Plugin:
@@ -96,21 +100,23 @@ async def open_service(**settings: Any) -> AsyncIterator[QueueService]:
         yield service
 
 
-def with_service(**settings: Any) -> Callable[[Callable[..., Awaitable[None]]], Callable[..., None]]:
-    """Make ``async def command(service, output, ...)`` a command's callback, and give it ``--json``."""
+def with_output(command: Callable[..., None]) -> Callable[..., None]:
+    """Make ``def command(output, ...)`` a command's callback, and give it ``--json``."""
 
-    def decorate(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
-        async def run(as_json: bool, parameters: dict[str, Any]) -> None:
-            with own_output(as_json=as_json) as output:
-                async with open_service(**settings) as service:
-                    await command(service, output, **parameters)
+    @json_option
+    @wraps(command)
+    def callback(as_json: bool, **parameters: Any) -> None:
+        with plain_errors(), own_output(as_json=as_json) as output:
+            command(output, **parameters)
 
-        @json_option
-        @wraps(command)
-        def callback(as_json: bool, **parameters: Any) -> None:
-            with plain_errors():
-                asyncio.run(run(as_json, parameters))
+    return callback
 
-        return callback
 
-    return decorate
+def with_service(command: Callable[..., Awaitable[None]], **settings: Any) -> Callable[..., None]:
+    """Do the same for ``async def command(service, output, ...)``."""
+
+    async def run(output: Output, **parameters: Any) -> None:
+        async with open_service(**settings) as service:
+            await command(service, output, **parameters)
+
+    return with_output(wraps(command)(lambda output, **parameters: asyncio.run(run(output, **parameters))))

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import rich_click as click
 
-from litestar_queues.cli.context import Failure, WrongUse, shared_options, with_service
+from litestar_queues.cli.context import Failure, WrongUse, cli, shared_options, with_service
 from litestar_queues.cli.output import Output, details, progress, state, table
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import clock, suggestion
@@ -41,7 +41,7 @@ _filters = shared_options(
 )
 
 
-@click.command()
+@cli.command()
 @click.argument("task")
 @click.argument("arguments", nargs=-1)
 @click.option("--delay", type=parsing.duration, help="Start no sooner than this from now, such as 10m.")
@@ -53,7 +53,7 @@ _filters = shared_options(
 @click.option("--timeout", type=parsing.duration, help="Stop an attempt after this long.")
 @click.option("--expires", type=parsing.duration, help="Give up if it has not started this long after it is due.")
 @click.option("--wait", is_flag=True, help="Wait for the job's ending, and fail unless it completes.")
-@with_service()
+@with_service
 async def enqueue(
     service: QueueService, output: Output, task: str, arguments: Sequence[str], wait: bool, **options: Any
 ) -> None:
@@ -73,7 +73,7 @@ async def enqueue(
         raise Failure(f"Job {job.id} did not complete: it ended as {job.status}.")
 
 
-@click.group()
+@cli.group()
 def jobs() -> None:
     """List, inspect, retry and cancel jobs."""
 
@@ -82,7 +82,7 @@ def jobs() -> None:
 @_filters
 @click.option("--limit", type=int, default=20, show_default=True, help="How many to show.")
 @click.option("--before", metavar="ID", help="Only jobs older than this one, for the next page.")
-@with_service()
+@with_service
 async def list_jobs(service: QueueService, output: Output, limit: int, before: str | None, **given: Any) -> None:
     """List jobs, newest first."""
     match = _match(given)
@@ -103,7 +103,7 @@ async def list_jobs(service: QueueService, output: Output, limit: int, before: s
 
 @jobs.command()
 @_filters
-@with_service()
+@with_service
 async def failures(service: QueueService, output: Output, **given: Any) -> None:
     """Group the failed jobs by task and cause."""
     groups = await service.failure_groups(**_match(given))
@@ -116,7 +116,7 @@ async def failures(service: QueueService, output: Output, **given: Any) -> None:
 
 @jobs.command()
 @click.argument("job_id", metavar="ID")
-@with_service()
+@with_service
 async def show(service: QueueService, output: Output, job_id: str) -> None:
     """Show a job, with why it is not running and the traceback of each failed attempt."""
     _show(output, await _require(service, job_id), await service.explain_job(job_id))
@@ -126,7 +126,7 @@ async def show(service: QueueService, output: Output, job_id: str) -> None:
 @click.argument("job_id", metavar="ID")
 @click.argument("name")
 @click.argument("value", default="null")
-@with_service()
+@with_service
 async def signal(service: QueueService, output: Output, job_id: str, name: str, value: str) -> None:
     """Send a workflow a signal. VALUE is JSON, or else text."""
     job, sent = await _require(service, job_id), value
@@ -142,7 +142,7 @@ async def signal(service: QueueService, output: Output, job_id: str, name: str, 
 @click.argument("ids", nargs=-1)
 @_filters
 @click.option("--all", "everything", is_flag=True, help="Every failed, cancelled and expired job.")
-@with_service()
+@with_service
 async def retry(service: QueueService, output: Output, **given: Any) -> None:
     """Run failed, cancelled or expired jobs again, by id or by filter."""
     await _change(service, output, "retried", **given)
@@ -152,7 +152,7 @@ async def retry(service: QueueService, output: Output, **given: Any) -> None:
 @click.argument("ids", nargs=-1)
 @_filters
 @click.option("--all", "everything", is_flag=True, help="Every waiting and running job.")
-@with_service()
+@with_service
 async def cancel(service: QueueService, output: Output, **given: Any) -> None:
     """Cancel waiting or running jobs, by id or by filter."""
     await _change(service, output, "cancelled", **given)

@@ -14,7 +14,6 @@ from litestar import Litestar
 
 from litestar_queues.cli import exits
 from litestar_queues.cli.context import plugin_of
-from litestar_queues.service import QueueService
 from litestar_queues.worker.signals import STOP_SIGNALS, StopSignals
 
 logger = logging.getLogger(__name__)
@@ -28,19 +27,16 @@ class Stoppable(Protocol):
     def stop(self) -> None: ...
 
 
-class MakeWorker(Protocol):
-    def __call__(self, service: QueueService, /, *, app: Litestar) -> Stoppable: ...
-
-
 class WorkerProcess:
     """Runs a worker inside the app's lifespan, and stops it on SIGTERM or Ctrl-C."""
 
-    def __init__(self, app: Litestar, make_worker: MakeWorker, on_started: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, app: Litestar, worker: Stoppable, on_started: Callable[[], None] = lambda: None) -> None:
         self._app = app
         self._plugin = plugin_of(app)
-        self._worker = make_worker(self._plugin.service, app=app)
+        self._worker = worker
         self._on_started = on_started
-        self._runner = asyncio.Runner(loop_factory=_uvloop_if_installed())
+        new_loop = pkgutil.resolve_name("uvloop:new_event_loop") if find_spec("uvloop") else None
+        self._runner = asyncio.Runner(loop_factory=new_loop)
         self._start_up: asyncio.Task[None] | None = None
         self._is_signalled = self._has_ended = False
 
@@ -97,7 +93,3 @@ class WorkerProcess:
         self._worker.stop()
         if self._start_up:
             self._start_up.cancel()
-
-
-def _uvloop_if_installed() -> Callable[[], asyncio.AbstractEventLoop] | None:
-    return pkgutil.resolve_name("uvloop:new_event_loop") if find_spec("uvloop") else None

@@ -10,9 +10,10 @@ import rich_click as click
 from rich.segment import Segment, Segments
 
 from litestar_queues import validation
-from litestar_queues.cli.context import Failure, WrongUse, json_option, plain_errors, shared_options, with_service
-from litestar_queues.cli.output import Output, details, own_output, progress, state, table
+from litestar_queues.cli.context import Failure, WrongUse, cli, shared_options, with_output, with_service
+from litestar_queues.cli.output import Output, details, progress, state, table
 from litestar_queues.formatting import clock, in_words, plural, suggestion
+from litestar_queues.jobs.display import zone_shown
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.schedule_reports import ScheduleInfo, ScheduleState
 from litestar_queues.schedules import parsing
@@ -40,7 +41,7 @@ _timing_options = shared_options(
 )
 
 
-@click.group()
+@cli.group()
 def schedules() -> None:
     """List, create, pause and run schedules."""
 
@@ -49,7 +50,7 @@ def schedules() -> None:
 @click.option("--task", help="Only schedules of this task.")
 @click.option("--prefix", help="Only schedules whose names begin with this.")
 @click.option("--state", "wanted", help=f"Only schedules in this state: {', '.join(ScheduleState)}.")
-@with_service()
+@with_service
 async def list_schedules(
     service: QueueService, output: Output, task: str | None, prefix: str | None, wanted: str | None
 ) -> None:
@@ -67,7 +68,7 @@ async def list_schedules(
 
 @schedules.command()
 @_name
-@with_service()
+@with_service
 async def show(service: QueueService, output: Output, name: str) -> None:
     """Show a schedule."""
     await _show(service, output, await _require(service, name))
@@ -78,7 +79,7 @@ async def show(service: QueueService, output: Output, name: str) -> None:
 @_timing_options
 @click.option("--count", type=click.IntRange(1, 10_000), default=5, show_default=True, help="How many runs to show.")
 @click.option("--after", metavar="TIME", help="Start from this time, not from now.")
-@with_service()
+@with_service
 async def preview(
     service: QueueService, output: Output, name: str | None, count: int, after: str | None, **given: Any
 ) -> None:
@@ -113,8 +114,8 @@ async def preview(
 @click.argument("file", type=click.File("rb"), default="-")
 @click.option("--timezone", help="The zone of the machine on which it ran.")
 @click.option("--system", is_flag=True, help="Lines name a user before the command, as in /etc/crontab.")
-@json_option
-def convert(file: BinaryIO, timezone: str | None, system: bool, as_json: bool) -> None:
+@with_output
+def convert(output: Output, file: BinaryIO, timezone: str | None, system: bool) -> None:
     """Print the tasks that take the place of a crontab, read from FILE or from standard input.
 
     Exits with 1 if a line cannot be converted.
@@ -125,11 +126,10 @@ def convert(file: BinaryIO, timezone: str | None, system: bool, as_json: bool) -
     if len(data) > _LARGEST_CRONTAB:
         raise WrongUse(f"A crontab may have up to {_LARGEST_CRONTAB:,} bytes. Is this the right file?")
     text = data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8", "replace")
-    with plain_errors(), own_output(as_json=as_json) as output:
-        crontab = read_crontab(text, timezone, has_users=system)
-        if not crontab.entries:
-            raise Failure("That crontab has no lines to convert.")
-        output.report(crontab, Segments([Segment(crontab.as_python() + "\n")]))  # Code must not be wrapped.
+    crontab = read_crontab(text, timezone, has_users=system)
+    if not crontab.entries:
+        raise Failure("That crontab has no lines to convert.")
+    output.report(crontab, Segments([Segment(crontab.as_python() + "\n")]))  # Code must not be wrapped.
     if left_out := [str(entry.line) for entry in crontab.entries if not entry.options]:
         raise Failure(f"Lines not converted: {', '.join(left_out[:20])}. Their CHECK comments say why.")
 
@@ -143,7 +143,7 @@ def convert(file: BinaryIO, timezone: str | None, system: bool, as_json: bool) -
 @click.option("--jitter", type=parsing.duration, help="Put each run off by up to this, at random.")
 @click.option("--catch-up", help="After missed runs: latest (the default), all or skip.")
 @click.option("--queue", help="Use this queue, not the task's own.")
-@with_service()
+@with_service
 async def create(
     service: QueueService, output: Output, name: str, task: str, arguments: Sequence[str], **given: Any
 ) -> None:
@@ -155,7 +155,7 @@ async def create(
 
 
 @schedules.command()
-@with_service()
+@with_service
 async def sync(service: QueueService, output: Output) -> None:
     """Impose this code's declared schedules now, even over newer ones."""
     await service.sync_schedules()
@@ -165,7 +165,7 @@ async def sync(service: QueueService, output: Output) -> None:
 
 @schedules.command()
 @_name
-@with_service()
+@with_service
 async def pause(service: QueueService, output: Output, name: str) -> None:
     """Stop a schedule until it is resumed. No restart or deploy undoes this."""
     await service.pause_schedule(name)
@@ -175,7 +175,7 @@ async def pause(service: QueueService, output: Output, name: str) -> None:
 
 @schedules.command()
 @_name
-@with_service()
+@with_service
 async def resume(service: QueueService, output: Output, name: str) -> None:
     """Go on from the next future slot. This also brings back a declared schedule that was deleted."""
     await service.resume_schedule(name)
@@ -187,7 +187,7 @@ async def resume(service: QueueService, output: Output, name: str) -> None:
 
 @schedules.command()
 @_name
-@with_service()
+@with_service
 async def delete(service: QueueService, output: Output, name: str) -> None:
     """Delete a schedule and cancel its waiting job."""
     schedule = await _require(service, name)
@@ -198,7 +198,7 @@ async def delete(service: QueueService, output: Output, name: str) -> None:
 
 @schedules.command()
 @_name
-@with_service()
+@with_service
 async def trigger(service: QueueService, output: Output, name: str) -> None:
     """Run a schedule's job once more, now."""
     job = await service.trigger_schedule(name)
@@ -210,13 +210,13 @@ async def trigger(service: QueueService, output: Output, name: str) -> None:
 @click.argument("start")
 @click.argument("end", default="now")
 @click.option("--rerun", is_flag=True, help="Run slots that have completed again.")
-@with_service()
+@with_service
 async def backfill(service: QueueService, output: Output, name: str, start: str, end: str, rerun: bool) -> None:
     """Run a schedule's job for each past slot from START to END (now), both included and read in its zone.
 
     A slot whose job has completed, or is still active, is skipped.
     """
-    zone = _zone(schedule := await _require(service, name))
+    zone = zone_shown(schedule := await _require(service, name))
     first = parsing.moment(start, "START", zone, past=True)
     last = parsing.moment(end, "END", zone, end_of_day=True, past=True)
     assert first and last
@@ -272,16 +272,12 @@ def _without_none(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _zone(schedule: ScheduleInfo) -> str:
-    return schedule.timezone if schedule.config else "UTC"
-
-
 def _next_run(schedule: ScheduleInfo) -> str | None:
-    return clock(schedule.next_run, _zone(schedule))
+    return clock(schedule.next_run, zone_shown(schedule))
 
 
 def _last_run(schedule: ScheduleInfo) -> str | None:
-    return f"{clock(schedule.last_run, _zone(schedule))}, {schedule.last_status}" if schedule.last_run else None
+    return f"{clock(schedule.last_run, zone_shown(schedule))}, {schedule.last_status}" if schedule.last_run else None
 
 
 def _plain(schedule: ScheduleInfo) -> dict[str, Any]:

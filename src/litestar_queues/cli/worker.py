@@ -8,15 +8,15 @@ from functools import partial
 
 import rich_click as click
 
-from litestar_queues.cli.context import current_app, environment, plain_errors, plugin_of, require_shared_store
+from litestar_queues.cli.context import cli, current_app, environment, plain_errors, plugin_of, require_shared_store
 from litestar_queues.cli.metrics import serve_metrics, turn_on_metrics
-from litestar_queues.cli.process import MakeWorker, WorkerProcess
+from litestar_queues.cli.process import WorkerProcess
 from litestar_queues.service import QueueService
 from litestar_queues.worker.supervisor import Supervisor
 from litestar_queues.worker.worker import Worker
 
 
-@click.command()
+@cli.command()
 @click.option("--queue", "-q", "queues", multiple=True, help="Serve only this queue. Repeat it, or use commas.")
 @click.option("--concurrency", "-c", type=click.IntRange(1, 100_000), help="Jobs at a time in each process.")
 @click.option("--processes", "-p", type=click.IntRange(1, 1000), help="Run this many, and restart any that dies.")
@@ -39,7 +39,7 @@ def worker(
     with plain_errors():
         if processes is None:
             with serve_metrics(service.config, metrics_host, metrics_port, of_children=False):
-                WorkerProcess(app, make_worker).run()
+                WorkerProcess(app, make_worker(service, app=app)).run()
             return
         asyncio.run(_check_once_for_all(service, make_worker))
         found, grace = environment(), service.config.worker.shutdown_grace
@@ -48,7 +48,7 @@ def worker(
             sys.exit(Supervisor(child, processes, restart=not burst, grace=grace, on_exit=on_exit).run())
 
 
-async def _check_once_for_all(service: QueueService, make_worker: Callable[[QueueService], Worker]) -> None:
+async def _check_once_for_all(service: QueueService, make_worker: partial[Worker]) -> None:
     """Refuse bad options and an unfit store in the parent, or each child would."""
     make_worker(service)
     async with service:
@@ -56,7 +56,7 @@ async def _check_once_for_all(service: QueueService, make_worker: Callable[[Queu
 
 
 def _run_child(
-    app_path: str, is_app_factory: bool, has_metrics: bool, make_worker: MakeWorker, on_started: Callable[[], None]
+    app_path: str, is_app_factory: bool, has_metrics: bool, make_worker: partial[Worker], on_started: Callable[[], None]
 ) -> None:
     """A supervised process loads the app for itself."""
     found = pkgutil.resolve_name(app_path)
@@ -65,7 +65,7 @@ def _run_child(
             app = found() if is_app_factory else found
             if has_metrics:
                 turn_on_metrics(plugin_of(app).config)
-            WorkerProcess(app, make_worker, on_started).run()
+            WorkerProcess(app, make_worker(plugin_of(app).service, app=app), on_started).run()
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

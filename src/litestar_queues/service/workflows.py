@@ -1,6 +1,5 @@
 """The calls that signal workflows and show their steps."""
 
-
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 

@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 from litestar import Response
 
 from litestar_queues.errors import ConfigurationError
+from litestar_queues.jobs.display import zone_shown
 from litestar_queues.jobs.reports import ReasonKind
 from litestar_queues.jobs.schedule_reports import ScheduleState, ScheduleView
 from litestar_queues.web.dashboard.context import Refusal, RequestContext
@@ -44,7 +45,7 @@ async def show_list(context: RequestContext) -> Response[Any]:
 async def show(context: RequestContext, backfill_mistake: str = "") -> Response[Any]:
     service = context.service
     schedule = await service.insights.schedule(context.field("name"), runs=_RUNS_LISTED)
-    info, now, zone = schedule.info, await service.insights.now(), _zone_of(schedule)
+    info, now, zone = schedule.info, await service.insights.now(), zone_shown(schedule.info)
     is_held_up = info.state in (ScheduleState.UNREADABLE, ScheduleState.ORPHANED) or schedule.is_overdue(now)
     reasons = await service.explain_schedule(info.name) if is_held_up else []
     runs = await service.schedule_console.latest_runs(info.name, JOBS_READ)
@@ -76,7 +77,7 @@ async def change(context: RequestContext) -> Response[Any]:
 
 
 async def _backfill(context: RequestContext, schedule: ScheduleView, back: str) -> Response[Any]:
-    service, zone = context.service, ZoneInfo(_zone_of(schedule))
+    service, zone = context.service, ZoneInfo(zone_shown(schedule.info))
     asked_at: datetime = context.time("asked_at") if context.field("asked_at") else await service.insights.now()
     try:
         start, end = context.time("start", zone), context.time("end", zone, fold=1)
@@ -88,7 +89,3 @@ async def _backfill(context: RequestContext, schedule: ScheduleView, back: str) 
     if done.queued or not done.skipped:
         return context.redirect(back, "schedule-backfill-rest" if done.skipped else "schedule-backfill", done.queued)
     return context.redirect(back, "schedule-backfill-none", done.skipped)
-
-
-def _zone_of(schedule: ScheduleView) -> str:
-    return schedule.info.timezone if schedule.info.config else "UTC"
