@@ -30,6 +30,21 @@ async def injected(n: int, db_session: NamedDependency[AsyncSession] = INJECTED)
 async def injected_by_keyword(n: int, *, db_session: AsyncSession = INJECTED) -> None: ...
 
 
+@task
+async def pair(n: int, label: str = "") -> float:
+    return n
+
+
+@task
+def wide(a: int, b: str, c: bytes, d: float = 0, e: bool = False) -> int:
+    return a
+
+
+@task
+async def bare() -> int:
+    return 0
+
+
 async def right(service: QueueService) -> None:
     assert_type(await plain(1), str)
     assert_type(await plain.enqueue(1, loud=True), TaskResult[str])
@@ -101,6 +116,31 @@ async def workflow() -> None:
     assert_type(await plain.call(1, loud=True), str)
     assert_type(await blocking.map([(1,)]), list[bytes])
     assert_type(await plain.map([(1,)], return_exceptions=True), list[str | ChildFailed])
+    assert_type(await blocking.map([(1,)], return_exceptions=True), list[bytes | ChildFailed])
+    assert_type(await plain.using(queue="q").map((n,) for n in range(3)), list[str])
+    assert_type(await injected.map([(1,)]), list[int])
+    assert_type(await pair.map(zip([1], ["a"], strict=True)), list[float])
+    assert_type(await pair.map([(1,)]), list[float])
+    assert_type(await pair.map([]), list[float])
+    assert_type(await plain.map([[1]]), list[str])
+    assert_type(await pair.map([(1,), (2, "b")]), list[float])
+    assert_type(await wide.map([(1, "a", b"", 1.5, True)]), list[int])
+    assert_type(await wide.map([(1, "a", b"")]), list[int])
+    assert_type(await bare.map([(), ()]), list[int])
+    assert_type(await injected_by_keyword.map([(1,)]), list[None])
+    uneven: list[tuple[Any, ...]] = [(1,), (2, "b")]
+    await pair.map(uneven)
     assert_type(await current_job().receive("approved", bool), bool)
     await charge("1")  # type: ignore
     await plain.call()  # type: ignore
+    await plain.map([("x",)])  # type: ignore
+    await plain.map([("x",)], return_exceptions=True)  # type: ignore
+    await plain.map([()])  # type: ignore
+    await plain.map([1])  # type: ignore
+    await plain.using(queue="q").map((str(n),) for n in range(3))  # type: ignore
+    await blocking.map([("x",)])  # type: ignore
+    await blocking.map([(1, 2)])  # type: ignore
+    await injected.map([("x",)])  # type: ignore
+    await pair.map([(1, 1)])  # type: ignore
+    await wide.map([(1, "a", "c")])  # type: ignore
+    await wide.map([(1, "a", b"", "d", True)])  # type: ignore

@@ -26,6 +26,7 @@ from litestar_queues.jobs.options import (
 )
 from litestar_queues.jobs.partitions import Partition, Selector
 from litestar_queues.schedules.config import ScheduleConfig
+from litestar_queues.tasks import map_types
 from litestar_queues.tasks.context import current_workflow, running_service
 from litestar_queues.tasks.declarations import Declaration
 from litestar_queues.tasks.follow_ups import check_takes_same_arguments
@@ -34,12 +35,10 @@ from litestar_queues.tasks.schedules import ScheduleDefinition, ScheduleOptions,
 
 if TYPE_CHECKING:
     from litestar_queues.jobs.results import TaskResult
-    from litestar_queues.tasks.exceptions import ChildFailed
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 T = TypeVar("T")
-_Calls = Iterable[Sequence[Any]]
 
 
 class TaskOptions(JobOptions, LimitOptions, ScheduleOptions, total=False):
@@ -146,19 +145,8 @@ class Task(Generic[P, R]):
         """In a task, run a child job and return its result. Raise ``ChildFailed`` if it does not complete."""
         return (await current_workflow().call(self, [self.signature.encode(args, kwargs)], return_exceptions=False))[0]
 
-    @overload
-    async def map(
-        self: "Task[P, Awaitable[T]]", calls: _Calls, *, return_exceptions: Literal[False] = ...
-    ) -> list[T]: ...
-    @overload
-    async def map(
-        self: "Task[P, Awaitable[T]]", calls: _Calls, *, return_exceptions: bool
-    ) -> "list[T | ChildFailed]": ...
-    @overload
-    async def map(self, calls: _Calls, *, return_exceptions: Literal[False] = ...) -> list[R]: ...
-    @overload
-    async def map(self, calls: _Calls, *, return_exceptions: bool) -> "list[R | ChildFailed]": ...
-    async def map(self, calls: _Calls, *, return_exceptions: bool = False) -> list[Any]:
+    @map_types.checked
+    async def map(self, calls: Iterable[Sequence[Any]], *, return_exceptions: bool = False) -> list[Any]:
         """In a task, run a child job for each tuple of arguments. When all have ended, return the results in order."""
         payloads = self.signature.encode_many(calls)
         return await current_workflow().call(self, payloads, return_exceptions=return_exceptions)
