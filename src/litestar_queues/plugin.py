@@ -143,8 +143,7 @@ class QueuePlugin(InitPlugin, CLIPlugin):
             return
         Injector(self.service, app).check(self.service.tasks.by_name.values())
         logger.info("The queue is in %s.", self.service.store.database.label)
-        if self.config.initialize_schedules:
-            await self.service.initialize_schedules()
+        await self.service.declare_at_start()
 
     @asynccontextmanager
     async def _stop_worker(self, app: Litestar) -> AsyncIterator[None]:

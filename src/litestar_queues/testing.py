@@ -142,8 +142,8 @@ class QueueTester:
     async def _take_over(self) -> None:
         if self._plugin:
             await self._plugin.stop_worker()
-        elif self.service.config.initialize_schedules:
-            await self.service.initialize_schedules()
+        else:
+            await self.service.declare_at_start()
         self._attempts = SingleJobRunner(self.service, self._app, DEFAULT_TIMEOUT)
 
     async def _run_until(self, end: int) -> list[QueuedTaskRecord]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 import pytest
+from litestar import Litestar
 from prometheus_client import CollectorRegistry
 
 from litestar_queues import (
@@ -15,9 +16,11 @@ from litestar_queues import (
     MetricsConfig,
     QueueConfig,
     QueueMaintenanceService,
+    QueuePlugin,
     QueueService,
     Retry,
     Snooze,
+    WorkerConfig,
     current_job,
     task,
 )
@@ -183,6 +186,34 @@ async def test_a_process_without_tasks_or_settings_writes_the_follow_ups(open_se
         ("refund", "refunds", expired.id, (1,)),
         ("refund", "refunds", killer.id, (2,)),
     ]
+
+
+@pytest.mark.parametrize("host", ["app", "worker"])
+async def test_a_start_that_stores_no_schedules_still_tells_others_what_follows(open_service, url, followed, host):
+    @task(cron="@daily")
+    async def nightly(): ...
+
+    tasks, worker = [followed.charge, nightly], WorkerConfig(placement="external")
+    config = QueueConfig(
+        queue_backend=url, tasks=tasks, on_failure=followed.alert, initialize_schedules=False, worker=worker
+    )
+    if host == "app":
+        async with Litestar(plugins=[QueuePlugin(config)], logging_config=None).lifespan():
+            pass
+    else:
+        async with QueueService(config) as service:
+            await drain(service)
+
+    bare = await open_service(tasks=[])
+    job = await bare.enqueue(followed.charge.name, 1)
+    run_sql(url, "UPDATE litestar_queues_jobs SET expires_at = 1")
+    await QueueMaintenanceService(bare).run()
+    waiting = await bare.list_jobs(status="pending")
+    assert sorted((each.task_name, each.queue, each.parent_id) for each in waiting) == [
+        ("alert", "alerts", job.id),
+        ("refund", "refunds", job.id),
+    ]
+    assert await bare.list_schedules() == []
 
 
 @pytest.mark.parametrize("ran_before", [True, False])

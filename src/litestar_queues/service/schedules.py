@@ -35,6 +35,10 @@ class ScheduleCalls(ServiceCore):
         """Store the declared schedules, and return the active occurrence of each that is enabled."""
         return await self._declare(None)
 
+    async def declare_at_start(self) -> list[QueuedTaskRecord]:
+        """Store the options of the tasks and the queue, and the declared schedules unless the config says not to."""
+        return await self._declare(None, with_schedules=self.config.initialize_schedules)
+
     async def reassert_schedules(self) -> list[QueuedTaskRecord]:
         """Do as ``initialize_schedules`` does, and also give every stored schedule back a missing occurrence.
 
@@ -132,8 +136,8 @@ class ScheduleCalls(ServiceCore):
             raise ConfigurationError(f"rerun must be True or False, not {type(rerun).__name__}.")
         return (await self.schedule_console.backfill(_schedule_name(name), start, end, rerun=rerun)).jobs
 
-    async def _declare(self, policy: OverridePolicy | None) -> list[QueuedTaskRecord]:
-        found = await self.store.schedule_sync.declare(policy, with_jobs=True)
+    async def _declare(self, policy: OverridePolicy | None, *, with_schedules: bool = True) -> list[QueuedTaskRecord]:
+        found = await self.store.schedule_sync.declare(policy, with_jobs=True, with_schedules=with_schedules)
         tasks = self.tasks.by_name
         return [QueuedTaskRecord(row, found.now, tasks.get(row.task_name)) for row in found.occurrences]
 

@@ -117,8 +117,7 @@ class Worker:
             await self._stopping.wait()
 
     async def _prepare(self) -> None:
-        declared = await self._service.initialize_schedules() if self._service.config.initialize_schedules else []
-        log_banner(self._service, self.config, declared)
+        log_banner(self._service, self.config, await self._service.declare_at_start())
         if self._burst:
             await self._maintenance.run()
         else:

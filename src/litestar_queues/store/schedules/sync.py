@@ -51,9 +51,9 @@ class Repaired(NamedTuple):
 class _Version:
     """What a process's tasks declare."""
 
-    def __init__(self, tasks: Mapping[str, Task[..., Any]], alert: str | None) -> None:
-        self.tasks = tasks
-        self.schedules = {name: task.declaration for name, task in tasks.items()}
+    def __init__(self, tasks: Mapping[str, Task[..., Any]], alert: str | None, with_schedules: bool) -> None:
+        self.tasks, self.with_schedules = tasks, with_schedules
+        self.schedules = {name: task.declaration for name, task in tasks.items()} if with_schedules else {}
         self.options = {name: task.options_text for name, task in tasks.items()}
         self.options |= task_options.of_queue(alert) if tasks else {}
         self.fingerprints = declarations.fingerprints(self.schedules) | task_options.fingerprints(self.options)
@@ -88,16 +88,21 @@ class ScheduleSync:
         """Where instances scale to zero, only maintenance runs show that a version is gone. A start-up does not."""
         return None if self._heartbeat else OverridePolicy.BY_VOTE
 
-    async def declare(self, policy: OverridePolicy | None = None, *, with_jobs: bool = False) -> Comparison:
+    async def declare(
+        self, policy: OverridePolicy | None = None, *, with_jobs: bool = False, with_schedules: bool = True
+    ) -> Comparison:
         """Store this code's schedules and task options where they hold, in a fixed number of statements.
 
         If nothing has changed, all that it writes is this process's own record. The first call, and one
         ``with_jobs``, also finds and restores the occurrences. Otherwise that is left to ``repair``.
+        Until a call is ``with_schedules``, this process declares only the options.
         """
-        database, tasks = self._database, self._tasks.by_name
-        ours = self._version if self._version and self._version.tasks is tasks else _Version(tasks, self._alert)
+        database, tasks, ours = self._database, self._tasks.by_name, self._version
+        with_schedules |= bool(ours and ours.with_schedules)
+        if not ours or ours.tasks is not tasks or ours.with_schedules != with_schedules:
+            ours = _Version(tasks, self._alert, with_schedules)
         is_new, self._version = ours is not self._version, ours
-        is_start, with_jobs = is_new and bool(tasks) and policy is None, with_jobs or is_new
+        is_start, with_jobs = is_new and bool(ours.schedules) and policy is None, with_jobs or is_new
         await self._register(ours)
         is_known_same = is_start and ours.digest == await database.read(task_options.get, _DIGEST)
         found = await database.read(
@@ -105,7 +110,7 @@ class ScheduleSync:
         )
         other_options = [] if is_known_same else await database.read(task_options.find_unsettled, ours.options)
         # A task whose options are stored has been through this before.
-        if unscheduled := [name for name in other_options if name in tasks and ours.schedules[name] is None]:
+        if unscheduled := [name for name in other_options if name in tasks and tasks[name].declaration is None]:
             await database.write_each(declarations.note_unscheduled, unscheduled)
         await self._adopt(found.aliases, ours)
 
@@ -223,7 +228,7 @@ class ScheduleSync:
 
     async def _declare_again(self) -> bool:
         try:
-            await self.declare()
+            await self.declare(with_schedules=False)
         except StoreError as error:
             logger.warning("Schedules could not be checked; trying again. %s", error)
             return False
