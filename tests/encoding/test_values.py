@@ -2,11 +2,13 @@
 
 import enum
 import json
+import threading
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from functools import cached_property
 from http import HTTPStatus
 from ipaddress import IPv4Address, IPv6Network
 from pathlib import Path, PurePosixPath
@@ -20,7 +22,7 @@ import pydantic
 import pytest
 from dateutil import tz
 
-from litestar_queues import PayloadError, current_job, task
+from litestar_queues import PayloadError, current_job, step, task
 from litestar_queues.testing import QueueTester
 from tests.support.queue import run_sql
 
@@ -431,6 +433,135 @@ async def test_what_cannot_arrive_is_refused_with_its_place_and_type_and_no_valu
             await echo_of(annotation).enqueue(value)
         assert await queue.enqueued() == []
     assert SECRET not in str(refusal.value)
+
+
+@dataclass
+class Invoice:
+    net: int
+    note: str = ""
+
+    def __post_init__(self):
+        self.gross, self.seen, self._locks = 2 * self.net, [], {"mail": threading.Lock()}
+
+
+@dataclass(eq=False)
+class Report:
+    pages: int
+
+    @cached_property
+    def token(self):
+        return uuid4()
+
+
+@dataclass
+class Folder:
+    files: list[Created]
+
+    def __post_init__(self):
+        for each in self.files:
+            each.folder = self
+
+
+@dataclass
+class Stamped:
+    def __post_init__(self):
+        self.stamp = uuid4()
+
+
+@dataclass(unsafe_hash=True)
+class Label:
+    text: str
+
+
+@attrs.define(slots=False)
+class Loose:
+    id: int
+
+
+class Open(msgspec.Struct, dict=True):
+    id: int
+
+
+class Envelope(pydantic.BaseModel):
+    content: Created | Invoice
+    at: datetime | None = None
+
+
+def having(value, **attributes):
+    vars(value).update(attributes)
+    return value
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "cause"),
+    [
+        (Created, having(Created(1), extra=SECRET), "`Created.extra`"),
+        (Loose, having(Loose(1), extra=SECRET), "`Loose.extra`"),
+        (Open, having(Open(1), extra=SECRET), "`Open.extra`"),
+        (Report, having(Report(1), extra=SECRET), "`Report.extra`"),
+        (Patch, having(Patch(), _extra=SECRET), "`Patch._extra`"),
+        (Box[int], having(Box(1), extra=SECRET), "`Box.extra`"),
+        (Deleted, having(Purged(1, BEFORE_SPRING), extra=None), "`Purged.extra`"),
+        (Tree, Tree(None, [having(Tree(None, []), extra=SECRET)]), r"`Tree.extra`.*\$\.children\[0\]"),
+        (dict[UUID, Created | None], {str(AN_ID): having(Created(1), extra=1)}, r"`Created.extra`.*\$\[\.\.\.\]"),
+        (set[Label], {Label("a"), having(Label(SECRET), extra=SECRET)}, "`Label.extra`"),
+        (Folder, {"files": [having(Created(1), extra=SECRET)]}, "`Created.extra`"),
+        (Envelope, Envelope(content=having(Created(1), extra=SECRET)), r"`Created.extra`.*\$\.content"),
+        (Invoice, having(Invoice(1), gross=3), "`Invoice.gross`"),
+        (Invoice, having(Invoice(1), seen=[SECRET]), "`Invoice.seen`"),
+        (Stamped, Stamped(), "`Stamped.stamp`"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+async def test_an_attribute_that_would_be_lost_is_refused(annotation, value, cause):
+    echo = echo_of(annotation)
+    async with QueueTester() as queue:
+        for enqueue in (lambda: echo.enqueue(value), lambda: queue.service.enqueue_many(echo, [(value,)])):
+            with pytest.raises(PayloadError, match=f"'value' of 'echo'.*{cause}") as refusal:
+                await enqueue()
+            assert "declare it as a field" in str(refusal.value)
+            assert SECRET not in str(refusal.value)
+        assert await queue.enqueued() == []
+
+
+async def test_attributes_that_the_worker_makes_again_are_no_obstacle():
+    @task
+    async def look(invoices: list[Invoice], report: Report, box: Box[int], folder: Folder, sent: Envelope) -> Invoice:
+        assert (report.pages, box.content, sent.content.gross, bool(report.token)) == (1, 2, 8, True)
+        assert folder.files[0].folder is folder
+        return invoices[0]
+
+    report = Report(1)
+    assert report.token
+    async with QueueTester() as queue:
+        for at in (None, BEFORE_SPRING):
+            await look.enqueue(
+                [Invoice(3)], report, Box[int](2), Folder([Created(1)]), Envelope(content=Invoice(4), at=at)
+            )
+        assert [job.error or job.result.gross for job in await queue.run_due()] == [6, 6]
+
+
+async def test_no_result_step_or_signal_loses_an_attribute_in_silence():
+    value = having(Created(1), extra=SECRET)
+
+    @step
+    async def make() -> Created:
+        return value
+
+    @task
+    async def flow() -> None:
+        await make()
+
+    async with QueueTester() as queue:
+        given, flowed = await giving(value, Created, "give").enqueue(), await flow.enqueue()
+        with pytest.raises(PayloadError, match=r"signal 'news'.*`Created.extra`"):
+            await queue.service.send_signal(flowed.id, "news", [value])
+        await queue.run_due()
+        await given.refresh(), await flowed.refresh()
+    assert (given.status, flowed.status) == ("completed", "failed")
+    assert "`Created.extra`" in flowed.record.error
+    with pytest.raises(PayloadError, match=r"not kept.*`Created.extra`"):
+        _ = given.result
 
 
 def giving(value, annotation, name):

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from litestar_queues.encoding.annotations import Forms
+from litestar_queues.encoding.attributes import check_attributes_kept
 from litestar_queues.encoding.classes import ClassForm
 from litestar_queues.encoding.forms import MISFITS, Moment, Nearest, Recorded, Untyped, cause_of
 from litestar_queues.encoding.models import Adapted, AdaptedMoment, Model
@@ -110,7 +111,7 @@ class Codec:
         _check_limits(encoded, self._label)
         checked = msgspec.Raw(encoded)
         if not isinstance(self._form, Model):  # That form has just read its own data back.
-            self.decode(checked)
+            self._check(check_attributes_kept, self.decode(checked), value)
         return checked
 
     def encode(self, value: Any) -> str:
@@ -132,9 +133,12 @@ class Codec:
         return value
 
     def check_whole(self, data: Any, value: Any) -> None:
+        self._check(check_nothing_dropped, data, value)
+
+    def _check(self, compare: Callable[[Any, Any], None], one: Any, other: Any) -> None:
         try:
             if self.has_fields:
-                check_nothing_dropped(data, value)
+                compare(one, other)
         except Misfit as error:
             raise _unfit(self._label, error) from None
 
@@ -150,7 +154,10 @@ class RecordCodec(Codec):
 
 class _Spelt(Untyped):
     def _dump_other(self, value: Any) -> Any:
-        return Forms(Codec._untyped).of(type(value)).dump(value)
+        form = Forms(Codec._untyped).of(type(value))
+        data = form.dump(value)
+        check_attributes_kept(form.load(data), value)
+        return data
 
 
 class SignalCodec(Codec):

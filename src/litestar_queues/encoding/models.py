@@ -13,6 +13,7 @@ from uuid import UUID
 
 import msgspec
 
+from litestar_queues.encoding.attributes import attributes_of, check_attributes_kept
 from litestar_queues.encoding.classes import ClassForm
 from litestar_queues.encoding.forms import (
     MISFITS,
@@ -67,12 +68,15 @@ class Model(ClassForm):
             arrived = self._load_own(data)
             is_same = (not given.has_zone and arrived == value) or same(arrived, value)
             if is_same and (not given.subclasses or given.subclasses == _Survey(arrived).subclasses):
+                if given.has_attributes:
+                    check_attributes_kept(arrived, value)
                 return data
         fields = {name: at(f".{name}", self._field(name).dump, each) for name, each in fields_of(value).items()}
         data = {FIELDS_MARK: fields, UNSET_MARK: sorted(fields.keys() - value.model_fields_set)}
         arrived, is_loose = self._load_own(data), isinstance(self._form_of(Any), Nearest)
         if not (same(arrived, value) or (is_loose and same_as_json(arrived, value))):
             raise altered(value)
+        check_attributes_kept(arrived, value)
         return data
 
     def _load_own(self, data: Any) -> Any:
@@ -215,7 +219,7 @@ class _Survey:
     def __init__(self, model: Any) -> None:
         self.unset: list[str] = []
         """The dotted paths of the unset fields."""
-        self.has_zone = False
+        self.has_zone = self.has_attributes = False
         self.subclasses: list[type] = []
         """The classes of the values that may equal a plain one, as a ``StrEnum`` and a ``Counter`` do."""
         self._visit(model, "")
@@ -226,6 +230,7 @@ class _Survey:
         if is_model(kind := type(value)):
             fields, given, extra = vars(value), value.model_fields_set, value.model_extra
             if not given.issuperset(fields):
+                self.has_attributes |= bool(attributes_of(value))
                 if path is None:
                     raise altered(value)
                 self.unset += [path + name for name in fields if name not in given]
@@ -240,6 +245,7 @@ class _Survey:
                 self.subclasses.append(kind)
             if issubclass(kind, Enum):
                 return
+            self.has_attributes |= bool(attributes_of(value))
             if issubclass(kind, (list, tuple, deque)):
                 parts = enumerate(value)
             elif issubclass(kind, (set, frozenset)) or (issubclass(kind, dict) and not all(map(_is_path_step, value))):

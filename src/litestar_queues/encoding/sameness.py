@@ -35,8 +35,8 @@ def same(arrived: Any, given: Any) -> bool:
     theirs = fields_of(arrived)
     if not all(name in theirs and same(theirs[name], each) for name, each in fields_of(given).items()):
         return False
-    # Some classes compare by identity, and some keep more than their fields.
-    if arrived == given or isinstance(given, msgspec.Struct):
+    # Some classes compare by identity, and some keep more than their fields. `attributes.py` looks at a `__dict__`.
+    if arrived == given or isinstance(given, msgspec.Struct) or (declared(type(given)) and hasattr(given, "__dict__")):
         return True
     return (state := given.__getstate__()) is not None and same(arrived.__getstate__(), state)
 

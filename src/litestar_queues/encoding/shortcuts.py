@@ -18,6 +18,7 @@ from uuid import UUID
 
 import msgspec
 
+from litestar_queues.encoding.attributes import expected_names
 from litestar_queues.encoding.classes import Field, Record
 from litestar_queues.encoding.forms import Checked, Choice, Entries, Form, Items, Moment, Nearest, Scalar, Untyped
 from litestar_queues.encoding.plain import TYPE_MARK
@@ -112,7 +113,16 @@ class Shortcut:
         if not _compares_all_fields(kind):
             self.is_equal = same
         test = self._key if kind is dict else self._attribute
-        return " and ".join([f"type(v) is {self._name(kind)}", *map(test, form.fields)])
+        return " and ".join([f"type(v) is {self._name(kind)}", *map(test, form.fields), self._holds_no_more(form)])
+
+    def _holds_no_more(self, form: Record) -> str:
+        """Return the test that an object has no attribute but its fields. Mostly a count shows that."""
+        if (names := expected_names(form.kind)) is None:
+            return "True"
+        # Each field has just been read, so it is in the `__dict__` unless the class stood in for it.
+        own = [f"{each.name!r} in v.__dict__" for each in form.fields if hasattr(form.kind, each.name)]
+        by_count = " and ".join([f"len(v.__dict__) == {len(form.fields)}", *own])
+        return f"({by_count} or {self._name(names.issuperset)}(v.__dict__))"
 
     def _attribute(self, field: Field) -> str:
         v = f"getattr(v, {field.name!r})" if iskeyword(field.name) else f"v.{field.name}"
