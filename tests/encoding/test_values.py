@@ -509,6 +509,7 @@ def having(value, **attributes):
         (Envelope, Envelope(content=having(Created(1), extra=SECRET)), r"`Created.extra`.*\$\.content"),
         (Invoice, having(Invoice(1), gross=3), "`Invoice.gross`"),
         (Invoice, having(Invoice(1), seen=[SECRET]), "`Invoice.seen`"),
+        (Invoice, having(Invoice(1), _locks=None), "`Invoice._locks`"),
         (Stamped, Stamped(), "`Stamped.stamp`"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

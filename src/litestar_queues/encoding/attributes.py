@@ -50,6 +50,8 @@ def check_attributes_kept(arrived: Any, given: Any, place: str = "") -> None:
 def _is_made_again(arrived: Any, given: Any) -> bool:
     if type(arrived) is not type(given):
         return False
+    if type(given) in SCALARS:
+        return bool(arrived == given)
     equals: object = type(given).__eq__
     if callable(given) or (equals is object.__eq__ and not (isinstance(given, Enum) or fields_of(given))):
         return True  # Such as a lock or a client. A new one is all that another process can have.

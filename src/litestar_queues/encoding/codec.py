@@ -7,7 +7,7 @@ the annotation's form, which is slower, and adds marks to the JSON only where th
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -70,13 +70,19 @@ class Codec:
         plain = type(None) if annotation is None else annotation
         self.exact_types = SCALARS if plain is Any else frozenset(each for each in SCALARS if each is plain)
         """Values of these types need no look at all."""
+        self.is_plain: Callable[[Any], bool] = lambda value: type(value) in self.exact_types
+        """Whether a value can be written as it is. Whatever this or the writing raises, ``check`` words."""
+        if self._shortcut and not self._shortcut.needs_trial:
+            self.is_plain = self._shortcut.is_open
 
     def check(self, value: Any) -> Any:
         """Return what to write for a value, or raise if it would not arrive as it was given."""
         if type(value) in self.exact_types:
             return value
         try:
-            if (shortcut := self._shortcut) and shortcut.is_open(value):
+            if (shortcut := self._shortcut) and (
+                shortcut.is_open(value) or (shortcut := self._shortcut_with_attributes).is_open(value)
+            ):
                 encoded = encode(value)
                 if len(encoded) > self._surely_within_limits:
                     _check_limits(encoded, self._label)
@@ -93,13 +99,22 @@ class Codec:
         if set(map(type, values)) <= self.exact_types:
             return values
         with suppress(*_DETOURS):
-            if self._shortcut and not self._shortcut.needs_trial and all(map(self._shortcut.is_open, values)):
+            if self._shortcut and not self._shortcut.needs_trial and self._shortcut.are_open(values):
                 return values
         return list(map(self.check, values))
 
+    @cached_property
+    def _shortcut_with_attributes(self) -> Shortcut:
+        """For objects whose ``__post_init__`` sets attributes. Their form would take four times as long."""
+        return Shortcut(self._form, takes_attributes=True)
+
     def _passes_trial(self, shortcut: Shortcut, encoded: bytes, value: Any) -> bool:
-        looks_marked = self._is_untyped and encoded.find(_MARK_IN_BYTES) >= 0
-        return not looks_marked and bool(shortcut.is_equal(self.read(encoded), value))
+        if self._is_untyped and encoded.find(_MARK_IN_BYTES) >= 0:
+            return False
+        arrived = self.read(encoded)
+        if shortcut.takes_attributes:
+            check_attributes_kept(arrived, value)
+        return bool(shortcut.is_equal(arrived, value))
 
     def _dump(self, value: Any) -> msgspec.Raw:
         try:

@@ -1,7 +1,7 @@
 """Which values can go round their form, straight through msgspec.
 
 The test is asked of every part of every argument, so it is compiled, as a dataclass's ``__eq__`` is. For
-``list[Line]`` it comes to ``type(v) is list and all(map(is_line, v))``.
+``list[Line]`` it comes to ``type(v) is list and are_lines(v)``, whose loop has the test of a line written into it.
 """
 
 import dataclasses
@@ -25,26 +25,36 @@ from litestar_queues.encoding.plain import TYPE_MARK
 from litestar_queues.encoding.sameness import SCALARS, declared, same
 
 _ALWAYS_KEPT = SCALARS | {UUID, Decimal, date, timedelta, bytes}
+_TEST_OF_ONE = "def {name}(v): return {test}"
+_TEST_OF_ALL = """def {name}(values):
+    for v in values:
+        if not ({test}): return False
+    return True"""
 
 
 class Shortcut:
-    """``is_open`` tells a value that needs no marks. If ``needs_trial``, only a trip shows that it arrives equal."""
+    """``is_open`` tells a value that needs no marks. If ``needs_trial``, only a trip shows that it arrives equal.
 
-    def __init__(self, form: Form) -> None:
-        self.needs_trial = form.is_recursive
+    Only one that ``takes_attributes`` is open to an object with more than its fields. Its trial must look at those.
+    """
+
+    def __init__(self, form: Form, *, takes_attributes: bool = False) -> None:
+        self.takes_attributes = takes_attributes
+        self.needs_trial = form.is_recursive or takes_attributes
         self.is_equal: Callable[[Any, Any], Any] = operator.eq
         """How a trial compares what arrives with what was given."""
         self._globals: dict[str, Any] = {}
-        self._functions: dict[Form, str] = {}
+        self._functions: dict[tuple[Form, str], str] = {}
         self.is_open: Callable[[Any], bool] = self._globals[self._function(form)]
+        self.are_open: Callable[[list[Any]], bool] = self._globals[self._function(form, _TEST_OF_ALL)]
 
-    def _function(self, form: Form) -> str:
+    def _function(self, form: Form, template: str = _TEST_OF_ONE) -> str:
         """Compile the test of a form, and return its name."""
-        if form not in self._functions:
-            self._functions[form] = name = f"test_{len(self._functions)}"
-            source = self._record(form) if isinstance(form, Record) else self._test(form, "v")
-            self._globals[name] = eval(f"lambda v: {source}", self._globals)
-        return self._functions[form]
+        if (form, template) not in self._functions:
+            self._functions[form, template] = name = f"test_{len(self._functions)}"
+            test = self._record(form) if isinstance(form, Record) else self._test(form, "v")
+            exec(template.format(name=name, test=test), self._globals)
+        return self._functions[form, template]
 
     def _name(self, constant: object) -> str:
         self._globals[name := f"constant_{id(constant)}"] = constant
@@ -78,7 +88,7 @@ class Shortcut:
     def _all(self, form: Form, values: str) -> str:
         if isinstance(form, Untyped):
             return self._test(form, f"[*{values}]")
-        return f"all(map({self._function(form)}, {values}))"
+        return f"{self._function(form, _TEST_OF_ALL)}({values})"
 
     def _items(self, form: Items, v: str) -> str:
         self.needs_trial |= form.kind not in (list, tuple, set, frozenset)
@@ -117,7 +127,7 @@ class Shortcut:
 
     def _holds_no_more(self, form: Record) -> str:
         """Return the test that an object has no attribute but its fields. Mostly a count shows that."""
-        if (names := expected_names(form.kind)) is None:
+        if self.takes_attributes or (names := expected_names(form.kind)) is None:
             return "True"
         # Each field has just been read, so it is in the `__dict__` unless the class stood in for it.
         own = [f"{each.name!r} in v.__dict__" for each in form.fields if hasattr(form.kind, each.name)]

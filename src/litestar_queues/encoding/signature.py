@@ -38,6 +38,8 @@ class _Shape(NamedTuple):
 
     positional: list[Codec]
     keyword: dict[str, Codec]
+    tests: list[Callable[[Any], bool]]
+    """Each codec's ``is_plain``, in the order of the call."""
     readers: list[Callable[[Any], Any]]
     """Each positional codec's ``read``."""
     read_payload: Callable[[str], Any] | None
@@ -84,7 +86,12 @@ class Signature:
         self.result = ResultCodec(self._hints.get("return", Any), f"The result of {task_name!r}")
 
     def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-        positional, keyword, _, _ = self._shape(len(args), *kwargs)
+        positional, keyword, tests, _, _ = self._shape(len(args), *kwargs)
+        try:
+            if all(map(call, tests, [*args, *kwargs.values()] if kwargs else args)):
+                return to_text(([*args], kwargs), self._label)
+        except (AttributeError, PayloadError, *MISFITS):
+            pass  # The codecs find the argument to blame.
         checked_args = list(map(Codec.check, positional, args))
         checked_kwargs = {name: keyword[name].check(value) for name, value in kwargs.items()} if kwargs else {}
         return to_text((checked_args, checked_kwargs), self._label)
@@ -183,7 +190,9 @@ class Signature:
         }
         positional = [codecs[index] for index in range(count)]
         readers, read_payload = [each.read for each in positional], None if keywords else _payload_reader(positional)
-        return _Shape(positional, {name: codecs[name] for name in keywords}, readers, read_payload)
+        keyword = {name: codecs[name] for name in keywords}
+        tests = [each.is_plain for each in (*positional, *keyword.values())]
+        return _Shape(positional, keyword, tests, readers, read_payload)
 
 
 def _payload_reader(positional: list[Codec]) -> Callable[[str], Any] | None:
