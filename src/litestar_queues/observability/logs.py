@@ -3,7 +3,7 @@
 import logging
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from litestar_queues.formatting import printable
@@ -46,6 +46,11 @@ def log_attempts(job: JobContext) -> Iterator[None]:
         seconds = time.monotonic() - started
         fields |= {"outcome": job.outcome, "seconds": seconds}
         logger.info("Job %d of %r ended attempt %d after %.3f s: %s.", *subject, seconds, job.outcome, extra=fields)
+
+
+def log_job(log: Callable[..., None], job: JobRow, predicate: str, *args: object) -> None:
+    """Log a sentence about a job, with its fields. ``log`` is a logger's method, such as ``logger.warning``."""
+    log(f"Job %d of %r {predicate}", job.id, job.task_name, *args, extra=fields_of(job), stacklevel=2)
 
 
 def fields_of(job: JobRow | QueuedTaskRecord) -> dict[str, object]:

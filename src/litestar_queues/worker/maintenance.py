@@ -13,7 +13,7 @@ from litestar_queues.cloud.repair import Repair
 from litestar_queues.errors import StoreError
 from litestar_queues.jobs.outcomes import Outcome
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.observability.logs import fields_of
+from litestar_queues.observability.logs import log_job
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming import lines, rates
 from litestar_queues.store.db.database import Connection
@@ -121,8 +121,7 @@ class QueueMaintenanceService:
             for job in await self._apply(await recovery.find_lost(store.direct, lapses, stall_limit), summary):
                 if job.started_at:
                     fate = job.error if job.finished_at else "It will run again."
-                    message = "Job %d of %r lost its worker. %s"
-                    logger.warning(message, job.id, job.task_name, fate, extra=fields_of(job))
+                    log_job(logger.warning, job, "lost its worker. %s", fate)
         await store.database.write_each(registry.forget_departed)
         if ahead := await store.database.read(clock_repair.find_ahead, limit=_BATCH):
             summary.changed += await store.change(lambda db: clock_repair.rewind(db, ahead))

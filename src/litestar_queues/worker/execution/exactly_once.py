@@ -13,7 +13,7 @@ from litestar_queues.errors import StoreError
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import JobStatus
-from litestar_queues.observability.logs import fields_of
+from litestar_queues.observability.logs import fields_of, log_job
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.sessions import CannotJoin, call_on
 from litestar_queues.store.jobs import job_rows, transitions
@@ -78,8 +78,7 @@ class Committer:
         if instead is None:
             await call_on(session.commit)
         elif instead is OutcomeKind.LOST:
-            message = "Job %d of %r was taken from this worker, so its writes are rolled back."
-            logger.warning(message, job.id, job.task_name, extra=fields_of(job))
+            log_job(logger.warning, job, "was taken from this worker, so its writes are rolled back.")
         return instead
 
     async def _settle_doubt(self, job: JobRow, error: Exception) -> OutcomeKind | None:
@@ -88,8 +87,8 @@ class Committer:
             stored = await self._read(job)
             if stored and (stored.status, stored.fence) == (JobStatus.COMPLETED, job.fence + 1):
                 return None
-        message = "Job %d of %r met a %s as it committed. It runs again unless that commit was stored."
-        logger.warning(message, job.id, job.task_name, type(error).__name__, extra=fields_of(job))
+        message = "met a %s as it committed. It runs again unless that commit was stored."
+        log_job(logger.warning, job, message, type(error).__name__)
         return OutcomeKind.LOST
 
     async def _read(self, job: JobRow) -> JobRow | None:

@@ -7,10 +7,17 @@ from contextvars import Context
 
 from litestar_queues.formatting import in_words, printable
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
-from litestar_queues.observability.logs import fields_of, traceback_for_log
+from litestar_queues.observability.logs import log_job, traceback_for_log
 from litestar_queues.times import SECOND
 
 _MOST_ALIKE, _PERIOD = 100, 1.0
+
+
+def fate_and_traceback(failure: Outcome) -> tuple[str, str]:
+    """Return the end of the log line of a failed attempt, or of a step's failed try."""
+    is_final = failure.kind is OutcomeKind.FAILED
+    fate = "for good" if is_final else f"and is due again in {in_words(failure.delay / SECOND)}"
+    return fate, traceback_for_log(failure.traceback or "")
 
 
 class FailureLog:
@@ -29,20 +36,11 @@ class FailureLog:
             if self._retries[alike] > _MOST_ALIKE:
                 return
         elif outcome.kind is OutcomeKind.UNFIT:
-            message = "Job %d of %r does not fit this code, so it waits for a worker with other code. %s"
-            self._logger.warning(message, job.id, job.task_name, printable(outcome.error or ""), extra=fields_of(job))
+            message = "does not fit this code, so it waits for a worker with other code. %s"
+            log_job(self._logger.warning, job, message, printable(outcome.error or ""))
             return
-        is_final = outcome.kind is OutcomeKind.FAILED
-        self._logger.log(
-            logging.ERROR if is_final else logging.WARNING,
-            "Job %d of %r failed on attempt %d, %s.\n%s",
-            job.id,
-            job.task_name,
-            job.retry_count + 1,
-            "for good" if is_final else f"and is due again in {in_words(outcome.delay / SECOND)}",
-            traceback_for_log(outcome.traceback or ""),
-            extra=fields_of(job),
-        )
+        log = self._logger.error if outcome.kind is OutcomeKind.FAILED else self._logger.warning
+        log_job(log, job, "failed on attempt %d, %s.\n%s", job.retry_count + 1, *fate_and_traceback(outcome))
 
     def flush(self) -> None:
         for (task_name, kind), count in self._retries.items():

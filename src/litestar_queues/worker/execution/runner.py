@@ -14,7 +14,7 @@ from litestar_queues.errors import StoreError
 from litestar_queues.formatting import in_words
 from litestar_queues.jobs.outcomes import CANCEL_REASON, Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.observability.logs import fields_of
+from litestar_queues.observability.logs import log_job
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming.prefetching import StartPermit
 from litestar_queues.tasks.context import active_job, active_service
@@ -122,8 +122,7 @@ class Runner:
             self._finish(attempt, hooks.outcome)
             return
         kind = "coroutine" if attempt.task.is_async else "thread"
-        message = "Job %d of %r did not stop. Its %s is abandoned and may still run."
-        logger.error(message, job.id, job.task_name, kind, extra=fields_of(job))
+        log_job(logger.error, job, "did not stop. Its %s is abandoned and may still run.", kind)
         if isinstance(attempt.stop_reason, TimeoutError):
             attempt.stop_reason = TimeoutError(f"{attempt.stop_reason}, and its {kind} was abandoned")
         outcome = self._outcome_of(attempt, asyncio.CancelledError())

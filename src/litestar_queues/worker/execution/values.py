@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from litestar_queues.errors import PayloadError
-from litestar_queues.observability.logs import fields_of
+from litestar_queues.observability.logs import log_job
 from litestar_queues.worker.execution.attempt import Attempt
 from litestar_queues.worker.execution.failures import NonRetryable, Unfit
 
@@ -25,6 +25,5 @@ def decode_arguments(attempt: Attempt) -> tuple[list[Any], dict[str, Any]]:
 def encode_result(attempt: Attempt, result: object) -> str | None:
     stored, why_not = attempt.task.signature.result.keep(result)
     if why_not:
-        message = "Job %d of %r completed, but its result was not kept. %s"
-        logger.error(message, attempt.job.id, attempt.task.name, why_not, extra=fields_of(attempt.job))
+        log_job(logger.error, attempt.job, "completed, but its result was not kept. %s", why_not)
     return stored

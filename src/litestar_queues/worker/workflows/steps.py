@@ -13,13 +13,13 @@ import msgspec
 from litestar_queues.errors import PayloadError
 from litestar_queues.formatting import in_words
 from litestar_queues.jobs.journal import Entry
-from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
-from litestar_queues.observability.logs import fields_of, traceback_for_log
+from litestar_queues.jobs.outcomes import OutcomeKind
+from litestar_queues.observability.logs import fields_of
 from litestar_queues.store.db.sessions import CannotJoin, call_on
 from litestar_queues.store.workflows import entries
-from litestar_queues.times import SECOND
 from litestar_queues.worker.execution.dependencies import Injector
 from litestar_queues.worker.execution.exactly_once import is_in_doubt
+from litestar_queues.worker.execution.failure_log import fate_and_traceback
 from litestar_queues.worker.execution.failures import NonRetryable, cause_of, classify_failure
 from litestar_queues.worker.execution.threads import TaskThreads, ThreadCall
 from litestar_queues.worker.workflows import stored_errors
@@ -145,7 +145,9 @@ class StepRun:
         entry.state, entry.result, entry.due_at, final = "open", None, None, None
         if outcome.kind is not OutcomeKind.SNOOZED:
             entry.tries, entry.error = entry.tries + 1, outcome.error
-            self._log(outcome)
+            message = "The step %r of job %d failed on try %d, %s.\n%s"
+            subject = step.name, journal.job.id, entry.tries
+            logger.warning(message, *subject, *fate_and_traceback(outcome), extra=fields_of(journal.job))
         if outcome.kind is OutcomeKind.FAILED:
             cause = cause_of(error)
             entry.state = "failed"
@@ -154,15 +156,3 @@ class StepRun:
             entry.due_at = await journal.read_clock() + outcome.delay
         await journal.save(entry)
         return final
-
-    def _log(self, outcome: Outcome) -> None:
-        job, is_final = self._journal.job, outcome.kind is OutcomeKind.FAILED
-        logger.warning(
-            "The step %r of job %d failed on try %d, %s.\n%s",
-            self._step.name,
-            job.id,
-            self._entry.tries,
-            "for good" if is_final else f"and is due again in {in_words(outcome.delay / SECOND)}",
-            traceback_for_log(outcome.traceback or ""),
-            extra=fields_of(job),
-        )
