@@ -41,10 +41,7 @@ class Injector:
     def __init__(self, service: QueueService, app: Litestar | None) -> None:
         self._app = app
         self._given: dict[str, Any] = {"queue_service": service} | ({"state": app.state} if app else {})
-        declared = app.dependencies if app else {}
-        self._providers = {
-            name: each if isinstance(each, Provide) else Provide(each) for name, each in declared.items()
-        }
+        self._providers = providers_of(app) if app else {}
         self._needs = cache(self._find_needs)
 
     def check(self, tasks: Iterable[Task[..., Any]]) -> None:
@@ -73,9 +70,6 @@ class Injector:
                 await (commit or _commit_each)(cleanup.sessions, result)
             return result
 
-    def _is_provided(self, name: str) -> bool:
-        return name in self._given or name in self._providers
-
     def _check(self, needs: Mapping[str, Need], path: list[str]) -> None:
         for name, need in needs.items():
             if name in self._given or (name not in self._providers and need.has_default):
@@ -98,7 +92,7 @@ class Injector:
     def _find_needs(self, name: str) -> dict[str, Need]:
         """Return what a provider must be given. What a request would give it has its default."""
         assert self._app is not None
-        function, hints = _function_of(self._providers[name]), {}
+        function, hints = function_of(self._providers[name]), {}
         with suppress(NameError):  # Litestar refuses such a provider itself, if the app has any handler.
             hints = get_fn_type_hints(unwrap_partial(function), self._app.signature_namespace)
         needs = {}
@@ -106,7 +100,7 @@ class Injector:
             need = need_of(each, hints.get(each.name, each.annotation))
             if not need.has_default and (app_wide := self._app.parameters.get(each.name)):
                 need = need._replace(default=app_wide.default)
-            fills_itself = need.default is each.default and not self._is_provided(each.name)
+            fills_itself = need.default is each.default and each.name not in self._given | self._providers
             if not fills_itself and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
                 needs[each.name] = need
         if "scope" in needs and _session_config(function):
@@ -124,7 +118,7 @@ class Injector:
     async def _make(self, name: str, made: dict[str, Any], cleanup: _Cleanup) -> Any:
         provider = self._providers[name]
         arguments = await self._fill(self._needs(name), made, cleanup)
-        if config := _session_config(_function_of(provider)):
+        if config := _session_config(function_of(provider)):
             # It keeps the session in the request's scope, and finds its maker in what the app's lifespan has stored.
             if config.session_maker_app_state_key not in made["state"]:
                 config.update_app_state(self._app)
@@ -150,7 +144,11 @@ class Injector:
         return value
 
 
-def _function_of(provider: Provide) -> Callable[..., Any]:
+def providers_of(app: Litestar) -> dict[str, Provide]:
+    return {name: each if isinstance(each, Provide) else Provide(each) for name, each in app.dependencies.items()}
+
+
+def function_of(provider: Provide) -> Callable[..., Any]:
     function = provider.dependency
     return function.func if isinstance(function, AsyncCallable) else function
 

@@ -63,7 +63,7 @@ def classify_failure(job: JobRow, error: BaseException, options: RunOptions, tas
             return Outcome(job, OutcomeKind.SNOOZED, delay=micros(delay))
     fail, retry, cause = _first(Fail, requests), _first(Retry, requests), cause_of(error)
     decisive = fail if fail is not None else retry if retry is not None else cause
-    outcome = Outcome(job, OutcomeKind.FAILED, error=_summary(decisive), traceback=_traceback(cause))
+    outcome = Outcome(job, OutcomeKind.FAILED, error=summary_of(decisive), traceback=_traceback(cause))
     if type(error) is Unfit:
         outcome.kind = OutcomeKind.UNFIT
     elif fail is not None or type(error) is NonRetryable or (retry is None and not _is_listed(error, task.retry_on)):
@@ -100,7 +100,7 @@ def _first(kind: type[BaseException], errors: list[BaseException]) -> BaseExcept
     return None
 
 
-def _summary(error: BaseException) -> str:
+def summary_of(error: BaseException) -> str:
     try:
         text = str(error)
     except Exception:
@@ -117,7 +117,7 @@ def _traceback(error: BaseException) -> str:
         else:
             lines = [_stack(frames), _last_line(error)]
     except Exception:
-        lines = [_stack(frames), _summary(error)]
+        lines = [_stack(frames), summary_of(error)]
     return storable("".join(lines), _LONGEST_TRACEBACK)
 
 

@@ -10,14 +10,13 @@ from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from litestar import Litestar
 from litestar.di import Provide
 
 from litestar_queues.encoding.signature import UnresolvedAnnotationError, signature_namespace
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.formatting import storable
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.observability.logs import traceback_for_log
 from litestar_queues.service import QueueService
@@ -27,7 +26,7 @@ from litestar_queues.tasks.definition import Task, imported_tasks
 from litestar_queues.worker import signals
 from litestar_queues.worker.execution.attempt import Attempt
 from litestar_queues.worker.execution.dependencies import Injector
-from litestar_queues.worker.execution.failures import LONGEST_ERROR, cause_of, classify_failure
+from litestar_queues.worker.execution.failures import cause_of, classify_failure, summary_of
 from litestar_queues.worker.execution.processes import logs, messages
 from litestar_queues.worker.execution.processes.child_attempt import ChildAttempt
 from litestar_queues.worker.execution.processes.link import Link
@@ -52,11 +51,6 @@ def main(descriptor: int) -> None:
         link.send(ending)
 
 
-class _Loaded(NamedTuple):
-    task: Task[..., Any]
-    injector: Injector
-
-
 class _ChildRunner:
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -64,7 +58,7 @@ class _ChildRunner:
         self._service = cast("QueueService", self._remote)
         self._forwarder = logs.Forwarder(link.log)
         self._log_levels: dict[str, int] = {}
-        self._loaded: dict[str, _Loaded] = {}
+        self._loaded: dict[str, tuple[Task[..., Any], Injector]] = {}
         self._providers: dict[str, Provide] = {}
         self._threads = TaskThreads()
         # One loop serves every job, so that a client which a task keeps in a global goes on working.
@@ -80,8 +74,7 @@ class _ChildRunner:
             try:
                 self._loaded[job.task_name] = self._load(job.task_name, run.recipe)
             except BaseException as error:
-                cause = storable(f"{type(error).__name__}: {error}", LONGEST_ERROR)
-                return messages.NotLoaded(cause, traceback_for_log(error))
+                return messages.NotLoaded(summary_of(error), traceback_for_log(error))
             self._forwarder.take_over(self._log_levels)
         task, injector = self._loaded[job.task_name]
         attempt = ChildAttempt(job, task, self._link)
@@ -130,7 +123,7 @@ class _ChildRunner:
             raise error
         return result
 
-    def _load(self, name: str, recipe: messages.Recipe) -> _Loaded:
+    def _load(self, name: str, recipe: messages.Recipe) -> tuple[Task[..., Any], Injector]:
         recipe.home.load()
         declared = [each for each in imported_tasks.values() if each.name == name]
         task = next((each for each in declared if each.home and each.home.file == recipe.home.file), None)
@@ -151,4 +144,4 @@ class _ChildRunner:
         app = None
         if recipe.providers:
             app = Litestar(dependencies=self._providers, logging_config=None, openapi_config=None)
-        return _Loaded(task, Injector(self._service, app))
+        return task, Injector(self._service, app)

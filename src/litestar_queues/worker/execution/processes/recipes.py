@@ -2,18 +2,18 @@
 
 import inspect
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 from litestar import Litestar
 from litestar.di import Provide
-from litestar.utils.sync import AsyncCallable
 
 from litestar_queues.encoding.signature import signature_namespace
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.homes import SCRIPT_NAMES, Home, Reference
+from litestar_queues.worker.execution.dependencies import function_of, providers_of
 from litestar_queues.worker.execution.processes.messages import ProviderRecipe, Recipe
 
 
@@ -24,13 +24,13 @@ def recipe_for(task: Task[..., Any], app: Litestar | None, variables: Collection
         raise ConfigurationError(f"{subject}, which needs Unix process groups and so does not run on Windows.")
     return Recipe(
         task.home,
-        _providers(task.signature.dependencies, app, f"{subject} and needs") if app else {},
+        _providers(task.signature.dependencies, providers_of(app), f"{subject} and needs") if app else {},
         [_names_of(each, subject) for each in variables],
         {name: found for name, value in signature_namespace.items() if (found := Reference.to(value))},
     )
 
 
-def _providers(names: Iterable[str], app: Litestar, subject: str) -> dict[str, ProviderRecipe]:
+def _providers(names: Iterable[str], provided: Mapping[str, Provide], subject: str) -> dict[str, ProviderRecipe]:
     """Return the providers of these names, and theirs in turn. The injector has already refused any circle."""
     found: dict[str, ProviderRecipe] = {}
     for name in names:
@@ -39,12 +39,10 @@ def _providers(names: Iterable[str], app: Litestar, subject: str) -> dict[str, P
                 f"{subject} 'state', but the app's state stays in the worker's process. "
                 "Make what the task needs inside it, or pass it as an argument."
             )
-        if name == "queue_service" or name not in app.dependencies:
+        if name == "queue_service" or name not in provided:
             continue
-        given = app.dependencies[name]
-        provider = given if isinstance(given, Provide) else Provide(given)
-        function = provider.dependency.func if isinstance(provider.dependency, AsyncCallable) else provider.dependency
-        found |= _providers(inspect.signature(function).parameters, app, f"{subject} {name!r}, which needs")
+        function = function_of(provider := provided[name])
+        found |= _providers(inspect.signature(function).parameters, provided, f"{subject} {name!r}, which needs")
         if not (reference := Reference.to(function)):
             raise ConfigurationError(
                 f"{subject} {name!r}, whose provider a child process cannot import. "
