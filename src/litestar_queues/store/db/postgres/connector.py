@@ -13,6 +13,10 @@ from litestar_queues.store.db.postgres.timeouts import within
 
 # How long a server's process may take to end after its client has left.
 _EXIT_CHECKS = (0, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4)
+ADVISORY_LOCKS = (
+    "(SELECT classid::bigint << 32 | objid::bigint AS key, pid, granted FROM pg_locks WHERE locktype = 'advisory' "
+    "AND objsubid = 1 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())) AS locks"
+)
 
 
 class Connector:
@@ -113,6 +117,14 @@ class Connector:
 
 async def holds(raw: Any, condition: str) -> bool:
     return bool(await raw.execute(f"SELECT WHERE {condition}") == "SELECT 1")
+
+
+def ending_silent_sessions(which: str, seconds: float) -> str:
+    """SQL that ends those of some sessions whose client has kept the server waiting for so long."""
+    return (
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() "
+        f"AND wait_event = 'ClientRead' AND state_change < now() - interval '{seconds} s' AND {which}"
+    )
 
 
 async def _own_process(raw: Any, began: float) -> int | None:

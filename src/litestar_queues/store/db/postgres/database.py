@@ -17,7 +17,7 @@ from litestar_queues.blocking import on_loop
 from litestar_queues.errors import StoreError, StoreRefusedError
 from litestar_queues.store.db.database import Access, Connection, DirectDatabase, Rows, Scope
 from litestar_queues.store.db.dialects import POSTGRES, WAKE_CHANNEL
-from litestar_queues.store.db.postgres.connector import Connector
+from litestar_queues.store.db.postgres.connector import ADVISORY_LOCKS, Connector, ending_silent_sessions
 from litestar_queues.store.db.postgres.errors import FAILURES, connection_failure, spares_connection, work_failure
 from litestar_queues.store.db.postgres.migrating import Migration
 from litestar_queues.store.db.postgres.timeouts import KEEPALIVES, Watchdog
@@ -64,16 +64,12 @@ _LIFE_LOCK_SETTINGS = (
     "('tcp_keepalives_interval', '2'), ('tcp_keepalives_count', '3'), ('tcp_user_timeout', '10000'), "
     "('idle_session_timeout', '0')) AS ours (name, wanted) USING (name)"
 )
-_HELD_LIFE_LOCKS = (
-    "SELECT classid::bigint << 32 | objid::bigint FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 "
-    "AND granted AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
-)
+_HELD_LIFE_LOCKS = f"SELECT key FROM {ADVISORY_LOCKS} WHERE granted"
 # The driver prepares a statement in one round trip and runs it in the next. Between them the session counts as active,
 # so the server's timeout for idle transactions misses a client that froze there.
-_END_FROZEN_TRANSACTIONS = (
-    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() "
-    "AND usename = current_user AND state = 'active' AND wait_event = 'ClientRead' AND xact_start < query_start "
-    "AND query ~ '^(SELECT|INSERT|UPDATE|DELETE|WITH).*litestar_queues' AND state_change < now() - interval '{} s'"
+_IS_FROZEN = (
+    "usename = current_user AND state = 'active' AND xact_start < query_start "
+    "AND query ~ '^(SELECT|INSERT|UPDATE|DELETE|WITH).*litestar_queues'"
 )
 
 
@@ -216,7 +212,7 @@ class PostgresDatabase(DirectDatabase):
 
     async def end_frozen_transactions(self) -> None:
         with suppress(StoreRefusedError):  # The role may not be allowed to.
-            await self.run(lambda db: db.send(_END_FROZEN_TRANSACTIONS.format(_STATEMENT_TIMEOUT)), Access.READ)
+            await self.run(lambda db: db.send(ending_silent_sessions(_IS_FROZEN, _STATEMENT_TIMEOUT)), Access.READ)
 
     async def run(self, work: Callable[[_PostgresConnection], Awaitable[T]], access: Access) -> T:
         own_loop = self.loop

@@ -15,7 +15,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from litestar_queues.blocking import on_loop
 from litestar_queues.errors import StoreError
 from litestar_queues.store.db.dialects import WAKE_CHANNEL
-from litestar_queues.store.db.postgres.connector import Connector, holds
+from litestar_queues.store.db.postgres.connector import ADVISORY_LOCKS, Connector, ending_silent_sessions, holds
 from litestar_queues.store.db.postgres.errors import FAILURES, is_contention, work_failure
 from litestar_queues.store.db.postgres.timeouts import KEEPALIVES, Watchdog, within
 
@@ -29,11 +29,7 @@ _WAITS_PER_WARNING = 10
 
 # One process migrates at a time: the one that holds this advisory lock.
 _TURN = f"hashtext('{WAKE_CHANNEL}')"
-_IN_LINE = (
-    f"FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE locktype = 'advisory' AND objsubid = 1 "
-    f"AND classid::bigint << 32 | objid::bigint = {_TURN} AND datname = current_database()"
-)
-
+_IN_LINE = f"FROM {ADVISORY_LOCKS} WHERE key = {_TURN}"
 # A migration on an app's loop waits here: waiting for Alembic's turn would block the loop that the other one needs.
 _migrating_on_a_loop = threading.Lock()
 
@@ -52,7 +48,7 @@ class Migration:
         self._connector = connector
         self._upgrade = upgrade
         self._timeout = timeout
-        self._longest_silence = f"{2 * timeout}s"
+        self._longest_silence = 2 * timeout
 
     async def run(self) -> None:
         source, waits = self._connector.source, count()
@@ -100,8 +96,9 @@ class Migration:
         engine = create_async_engine(
             "postgresql+asyncpg://", connect_args=connect_args, poolclass=NullPool, isolation_level="READ COMMITTED"
         )
-        limits = {"lock_timeout": f"{_LOCK_TIMEOUT}s", "idle_in_transaction_session_timeout": self._longest_silence}
-        limit = ", ".join(f"set_config('{name}', '{to}', true)" for name, to in (limits | KEEPALIVES).items())
+        limits = {"lock_timeout": _LOCK_TIMEOUT, "idle_in_transaction_session_timeout": self._longest_silence}
+        settings = {name: f"{seconds}s" for name, seconds in limits.items()} | KEEPALIVES
+        limit = ", ".join(f"set_config('{name}', '{to}', true)" for name, to in settings.items())
         try:
             watchdog.start(self._timeout)
             async with engine.begin() as connection:
@@ -131,15 +128,13 @@ class Migration:
 
     async def _may_be_alive(self, pid: int) -> bool:
         """Also end a migration whose client is silent. The server's own timeout misses one that is in mid-statement."""
-        is_silent = (
-            f"granted AND wait_event = 'ClientRead' AND state_change < now() - '{self._longest_silence}'::interval"
-        )
+        end_silent = ending_silent_sessions(f"pid IN (SELECT pid {_IN_LINE} AND granted)", self._longest_silence)
         try:
             other = await self._connector.open(self._timeout)
         except StoreError:
             return True  # The server may have no connection to spare.
         try:
-            await within(self._timeout, other.execute(f"SELECT pg_terminate_backend(pid) {_IN_LINE} AND {is_silent}"))
+            await within(self._timeout, other.execute(end_silent))
             return await within(self._timeout, holds(other, f"EXISTS (SELECT {_IN_LINE} AND pid = {pid})"))
         except FAILURES:
             return True  # Nor may a pooler.
