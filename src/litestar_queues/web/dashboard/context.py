@@ -48,6 +48,8 @@ _templates = Environment(
     lstrip_blocks=True,
 )
 _templates.filters.update(wording.FILTERS)
+_templates.globals["parts"] = _templates.get_template("parts.html").module
+_templates.globals["pieces"] = _templates.get_template("schedule_parts.html").module
 
 
 class Refusal(ClientException):
