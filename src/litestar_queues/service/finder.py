@@ -11,8 +11,7 @@ from litestar_queues.jobs.reports import AtLeast
 from litestar_queues.jobs.text_matches import fits_error, is_found
 from litestar_queues.service.core import ServiceCore
 from litestar_queues.store.jobs import job_rows
-from litestar_queues.store.jobs.lanes import Lane
-from litestar_queues.store.queries import counts, lists, search
+from litestar_queues.store.queries import lists, search
 from litestar_queues.validation import MAX_BIG_INTEGER, job_id
 
 SEARCH_SECONDS = 0.75
@@ -74,9 +73,6 @@ class JobFinder:
 
     async def count_up_to(self, cap: int, *, seconds: float) -> int:
         """Return the number of matches, as an ``AtLeast`` if counting stopped early."""
-        if self.match.keys() <= set(Lane._fields):
-            by_status = await self._database.report(counts.by_status, self.match, cap)
-            return sum(number for status, number in by_status.items() if status == self.match.get("status", status))
         if not self._judged_at_once and search.own_index(search.Shape.of(self.match)):
             return await self._database.report(lists.count, self._narrowing, cap)
         most = min(cap, _MOST_JUDGED) if self._judged_at_once else cap

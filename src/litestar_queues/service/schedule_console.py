@@ -106,7 +106,7 @@ class ScheduleConsole:
     async def trigger(self, name: str, request: str) -> None:
         """Run a schedule's job once more, and only once for each ``request``."""
         checked = validation.name(request, "request")
-        await self._store.change(lambda db: extra_runs.trigger_once(db, name, checked))
+        await self._store.change(lambda db: extra_runs.trigger(db, name, checked))
 
     async def backfill(
         self, name: str, start: datetime, end: datetime, asked_at: datetime | None = None, *, rerun: bool

@@ -122,7 +122,8 @@ class ScheduleCalls(ServiceCore):
 
     async def trigger_schedule(self, name: str) -> TaskResult[Any]:
         """Run a schedule's job once more, now, beside its occurrence."""
-        return self._result_of(*await self._on_schedule(extra_runs.trigger, name))
+        [stored] = await self._on_schedule(extra_runs.trigger, name)
+        return self._result_of(*stored)
 
     async def backfill_schedule(
         self, name: str, start: datetime, end: datetime, *, rerun: bool = False

@@ -15,6 +15,7 @@ from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs.job_rows import has_id, has_status
+from litestar_queues.store.queries.search import select_id_range
 
 _COUNTED = 20_000
 _SAMPLED = 4000
@@ -26,7 +27,7 @@ async def busiest(db: Connection, limit: int, cap: int) -> list[PartitionStatist
     sizes = {key: size for key, size, _ in first}
     sampled: Counter[str] = Counter()
     if first and first[0][2] == _COUNTED:
-        [(oldest, newest)] = await _select_id_range(db)
+        [(oldest, newest)] = await select_id_range(db)
         sampled.update(await _select_keys(db, ids=list(range(newest, oldest, -((newest - oldest) // _SAMPLED or 1)))))
         keys = sizes.keys() | dict(sampled.most_common(limit))
         counted = await _count_given(db, rows=[(key,) for key in keys], cap=cap + 1)
@@ -51,13 +52,6 @@ def _count_first(sql: Dialect, *, limit: int) -> Any:
     key = first.limit(constant(_COUNTED)).subquery().c.partition_key
     sizes = select(key, func.count(), func.sum(func.count()).over()).group_by(key)
     return sizes.order_by(func.count().desc(), key).limit(limit)
-
-
-@statement(tuple[int, int])
-def _select_id_range(sql: Dialect) -> Any:
-    return select(
-        *(select(func.coalesce(end(jobs.c.id), constant(0))).scalar_subquery() for end in (func.min, func.max))
-    )
 
 
 @statement(str)

@@ -158,7 +158,7 @@ async def _search_lanes(db: Connection, match: dict[str, Any], oldest: int, befo
     found.update(await _read_lanes(db, shape, history, 0, given), await _read_lanes(db, shape, pending, 0, given))
     if pending and len(found) >= limit:
         # Pending lanes are not in order of id, so newer jobs may lie deeper. Read the ids between, or the whole lanes.
-        edge, [(first, _)] = sorted(found)[-limit], await _select_ends(db)
+        edge, [(first, _)] = sorted(found)[-limit], await select_id_range(db)
         if given["before"] - edge < 1.5 * (edge - first) and await _long_lanes(db, pending):
             return set(await _scan(db, shape, edge=edge, **given)) | found
         found.update(await _read_lanes(db, shape, pending, edge, given))
@@ -179,7 +179,7 @@ async def _narrow_by_time(
     Ids mostly rise with time, so a sample shows how deep those jobs lie. Only a pass over the newer ones proves it,
     because commits overlap and clocks are put back. If they are many, an aggregate beats a walk from the newest.
     """
-    shape, [(first, last)] = Shape.of(span), await _select_ends(db)
+    shape, [(first, last)] = Shape.of(span), await select_id_range(db)
     sample = list(range(first, before, max((before - first) // _SAMPLE, 1)))
     edge = max(await _select_among(db, shape, ids=sample, **span), default=0)
     if not some or before - max(edge, first, oldest) < (last - first) * _DEEP:
@@ -279,7 +279,7 @@ def _select_edge(sql: Dialect, /, shape: Shape, *, before: int, near: int, **mat
 
 
 @statement(tuple[int, int])
-def _select_ends(sql: Dialect) -> Any:
+def select_id_range(sql: Dialect) -> Any:
     return select(*(func.coalesce(select(end(jobs.c.id)).scalar_subquery(), 0) for end in (func.min, func.max)))
 
 

@@ -26,17 +26,13 @@ from litestar_queues.times import to_datetime
 MAX_BACKFILL = 10_000
 
 
-async def trigger(db: Connection, name: str) -> tuple[JobRow, int]:
-    schedule = await require(db, name)
-    ids, _ = await enqueue.insert_mixed(db, [NewJob(schedule.job_template, schedule.payload, None, name)])
-    return (await job_rows.get_jobs(db, ids))[0]
-
-
-async def trigger_once(db: Connection, name: str, request: str) -> None:
-    """Store an extra run, unless this request has made one."""
-    schedule, key = await require(db, name), f"trigger:{name}:{request}"
-    if not any(await _select_is_used(db, key=key)):
-        await enqueue.insert_mixed(db, [NewJob(schedule.job_template, schedule.payload, key, name)])
+async def trigger(db: Connection, name: str, request: str | None = None) -> list[tuple[JobRow, int]]:
+    """Store an extra run and return it, unless this request has made one."""
+    schedule, key = await require(db, name), request and f"trigger:{name}:{request}"
+    if key and any(await _select_is_used(db, key=key)):
+        return []
+    ids, _ = await enqueue.insert_mixed(db, [NewJob(schedule.job_template, schedule.payload, key, name)])
+    return await job_rows.get_jobs(db, ids)
 
 
 def backfill_span(start: datetime, end: datetime) -> tuple[int, int]:

@@ -86,11 +86,7 @@ def _select_ran_early(sql: Dialect, *, names: list[str]) -> Any:
     return select(schedules.c.name, schedules.c.ran_early).where(is_named(sql, names))
 
 
-def _serving_since(since: int, profile: str) -> tuple[int, WorkerProfile]:
-    return since, msgspec.json.decode(profile, type=WorkerProfile)
-
-
-@statement(_serving_since)
+@statement(lambda since, profile: (int(since), msgspec.json.decode(profile, type=WorkerProfile)))
 def _select_workers(sql: Dialect) -> Any:
     process = processes.c
     is_live = registry.is_live(sql, "worker")
@@ -106,10 +102,7 @@ def _select_was_busy(sql: Dialect, *, queue: str, slot: int) -> Any:
     shown = select(jobs.c.queue, jobs.c.started_at)
     since = jobs.c.finished_at >= slot - constant(_BETWEEN_JOBS)
     ended = [shown.where(has_status(each), since).order_by(jobs.c.finished_at) for each in ("completed", "failed")]
-    is_held = select(processes.c.id).where(
-        processes.c.id == jobs.c.worker_id, registry.is_current(sql, processes.c.lease_until)
-    )
-    running = shown.where(has_status("running"), or_(registry.is_current(sql, jobs.c.lease_until), is_held.exists()))
+    running = shown.where(has_status("running"), ~registry.is_lost(sql))
     return select(or_(*map(has_one_from_before, [*ended, running])))
 
 
