@@ -20,9 +20,9 @@ async def after_maintenance(cloud, tasks):
     for _ in range(3):
         await cloud.maintain()
     service = await cloud.service(tasks=[])
-    [declared], [own] = [
-        await service.list_jobs(key=f"scheduled:{name}", status="scheduled") for name in ("report", "own")
-    ]
+    # The clock may have been moved past a slot, which makes its occurrence pending.
+    queued = [*await service.list_jobs(status="scheduled"), *await service.list_jobs(status="pending")]
+    [declared], [own] = ([job for job in queued if job.key == f"scheduled:{name}"] for name in ("report", "own"))
     return declared.scheduled_for.hour, own.max_retries
 
 
