@@ -11,7 +11,7 @@ from tests.support.queue import run_sql, until
 def revisions():
     async def report() -> None: ...
 
-    return [[task("report", cron=f"0 {hour} * * *", retries=hour)(report)] for hour in (1, 2)]
+    return [[task("report", cron=f"0 {hour} 29 2 *", retries=hour)(report)] for hour in (1, 2)]
 
 
 async def after_maintenance(cloud, tasks):
