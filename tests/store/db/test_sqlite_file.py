@@ -230,7 +230,32 @@ async def test_checkpoints_keep_the_wal_short(file, echo, open_service, monkeypa
     await open_service()
     for _ in range(40):
         await echo.enqueue("x" * 500_000)
-    assert file.with_name("queue.db-wal").stat().st_size < 6_000_000
+    assert file.with_name("queue.db-wal").stat().st_size < 10_000_000
+    assert contents(file) == (40, "ok")
+
+
+async def test_no_caller_waits_for_the_checkpoint_that_its_write_brings_on(echo, open_service):
+    answered, checkpoints = threading.Event(), []
+
+    async def hold_checkpoints(db):
+        db.raw.set_trace_callback(lambda sql: "wal_checkpoint" in sql and checkpoints.append(answered.wait(10)))
+
+    service = await open_service()
+    await service.store.database.write(hold_checkpoints)
+    await service.enqueue_many(echo, [("x" * 500_000,)] * 20)
+    answered.set()
+    await until(lambda: checkpoints)
+    assert checkpoints == [True]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere SQLite may be left to its own locks")
+async def test_most_commits_find_the_wal_long_enough(file, echo, open_service):
+    await open_service()
+    sizes = set()
+    for number in range(40):
+        await echo.enqueue(str(number))
+        sizes.add(file.with_name("queue.db-wal").stat().st_size)
+    assert len(sizes) < 10
     assert contents(file) == (40, "ok")
 
 

@@ -82,6 +82,8 @@ class _ConnectionThread:
             if request is None:
                 return
             self._answer(*request)
+            if self._connection:
+                self._connection.tidy()
             self.is_busy = not self._calls.empty()
 
     def _answer(self, call: Callable[[], Any], answer: "asyncio.Future[Any]") -> None:

@@ -31,8 +31,11 @@ from litestar_queues.store.db.statements import Compiled
 
 T = TypeVar("T")
 
-# About the thousand pages at which SQLite would checkpoint. The file is cut back to this when it starts again.
-_FULL_WAL = 4 * 1024 * 1024
+# A checkpoint writes a page once, however many commits changed it. At SQLite's 4 MB, a backlog of many tasks drains
+# a tenth slower. The file is cut back to this when it starts again.
+_FULL_WAL = 8 * 1024 * 1024
+# A commit that makes the file longer takes twice as long to sync, so it grows in steps, ahead of the commits.
+_WAL_STEP = 256 * 1024
 _SETTINGS = (
     "journal_mode = WAL",
     "synchronous = FULL",
@@ -102,6 +105,9 @@ class Link(Connection):
             self.raw.execute("BEGIN IMMEDIATE")
             return call()
 
+    def tidy(self) -> None:
+        """Do what a write has left until its caller has the answer. This must follow each write."""
+
     def close(self) -> None:
         self.raw.close()
 
@@ -112,6 +118,7 @@ class FileLink(Link):
     def __init__(self, scope: Scope, files: SqliteFiles) -> None:
         super().__init__(scope, files.path)
         self._files = files
+        self._is_wal_full = False
         files.remember()
 
     def read(self, call: Callable[[], T], *, is_long: bool) -> T:
@@ -122,11 +129,14 @@ class FileLink(Link):
         # Under another index, others may be writing where this connection would.
         self._check(SHM)
         result = super().write(call)
-        if self._check(MAIN, WAL)[1].st_size > _FULL_WAL:
-            with suppress(sqlite3.Error), closing(_connect(self._files.path)) as other:
-                other.execute("BEGIN IMMEDIATE")
-                self._checkpoint("PASSIVE")
+        self._is_wal_full = self._check(MAIN, WAL)[1].st_size > _FULL_WAL
         return result
+
+    def tidy(self) -> None:
+        if self._is_wal_full:
+            self._is_wal_full = False
+            with suppress(sqlite3.Error, OSError, StoreError):  # The next write tries again, or reports the damage.
+                self._checkpoint_without_writers()
 
     def close(self) -> None:
         with suppress(StoreError, OSError):
@@ -142,6 +152,11 @@ class FileLink(Link):
             if self._files.is_wal_stranded:
                 self._empty_wal()
             raise
+
+    def _checkpoint_without_writers(self) -> None:
+        with closing(_connect(self._files.path)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            self._checkpoint("PASSIVE")
 
     def _empty_wal(self) -> None:
         self._checkpoint("TRUNCATE")
@@ -213,12 +228,14 @@ class GuardedLink(FileLink):
                 state = self._checkpoint_state()
                 result = call()
             self._notice_overwrite(state, *self._check(MAIN))
-            if self._check_wal() > _FULL_WAL:
-                self._index.unlock(_CHECKPOINT_LOCK, 1)
-                self._checkpoint("PASSIVE")
-                self._notice_overwrite(self._checkpoint_state(), os.fstat(self._main.descriptor))
+            size = self._check_wal()
+            self._is_wal_full = size > _FULL_WAL
+            if size % _WAL_STEP and not self._is_wal_full:
+                with suppress(OSError):  # Zeros are no frames, so SQLite takes them for the end.
+                    os.pwrite(self._wal.descriptor, bytes(-size % _WAL_STEP), size)
         finally:
-            self._turns.end()
+            if not self._is_wal_full:  # Or the turn lasts through the checkpoint.
+                self._turns.end()
         return result
 
     def close(self) -> None:
@@ -254,6 +271,14 @@ class GuardedLink(FileLink):
         After a ``stat``, Linux 6.13 and later store a file's times at its next write, which adds 40 µs to each commit.
         """
         return size_if_locked(self._files.names[WAL], self._badge) or self._check(WAL)[0].st_size
+
+    def _checkpoint_without_writers(self) -> None:
+        try:
+            self._index.unlock(_CHECKPOINT_LOCK, 1)
+            self._checkpoint("PASSIVE")
+            self._notice_overwrite(self._checkpoint_state(), os.fstat(self._main.descriptor))
+        finally:
+            self._turns.end()
 
     def _empty_wal(self) -> None:
         self._turns.end()
