@@ -69,20 +69,20 @@ class Connection(ABC):
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
 
-    def fetch(self, query: Variant, /, **params: Any) -> Coroutine[Any, Any, Rows]:
+    def fetch(self, query: Variant, params: dict[str, Any]) -> Coroutine[Any, Any, Rows]:
         """Run a statement. The parameter ``rows`` is a batch, which goes in parts if it holds much text."""
         if "rows" in params and len(rows := params["rows"]) > 1 and text_size(rows) > TEXT_PER_STATEMENT:
-            return self._fetch_in_halves(query, **params)
+            return self._fetch_in_halves(query, params)
         params["namespace"] = self.scope.namespace
         self.dialect.bind(params, self.scope.clock_offset)
         compiled = query.compile(self.dialect)
         params.update(compiled.defaults)
         return self.execute(compiled, params)
 
-    async def _fetch_in_halves(self, query: Variant, rows: Rows, **params: Any) -> Rows:
-        half = len(rows) // 2
-        first = await self.fetch(query, rows=rows[:half], **params)
-        return [*first, *await self.fetch(query, rows=rows[half:], **params)]
+    async def _fetch_in_halves(self, query: Variant, params: dict[str, Any]) -> Rows:
+        half = len(rows := params["rows"]) // 2
+        first = await self.fetch(query, params | {"rows": rows[:half]})
+        return [*first, *await self.fetch(query, params | {"rows": rows[half:]})]
 
     async def now(self) -> int:
         return (await _read_clock(self))[0]

@@ -212,7 +212,7 @@ def _placeholder(parameter: inspect.Parameter) -> ColumnElement[Any]:
 
 
 class Fetches(Protocol):
-    def fetch(self, query: Variant, /, **params: Any) -> Awaitable[Sequence[Sequence[Any]]]: ...
+    def fetch(self, query: Variant, params: dict[str, Any]) -> Awaitable[Sequence[Sequence[Any]]]: ...
 
 
 class Statement(Generic[P, R]):
@@ -229,7 +229,7 @@ class Statement(Generic[P, R]):
             self._read = partial(map, tuple)
 
     async def __call__(self, db: Fetches, /, *args: P.args, **kwargs: P.kwargs) -> list[R]:
-        return [*self._read(await db.fetch(self._variant(*args), **kwargs))]
+        return [*self._read(await db.fetch(self._variant(*args), kwargs))]
 
 
 class _Decorator(Generic[R]):
