@@ -148,7 +148,7 @@ async def _remind(db: Connection, keys: set[str]) -> None:
 
 
 def _is_in_a_line(table: FromClause) -> ColumnElement[bool]:
-    return and_(in_namespace(table), table.c.status.op("IN")(literal_column(IN_LINE)))
+    return and_(in_namespace(table), table.c.status.bool_op("IN")(literal_column(IN_LINE)))
 
 
 def _unless_locked(ids: Select[Any]) -> Select[Any]:

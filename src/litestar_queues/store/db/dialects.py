@@ -38,7 +38,8 @@ class PostgresDialect(Dialect):
     )
     database_name = select(func.current_database())
     groups_quickly = True
-    wake = select(func.pg_notify(constant(WAKE_CHANNEL), NAMESPACE).is_(None)).scalar_subquery()
+    wake_for_one_row = func.pg_notify(constant(WAKE_CHANNEL), NAMESPACE).is_(None)
+    wake = select(wake_for_one_row).scalar_subquery()
 
     def schema_of(self, table: Table) -> Select[Any]:
         address = func.pg_identify_object_as_address(

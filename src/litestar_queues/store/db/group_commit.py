@@ -19,7 +19,7 @@ class _Sized(Protocol):
 T = TypeVar("T")
 J = TypeVar("J", bound=_Sized)
 
-_MOST_ITEMS = 2000
+_FEWEST_SPLIT, _MOST_ITEMS = 32, 2000
 
 
 class GroupCommit(Generic[J, T]):
@@ -40,14 +40,14 @@ class GroupCommit(Generic[J, T]):
         self._on_written = on_written
         self._worth_a_commit = worth_a_commit
         self._waiting: list[tuple[J, asyncio.Future[T]]] = []
-        self._is_busy = self._last_was_shared = False
+        self._is_busy, self._last_count = False, 0
         self.writing: asyncio.Task[None] | None = None
 
     async def join(self, item: J) -> T:
         loop = self._database.loop
         if asyncio.get_running_loop() is not loop:
             return await self.alone(item)
-        if self._is_busy or self._last_was_shared:
+        if self._is_busy or self._last_count > 1:
             stored: asyncio.Future[T] = loop.create_future()
             self._waiting.append((item, stored))
             if not self._is_busy:
@@ -97,9 +97,15 @@ class GroupCommit(Generic[J, T]):
         self._on_written()
 
     def _next_batch(self) -> list[tuple[J, "asyncio.Future[T]"]]:
-        """Take as many as one statement stores."""
-        sizes = accumulate(item.size for item, _ in self._waiting[:_MOST_ITEMS])
+        """Take as many as one statement stores.
+
+        Callers that write again as soon as they are answered would all wait, and then all run. Batches of even size
+        make two groups of them, so that a server works for one while the other runs, which is an eighth faster.
+        """
+        even = (len(self._waiting) + self._last_count + 1) // 2
+        most = _MOST_ITEMS if self._database.needs_gil else min(max(even, _FEWEST_SPLIT), _MOST_ITEMS)
+        sizes = accumulate(item.size for item, _ in self._waiting[:most])
         count = bisect(list(sizes), TEXT_PER_STATEMENT // 2) or 1
         batch, self._waiting = self._waiting[:count], self._waiting[count:]
-        self._last_was_shared = count > 1
+        self._last_count = count
         return batch

@@ -101,6 +101,7 @@ class Dialect(ABC):
     """The same, without the subquery that has it worked out only once. That saves 3% of a single enqueue."""
     wake: ColumnElement[Any] = null()
     """Returned by a write, this wakes the workers of other processes once it is committed."""
+    wake_for_one_row: ColumnElement[Any] = null()
     up_since: ColumnElement[int] = constant(0)
     """When the server started."""
     elapsed: ColumnElement[int] = constant(0)

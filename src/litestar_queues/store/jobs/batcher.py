@@ -71,7 +71,9 @@ class EnqueueBatcher:
 
 async def _insert_plain(db: Connection, new: Sequence[NewJob]) -> list[tuple[int, int]]:
     template = new[0].template
-    if len(new) == 1 or all(job.template is template for job in new):
+    if len(new) == 1:
+        return [await enqueue.insert_one(db, template, new[0].payload, new[0].partition_key)]
+    if all(job.template is template for job in new):
         partitions = [job.partition_key for job in new] if new[0].partition_key else ()
         ids, now = await enqueue.insert_alike(db, template, [job.payload for job in new], None, partitions)
     else:

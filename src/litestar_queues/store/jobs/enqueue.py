@@ -29,6 +29,17 @@ _LINEAGE = {name: param(name) for name in Lineage._fields}
 _REST: dict[str, ColumnType] = dict(zip(NewJob._fields[1:], (Text, Text, Text, BigInteger, Text), strict=True))
 
 
+async def insert_one(
+    db: Connection, template: JobTemplate, payload: str, partition_key: str | None = None
+) -> tuple[int, int]:
+    """Store a job that has no key. Return its id and the time."""
+    is_timed, fields = _spread(template)
+    fields = fields | {"partition_key": partition_key} if partition_key else fields
+    [(job_id, now, _)] = await _insert_one(db, is_timed, bool(partition_key), payload=payload, **fields)
+    note_queued(db, (job_id,))
+    return job_id, now
+
+
 async def insert_alike(
     db: Connection,
     template: JobTemplate,
@@ -41,15 +52,11 @@ async def insert_alike(
 
     Of jobs that will wait on a limit, only the first is put where claims look. Its claim sees to the rest.
     """
-    is_timed, fields = _spread(template)
-    if lineage:
-        fields = fields | lineage._asdict()
-    elif len(payloads) == 1:
-        if partition_keys:
-            fields = fields | {"partition_key": partition_keys[0]}
-        [(job_id, now, _)] = await _insert_one(db, is_timed, bool(partition_keys), payload=payloads[0], **fields)
-        note_queued(db, (job_id,))
+    if len(payloads) == 1 and not lineage:
+        job_id, now = await insert_one(db, template, payloads[0], *partition_keys)
         return [job_id], now
+    is_timed, fields = _spread(template)
+    fields = fields | lineage._asdict() if lineage else fields
     limit_keys = _lines_of(template, len(payloads), limits, partition_keys)
     is_blocked = (place > 0 and key is not None for place, key in enumerate(limit_keys))
     rows = list(zip(payloads, partition_keys or repeat(None), limit_keys, is_blocked, strict=False))
@@ -165,7 +172,7 @@ def _select_just_inserted(sql: Dialect) -> Any:
 def _insert_one(sql: Dialect, /, is_timed: bool, has_partition: bool, *, payload: str, **template: object) -> Any:
     given = _GIVEN | {"payload": payload} | ({"partition_key": param("partition_key", Text)} if has_partition else {})
     insert = _insert(sql, given, is_timed, now=sql.now_for_one_row)
-    return insert.returning(jobs.c.id, jobs.c.created_at, sql.wake)
+    return insert.returning(jobs.c.id, jobs.c.created_at, sql.wake_for_one_row)
 
 
 @statement(_Inserted)

@@ -7,6 +7,7 @@ import time
 from bisect import insort
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, Self, TypeVar
 from weakref import WeakSet
 
@@ -40,6 +41,7 @@ _SLOWEST_ROWS_PER_SECOND = 2000
 _LONGEST_IDLE = 60.0
 _LISTENER_CHECK_INTERVAL = 60.0
 _DEADLOCK_TRIES = 5
+_seniority = attrgetter("seniority")
 
 # A process that freezes in mid-transaction must not keep its locks. READ COMMITTED overrides a server's default.
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '10s'"
@@ -79,14 +81,15 @@ class _PostgresConnection(Connection):
     def __init__(self, scope: Scope, raw: Any, timeout: float) -> None:
         super().__init__(scope)
         self.raw = raw
-        self.opened_at = self.idle_since = time.monotonic()
+        self.idle_since = time.monotonic()
+        self.seniority = -self.idle_since
         self.life_locks: set[str] = set()
         self._timeout = timeout
         self._watchdog = Watchdog(raw.terminate)
 
     def execute(self, compiled: Compiled, params: dict[str, Any]) -> Coroutine[Any, Any, Rows]:
         args = tuple(map(params.__getitem__, compiled.names))
-        rows = max([len(each) for each in args if type(each) is list], default=0)
+        rows = max(map(len, filter(list.__instancecheck__, args)), default=0)
         return self.answer(self.raw.fetch(compiled.sql, *args), rows)
 
     async def has_table(self, name: str) -> bool:
@@ -157,7 +160,7 @@ class _Pool:
     def give_back(self, connection: _PostgresConnection) -> None:
         """The oldest is taken first. It has the most plans, and making one takes up to 7 ms."""
         connection.idle_since = time.monotonic()
-        insort(self.idle, connection, key=lambda each: -each.opened_at)
+        insort(self.idle, connection, key=_seniority)
 
     def clear(self) -> None:
         while self.idle:
@@ -165,6 +168,8 @@ class _Pool:
 
 
 class PostgresDatabase(DirectDatabase):
+    needs_gil = False
+
     def __init__(self, scope: Scope, connector: Connector, *, is_for_heartbeat: bool = False) -> None:
         super().__init__(connector.source.label, scope)
         self._connector = connector
