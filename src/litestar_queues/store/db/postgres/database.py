@@ -226,15 +226,15 @@ class PostgresDatabase(DirectDatabase):
         pool = self._reports if access is Access.REPORT else self._general
         tries_left, asked_at = _DEADLOCK_TRIES, time.monotonic()
         while True:
+            await pool.free.acquire()
             try:
-                async with pool.free:
-                    # Or each call in line would wait out the timeouts of all those before it.
-                    if pool.timed_out_at - asked_at > pool.timeout:
-                        raise connection_failure(self.label, TimeoutError())
-                    return await self._run_once(pool, work, _BEGINNINGS.get(access))
+                # Or each call in line would wait out the timeouts of all those before it.
+                if pool.timed_out_at - asked_at > pool.timeout:
+                    raise connection_failure(self.label, TimeoutError())
+                return await self._run_once(pool, work, _BEGINNINGS.get(access))
             except (StoreError, *FAILURES) as error:
                 if (self._connector.only_loop or loop) is not loop:  # Connecting has just failed for want of it.
-                    return await self.run(work, access)
+                    break
                 if isinstance(error, StoreError):
                     raise
                 if isinstance(error, asyncpg.TransactionRollbackError) and (tries_left := tries_left - 1):
@@ -244,6 +244,9 @@ class PostgresDatabase(DirectDatabase):
                 if isinstance(error, TimeoutError):
                     pool.timed_out_at = time.monotonic()
                 raise work_failure(self.label, error) from None
+            finally:
+                pool.free.release()
+        return await self.run(work, access)
 
     async def _run_once(self, pool: _Pool, work: Callable[[_PostgresConnection], Awaitable[T]], begin: str | None) -> T:
         connection = pool.take() or await self._open(pool)
