@@ -64,7 +64,7 @@ async def store_outcomes(db: Connection, batch: OutcomeBatch) -> None:
     if batch.others:
         await apply_outcomes(db, batch.others)
     if batch.successes:
-        await _complete(db, False, rows=batch.successes)
+        await _complete_unfollowed(db, batch.successes)
 
 
 async def apply_outcomes(db: Connection, outcomes: Sequence[Outcome]) -> list[JobRow]:
@@ -208,11 +208,20 @@ async def _complete_known(db: Connection, successes: list[Outcome]) -> list[JobR
         by_fence[job.id, job.fence + 1] = job
         rows.append((job.id, job.fence, each.result))
     if unfollowed:
-        await _complete(db, False, rows=unfollowed)
+        await _complete_unfollowed(db, unfollowed)
     return [
         msgspec.structs.replace(by_fence[job_id, fence], fence=fence, status="completed", finished_at=now)
         for job_id, fence, now in (await _complete(db, True, rows=rows) if rows else ())
     ]
+
+
+async def _complete_unfollowed(db: Connection, successes: list[tuple[int, int, str | None]]) -> None:
+    """Mostly all are first attempts that return nothing. A list of ids is then enough, and takes a third less time."""
+    ids, fences, results = zip(*successes, strict=True)
+    if len({*fences}) == len({*results}) == 1:
+        await _complete_alike(db, ids=list(ids), fence=fences[0], result=results[0])
+    else:
+        await _complete(db, False, rows=successes)
 
 
 async def _retry_known(db: Connection, retries: list[Outcome], now: int, asked_at: float) -> list[JobRow]:
@@ -240,6 +249,12 @@ async def _write(db: Connection, locked: Sequence[JobRow]) -> Sequence[JobRow]:
 def _complete(sql: Dialect, tells: bool, *, rows: list[tuple[int, int, str | None]]) -> Any:
     completion = sql.update_rows(jobs, ("id", "fence"), ["result"]).values(completing(sql))
     return completion.returning(jobs.c.id, jobs.c.fence, jobs.c.finished_at) if tells else completion
+
+
+@statement()
+def _complete_alike(sql: Dialect, *, ids: list[int], fence: int, result: str | None) -> Any:
+    is_held = sql.among(jobs.c.id, sql.values(ids)) & (jobs.c.fence == fence)
+    return update(jobs).where(is_held).values(result=result, **completing(sql))
 
 
 @statement(lambda job_id, fence, _: (job_id, fence))
