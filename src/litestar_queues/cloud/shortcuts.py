@@ -92,7 +92,9 @@ def _advance(
     **new: object,
 ) -> Any:
     """Each part waits for the one before it, so the schedule is locked before its job, and the key is free in time."""
-    is_as_read = and_(in_namespace(schedules), schedules.c.name == schedule_name, as_filter(_VERSION.bool_op("=")(version)))
+    is_as_read = and_(
+        in_namespace(schedules), schedules.c.name == schedule_name, as_filter(_VERSION.bool_op("=")(version))
+    )
     locked = select(schedules.c.name).where(is_as_read).with_for_update().cte("locked")
     completion = update(jobs).where(jobs.c.id == id, jobs.c.fence == fence, exists(select(locked)))
     ended = completion.values(result=result, **transitions.completing(sql)).returning(jobs.c.id).cte("ended")

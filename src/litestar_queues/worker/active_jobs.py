@@ -209,7 +209,8 @@ class ActiveJobs:
     async def _check(self, in_doubt: bool) -> None:
         database, asked_at = self._database, monotonic()
         attempts, late, known = list(self.runner.attempts), self._late.copy(), self.held() if in_doubt else set()
-        stored = await database.read(running_jobs.held_by, self.worker.id)
+        ids = None if in_doubt else [job.id for job in (*late, *(each.job for each in attempts))]
+        stored = await database.read(running_jobs.held_by, self.worker.id, ids)
         for attempt in self.runner.attempts.intersection(attempts):
             job = attempt.job
             if (held := stored.get((job.id, job.fence))) and held.is_cancelled:

@@ -37,10 +37,10 @@ from litestar_queues.store.jobs.job_rows import (
     has_status,
     in_play,
     rank,
-    runs_in,
 )
 
 _UNLIMITED = 2**31
+_RUNNING = JobStatus.RUNNING  # Every job is tested for it, and Python 3.11 is slow to look up a member.
 _MOST_PROMOTED, _MOST_BLOCKED = 1000, 5000
 # A job that is asked for by id has no batch whose slots its partition could share.
 _SHARE_OF_ONE = 10
@@ -98,7 +98,7 @@ class FreedPlaces(transitions.Follower):
         await _lock_partitions(self.db, of_partitions)
         windows = await lock_windows(self.db, "starts", of_tasks)
         freed = {key: count for key, count in of_tasks.items() if windows[key].frees_at is None} | of_partitions
-        await lines.promote(self.db, await lines.first_jobs(self.db, freed, only_blocked=True), freed)
+        await lines.promote(self.db, await lines.first_jobs(self.db, freed, "blocked"), freed)
 
     async def make_way(self, jobs: Sequence[JobRow]) -> None:
         of_tasks = {job.task_name for job in jobs if job.limit_key == job.task_name}
@@ -156,7 +156,8 @@ class _Admission:
         if request and (sharing := {*request.sharing, *request.untried}):
             apart = (job for job in asking if job.task_name not in sharing or (job.partition_key and job.limit_key))
             self._not_shared = {key for job in apart for key in (job.partition_key, job.limit_key)}
-        crowded = await self._open_partitions(in_partitions)
+        ours = Counter(job.partition_key for job in in_partitions if job.status == _RUNNING)
+        crowded = await self._open_partitions(in_partitions, ours)
         restricted = {name for name in {job.task_name for job in asking} if tasks[name].restrict_starts}
         of_tasks = [job for job in asking if job.task_name in restricted or job.limit_key == job.task_name]
         await self._open_tasks(of_tasks, request.untried if request else ())
@@ -171,8 +172,9 @@ class _Admission:
             # left to its ending, which saves a fifth of the time. Its worker promotes the line if it turns out slow.
             # Under a mere cap the same holds for any job that is alone in play, since a line always has one that is.
             for job in in_partitions:
-                if job.partition_key in unattended and (job.due_at or self._partitions[job.partition_key].shared):
-                    rooms.pop(job.partition_key, None)
+                key = job.partition_key
+                if key in unattended and ours[key] == 1 and (job.due_at or self._partitions[key].shared):
+                    rooms.pop(key, None)
         self._heads = await lines.first_jobs(self._db, rooms, unattended=unattended)
 
     def start_unopposed(self, asking: Iterable[JobRow]) -> list[JobRow]:
@@ -251,8 +253,8 @@ class _Admission:
         rooms = {key: min(room, self._share) for key, each in in_turn if (room := each.room) > 0}
         return rooms | {key: min(each.room, _MOST_PROMOTED) for key, each in self._tasks.items() if each.room > 0}
 
-    async def _open_partitions(self, asking: list[JobRow]) -> dict[str, bool]:
-        """Return the keys of those that may have other jobs that run, each with whether any may be about to."""
+    async def _open_partitions(self, asking: list[JobRow], ours: Counter[str | None]) -> dict[str, bool]:
+        """Return the keys of those that may run other jobs than ``ours``, each with whether any is about to."""
         if not (one_of := {job.partition_key or "": job for job in asking}):
             return {}
         tasks = {name: self._worker.tasks[name] for name in {job.task_name for job in asking}}
@@ -262,9 +264,8 @@ class _Admission:
         await self._open_windows({key: each for key, each in self._partitions.items() if each.limits.rate_limit})
         is_ordered = any(each.ordered for each in limits.values())
         has_task_limit = any(each.restrict_starts for each in tasks.values())
-        rows = [(key, job.id) for key, job in one_of.items()]
+        rows = [(key, job.id, ours[key]) for key, job in one_of.items()]
         crowded = await _select_crowded(self._db, is_ordered, has_task_limit, rows=rows, worker=self._worker.id)
-        ours = Counter(job.partition_key for job in asking if job.status == JobStatus.RUNNING) if crowded else Counter()
         for key, running, elsewhere, first_id, in_task_line, _ in crowded:
             limit = self._partitions[key]
             limit.count_in(running - ours[key], elsewhere)
@@ -277,7 +278,7 @@ class _Admission:
                 name: self._all_of(name, self._worker.tasks[name]) for name in {job.task_name for job in asking}
             }
             await self._open_windows(self._tasks)
-            ours = Counter(job.task_name for job in asking if job.status == JobStatus.RUNNING)
+            ours = Counter(job.task_name for job in asking if job.status == _RUNNING)
             rows = [(key,) for key in self._tasks]
             for key, running, elsewhere in await _count_running(self._db, rows=rows, worker=self._worker.id):
                 limit = self._tasks[key]
@@ -317,7 +318,7 @@ class _Admission:
 
 
 async def _lock_partitions(db: Connection, keys: Iterable[str]) -> None:
-    if locks := {crc32(key.encode()) % _PARTITION_LOCKS for key in keys}:
+    if db.dialect.has_locks and (locks := {crc32(key.encode()) % _PARTITION_LOCKS for key in keys}):
         await _take_locks(db, locks=[f"partitions {each} " for each in sorted(locks)])
 
 
@@ -336,10 +337,10 @@ def _count_running(sql: Dialect, *, rows: list[tuple[str]], worker: str) -> Any:
 
 @statement(tuple[str, int, int, int | None, int | None, bool])
 def _select_crowded(
-    sql: Dialect, is_ordered: bool, has_task_limit: bool, *, rows: list[tuple[str, int]], worker: str
+    sql: Dialect, is_ordered: bool, has_task_limit: bool, *, rows: list[tuple[str, int, int]], worker: str
 ) -> Any:
-    """Of many partitions, most have no job in play but the one that asks. Two looks at indexes rule those out."""
-    given, job = sql.rows(key=Text, id=BigInteger), jobs.c
+    """Of many partitions, most have no job in play but those that ask. The indexes alone rule those out."""
+    given, job = sql.rows(key=Text, id=BigInteger, ours=BigInteger), jobs.c
     key = given.c.key
     running = count_running_in(jobs, key), count_running_in(jobs, key, job.worker_id != worker)
     is_active = and_(in_namespace(jobs), job.partition_key.is_not(None), job.finished_at.is_(None))
@@ -350,7 +351,7 @@ def _select_crowded(
     others = select(job.id).where(as_filter(job.id != given.c.id))
     playing = others.where(in_play(jobs, key, BLOCKED, up_to="running")).order_by(job.status)
     shown = shown.add_columns(finds_any(playing))
-    return shown if is_ordered else shown.where(finds_any(others.where(runs_in(jobs, key))) | finds_any(playing))
+    return shown if is_ordered else shown.where((running[0] > given.c.ours) | finds_any(playing))
 
 
 @statement(tuple[int, str])

@@ -10,7 +10,7 @@ a *reminder*, and the line is promoted again a moment later.
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 from uuid import uuid4
 
 import msgspec
@@ -64,6 +64,8 @@ class InLine(msgspec.Struct, gc=False):
 
 Lines = dict[tuple[str, str], list[InLine]]
 """Jobs in order, by limit and queue. Each queue has a line of its own, since one may be paused or have no worker."""
+Wanted = Literal["all", "promotable", "blocked"]
+"""The second leaves out jobs that have a stand-in. The third also passes over those that are already pending."""
 
 
 def is_in_line(table: FromClause, key: Any) -> ColumnElement[bool]:
@@ -72,18 +74,18 @@ def is_in_line(table: FromClause, key: Any) -> ColumnElement[bool]:
 
 
 async def first_jobs(
-    db: Connection, counts: Mapping[str, int], *, only_blocked: bool = False, unattended: Container[str] = ()
+    db: Connection, counts: Mapping[str, int], wanted: Wanted = "all", unattended: Container[str] = ()
 ) -> Lines:
     """Return so many jobs of each limit's lines. The ``unattended`` partitions are known to have no pending job.
 
     A task's line passes over locked jobs, so that one caller's open transaction cannot hold up the whole task.
     """
-    lines = await _read(db, counts, only_blocked, unattended, skips_locked=False)
+    lines = await _read(db, counts, wanted, unattended, skips_locked=False)
     if locked := [job for line in lines.values() for job in line if job.is_locked]:
         await _remind(db, {job.key for job in locked if job.status == BLOCKED})
         again = {job.key: counts[job.key] for job in locked}
         lines = {name: line for name, line in lines.items() if name[0] not in again}
-        lines |= await _read(db, again, only_blocked, unattended, skips_locked=True)
+        lines |= await _read(db, again, wanted, unattended, skips_locked=True)
     return lines
 
 
@@ -100,7 +102,7 @@ async def promote_out_of_line(db: Connection, ids: list[int]) -> bool:
 
 async def promote_first(db: Connection, keys: Iterable[str]) -> None:
     counts = dict.fromkeys(keys, 1)
-    await promote(db, await first_jobs(db, counts), counts)
+    await promote(db, await first_jobs(db, counts, "promotable"), counts)
 
 
 async def promote_rated(db: Connection, *, within: int = 0) -> None:
@@ -119,7 +121,7 @@ async def promote_all(db: Connection, after: str, most: int) -> list[str]:
 
 
 async def _read(
-    db: Connection, counts: Mapping[str, int], only_blocked: bool, unattended: Container[str], *, skips_locked: bool
+    db: Connection, counts: Mapping[str, int], wanted: Wanted, unattended: Container[str], *, skips_locked: bool
 ) -> Lines:
     lines: Lines = defaultdict(list)
     for count in set(counts.values()):
@@ -127,7 +129,7 @@ async def _read(
         while past_queue:
             rows = [(key, queue, key not in unattended) for key, queue in past_queue.items()]
             last_queue: dict[str, InLine] = {}
-            first = await _select_first(db, only_blocked, skips_locked, count == 1, rows=rows, count=count)
+            first = await _select_first(db, wanted, skips_locked, count == 1, rows=rows, count=count)
             for job in first if count == 1 else sorted(first, key=lambda job: (job.queue, rank(job))):
                 lines[job.key, job.queue].append(job)
                 last_queue[job.key] = job
@@ -164,12 +166,12 @@ def _has_stand_in() -> ColumnElement[bool]:
 
 @statement(InLine)
 def _select_first(
-    sql: Dialect, only_blocked: bool, skips_locked: bool, is_one: bool, *, rows: list[tuple[str, str, bool]], count: int
+    sql: Dialect, wanted: Wanted, skips_locked: bool, is_one: bool, *, rows: list[tuple[str, str, bool]], count: int
 ) -> Any:
     given = sql.rows(key=Text, past_queue=Text, may_be_attended=Boolean)
     job, same, later = (jobs.alias(name) for name in ("job", "same", "later"))
     in_line = select(job.c.id).where(is_in_line(job, given.c.key), job.c.queue > given.c.past_queue)
-    in_line = in_line.where(as_filter(has_status(BLOCKED, job))) if only_blocked else in_line
+    in_line = in_line.where(as_filter(has_status(BLOCKED, job))) if wanted == "blocked" else in_line
     first = in_line.order_by(job.c.queue, *in_order(job)).limit(count)
     first = _unless_locked(first) if skips_locked else first
 
@@ -181,7 +183,7 @@ def _select_first(
     has_later_queue = finds_any(later_queue.order_by(later.c.queue))
     columns = jobs.c["id", "limit_key", "queue", "status", "priority", "scheduled_at"]
     shown = select(*columns, has_stand_in, is_locked, has_later_queue)
-    if only_blocked:  # Most endings find a stand-in, and then need no row.
+    if wanted != "all":  # Most lines have a stand-in, and then need no row.
         shown = shown.where(as_filter(or_(~has_stand_in, has_later_queue)))
     if is_one:
         found = given.outerjoin(jobs, sql.looked_up(jobs.c.id, first.correlate(given).scalar_subquery()))

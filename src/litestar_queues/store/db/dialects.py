@@ -37,7 +37,7 @@ class PostgresDialect(Dialect):
         "(SELECT to_jsonb(d) ->> 'sessions_killed' FROM pg_stat_database d WHERE datname = current_database()))"
     )
     database_name = select(func.current_database())
-    groups_quickly = True
+    has_locks = groups_quickly = True
     wake_for_one_row = func.pg_notify(constant(WAKE_CHANNEL), NAMESPACE).is_(None)
     wake = select(wake_for_one_row).scalar_subquery()
 

@@ -109,6 +109,8 @@ class Dialect(ABC):
     epoch: ColumnElement[str] = constant("file")
     """Changes whenever the server ends sessions of its own accord."""
     database_name: Select[Any]
+    has_locks = False
+    """Whether writers overlap, so that ``lock`` does anything."""
     groups_quickly = False
     """Whether one GROUP BY over an index is quicker than a count of each group."""
 

@@ -48,7 +48,9 @@ def is_stored_as(status: str) -> ColumnElement[bool]:
 
 def is_in_history(table: FromClause = jobs) -> ColumnElement[bool]:
     """Matches the jobs of all namespaces that the index ``filed`` has."""
-    return table.c.status.concat(constant("")).bool_op("NOT IN")(literal_column(UNFILED)) & table.c.waiting_for.is_(None)
+    return table.c.status.concat(constant("")).bool_op("NOT IN")(literal_column(UNFILED)) & table.c.waiting_for.is_(
+        None
+    )
 
 
 def is_newly_due(sql: Dialect) -> ColumnElement[bool]:

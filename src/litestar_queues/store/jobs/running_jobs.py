@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import BigInteger, Text, func, select, update
 
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, statement
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.store.jobs.job_rows import has_status, is_paused
+from litestar_queues.store.jobs.job_rows import has_id, has_status, is_paused
 
 
 class Held(NamedTuple):
@@ -18,15 +18,17 @@ class Held(NamedTuple):
     now: int
 
 
-async def held_by(db: Connection, worker_id: str) -> dict[tuple[int, int], Held]:
-    """Return how each of a worker's jobs stands, by id and fence."""
-    return {(each.id, each.fence): each for each in await _select_held(db, worker=worker_id)}
+async def held_by(db: Connection, worker_id: str, ids: list[int] | None = None) -> dict[tuple[int, int], Held]:
+    """Return how each of a worker's jobs stands, by id and fence: all of them, or those with these ids."""
+    held = await _select_held(db, ids is None, worker=worker_id, ids=ids or [])
+    return {(each.id, each.fence): each for each in held}
 
 
 @statement(Held)
-def _select_held(sql: Dialect, *, worker: str) -> Any:
+def _select_held(sql: Dialect, is_all: bool, *, worker: str, ids: list[int]) -> Any:
     shown = select(jobs.c.id, jobs.c.fence, jobs.c.cancelled_at.is_not(None), is_paused(jobs), sql.now)
-    return shown.where(has_status("running"), jobs.c.worker_id == worker)
+    is_held = has_status("running") & (jobs.c.worker_id == worker)
+    return shown.where(is_held if is_all else has_id(sql) & as_filter(is_held))
 
 
 @statement()

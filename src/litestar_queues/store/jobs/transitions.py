@@ -70,9 +70,14 @@ async def store_outcomes(db: Connection, batch: OutcomeBatch) -> None:
 async def apply_outcomes(db: Connection, outcomes: Sequence[Outcome]) -> list[JobRow]:
     """Return the jobs that the outcomes reached, as those now stand."""
     followers = await _prepared(db, [each.job for each in outcomes])
-    changed = await _complete_known(db, [each for each in outcomes if each.is_known_success])
+    known, by_fence = [], {}
+    for each in outcomes:
+        if each.is_known_success:
+            known.append(each)
+        else:
+            by_fence[each.job.id, each.job.fence] = each
+    changed = await _complete_known(db, known)
     now = changed[0].finished_at if changed else 0
-    by_fence = {(each.job.id, each.job.fence): each for each in outcomes if not each.is_known_success}
     if retries := [each for each in by_fence.values() if each.is_plain_retry]:
         asked_at, now = monotonic(), await db.now()
         for job in await _retry_known(db, retries, now, asked_at):
