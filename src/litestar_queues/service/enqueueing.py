@@ -50,7 +50,7 @@ class EnqueueCalls(ServiceCore):
         if task.is_stand_in:
             task = await self._with_stored_options(task)
         if self.config.propagate:
-            task = task.with_template(task.template._replace(context=capture(self.config.propagate)))
+            task = self._with_context(task)
         payload = task.signature.encode(args, kwargs)
         if task.session is not None or task.key is not None:
             return (await self._insert_all(task, [payload], task.session))[0]
@@ -80,7 +80,7 @@ class EnqueueCalls(ServiceCore):
         if task.is_stand_in:
             task = await self._with_stored_options(task)
         if self.config.propagate:
-            task = task.with_template(task.template._replace(context=capture(self.config.propagate)))
+            task = self._with_context(task)
         payloads = task.signature.encode_many(calls)
         if task.key is not None and len(payloads) > 1:
             raise ConfigurationError(
@@ -92,10 +92,12 @@ class EnqueueCalls(ServiceCore):
         self, task: Task[..., Any], payloads: list[str]
     ) -> Callable[[Connection, Lineage], Awaitable[object]]:
         """Return what stores a workflow's children, with its trace and its context."""
-        task = self.carry_trace(self._resolve(task))
-        template = task.template._replace(context=capture(self.config.propagate))
-        partition_keys = task.partition_keys(payloads)
+        task = self._with_context(self.carry_trace(self._resolve(task)))
+        template, partition_keys = task.template, task.partition_keys(payloads)
         return lambda db, lineage: enqueue.insert_alike(db, template, payloads, task.limits, partition_keys, lineage)
+
+    def _with_context(self, task: Task[..., Any]) -> Task[..., Any]:
+        return task.with_template(task.template._replace(context=capture(self.config.propagate)))
 
     async def _with_stored_options(self, task: Task[..., Any]) -> Task[..., Any]:
         """Give a task that this process knows only by name the options that its own code stored."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from litestar_queues.jobs.outcomes import Outcome, OutcomeBatch, OutcomeKind
 from litestar_queues.jobs.retries import DEFAULT_TIMEOUT
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.observability.logs import fields_of
+from litestar_queues.observability.logs import log_job
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming import lines
 from litestar_queues.store.claiming.prefetching import START_WINDOW, StartPermit
@@ -216,8 +216,7 @@ class ActiveJobs:
             if (held := stored.get((job.id, job.fence))) and held.is_cancelled:
                 self.runner.stop(attempt, OutcomeKind.CANCELLED)
             elif held is None and not attempt.stop_reason:
-                message = "Job %d of %r was taken from this worker, which stops it."
-                logger.warning(message, job.id, job.task_name, extra=fields_of(job))
+                log_job(logger.warning, job, "was taken from this worker, which stops it.")
                 self.runner.stop(attempt, OutcomeKind.LOST)
         if late and self._late and self._late[0] is late[0]:  # Unless they were released meanwhile.
             del self._late[: len(late)]

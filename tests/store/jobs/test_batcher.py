@@ -50,8 +50,9 @@ async def test_an_enqueue_in_a_forked_child_raises_at_once(open_service, echo):
 async def test_concurrent_enqueues_share_their_commits(open_service, url, echo):
     service = await open_service()
     await asyncio.gather(*(service.enqueue(echo) for _ in range(100)))
-    # Jobs of one statement have one time.
-    assert run_sql(url, "SELECT count(*), count(DISTINCT created_at) FROM litestar_queues_jobs") == [(100, 2)]
+    # Jobs of one statement have one time. The first goes alone, and a server takes the rest in two even groups.
+    sizes = run_sql(url, "SELECT count(*) FROM litestar_queues_jobs GROUP BY created_at ORDER BY created_at")
+    assert sizes == ([(1,), (50,), (49,)] if url.startswith("postgres") else [(1,), (99,)])
 
 
 async def test_a_caller_that_enqueues_alone_starts_no_task(open_service, echo):

@@ -97,9 +97,9 @@ async def test_new_timing_replaces_the_waiting_occurrence(url, client, change, k
 async def test_declaring_takes_as_many_statements_for_many_schedules_as_for_two(open_service, monkeypatch):
     statements, fetch = [], Connection.fetch
 
-    def counted(connection, query, /, **params):
+    def counted(connection, query, params):
         statements.append(query)
-        return fetch(connection, query, **params)
+        return fetch(connection, query, params)
 
     async def cost_of_three_starts(count):
         costs = []

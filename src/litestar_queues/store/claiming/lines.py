@@ -32,7 +32,7 @@ from sqlalchemy import (
 
 from litestar_queues.jobs.states import BLOCKED
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, as_filter, constant, in_namespace, param, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import IN_LINE, jobs, rate_windows
 from litestar_queues.store.jobs import job_rows, transitions
 from litestar_queues.store.jobs.job_rows import finds_any, has_status, in_order, in_play, rank
@@ -200,9 +200,8 @@ def _select_held(sql: Dialect, *, ids: list[int]) -> Any:
 @statement()
 def _insert_reminders(sql: Dialect, *, keys: list[str], kind: str) -> Any:
     key, due = sql.values(keys).subquery().c.value, sql.now + constant(micros(REMIND_IN))
-    reminders = select(NAMESPACE, key, param("kind", Text), constant("[]"), due)
-    insert = sql.insert(rate_windows).from_select(["namespace", "task_name", "kind", "spent", "frees_at"], reminders)
-    return insert.returning(sql.wake)
+    reminders = {"task_name": key, "kind": kind, "spent": constant("[]"), "frees_at": due}
+    return sql.insert_select(rate_windows, reminders).returning(sql.wake)
 
 
 @statement(int)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
-from sqlalchemy import ColumnElement, FromClause, Text, and_, delete, func, select, true
+from sqlalchemy import ColumnElement, FromClause, and_, delete, func, select
 
 from litestar_queues.jobs.options import Rate
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, as_filter, constant, in_namespace, param, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import rate_windows
 from litestar_queues.store.jobs.transitions import Follower
 from litestar_queues.times import SECOND, micros
@@ -103,8 +103,8 @@ def _window(key: str, spent: str, frees_at: int | None, now: int) -> Window:
 @statement(_window)
 def _lock(sql: Dialect, *, kind: str, keys: list[str]) -> Any:
     window = rate_windows.c
-    empty = select(NAMESPACE, sql.values(keys).subquery().c.value, param("kind", Text), constant("[]")).where(true())
-    insert = sql.insert(rate_windows).from_select(["namespace", "task_name", "kind", "spent"], empty)
+    empty = {"task_name": sql.values(keys).subquery().c.value, "kind": kind, "spent": constant("[]")}
+    insert = sql.insert_select(rate_windows, empty)
     touch = insert.on_conflict_do_update(index_elements=rate_windows.primary_key, set_={"spent": window.spent})
     return touch.returning(window.task_name, window.spent, window.frees_at, sql.now)
 

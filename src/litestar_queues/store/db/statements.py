@@ -12,7 +12,7 @@ variant of the SQL. A list is read with ``sql.values``, and a list of tuples, na
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from itertools import starmap
 from operator import itemgetter
@@ -86,6 +86,12 @@ def types_of(table: Table, names: Iterable[str]) -> dict[str, ColumnType]:
     return {name: type(table.c[name].type) for name in names}
 
 
+def or_replacing(insert: Any, *names: str) -> Any:
+    """Make an INSERT replace these columns of a row that has its primary key."""
+    changes = {name: insert.excluded[name] for name in names}
+    return insert.on_conflict_do_update(index_elements=insert.table.primary_key, set_=changes)
+
+
 NAMESPACE = param("namespace", Text)
 
 
@@ -154,6 +160,17 @@ class Dialect(ABC):
     def joined(self, text: ColumnElement[str], separator: str) -> ColumnElement[str]:
         """An aggregate of all rows' values."""
         return func.group_concat(text, separator)
+
+    def insert_select(self, table: Table, values: Mapping[str, Any], *where: ColumnElement[bool]) -> Any:
+        """An INSERT of what these expressions select, by column, into our namespace if the table has them."""
+        values = {"namespace": NAMESPACE, **values} if "namespace" in table.c else values
+        # Without a WHERE, SQLite would read ON CONFLICT as part of a join.
+        chosen = select(*values.values()).where(true(), *where)
+        return self.insert(table).from_select(list(values), chosen, include_defaults=False)
+
+    def insert_rows(self, table: Table, names: Iterable[str], **also_set: Any) -> Any:
+        """An INSERT from the parameter ``rows``, whose tuples hold these columns."""
+        return self.insert_select(table, {**self.rows(**types_of(table, names)).c, **also_set})
 
     def update_rows(self, table: Table, match: Sequence[str], changes: Sequence[str]) -> Update:
         """An UPDATE from the parameter ``rows``, whose tuples hold the columns to match and then those to change."""

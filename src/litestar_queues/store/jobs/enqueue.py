@@ -12,7 +12,7 @@ from litestar_queues.jobs.options import JobTemplate, Limits
 from litestar_queues.jobs.rows import JobRow, NewJob
 from litestar_queues.jobs.states import BLOCKED
 from litestar_queues.store.db.database import TEXT_PER_STATEMENT, Connection
-from litestar_queues.store.db.statements import NAMESPACE, ColumnType, Dialect, constant, param, statement
+from litestar_queues.store.db.statements import ColumnType, Dialect, constant, param, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs.job_rows import COLUMNS, shares_key
 from litestar_queues.store.jobs.transitions import note_queued
@@ -24,6 +24,7 @@ _TEMPLATE: dict[str, ColumnType] = dict(
         strict=True,
     )
 )
+_ALWAYS = true()
 _GIVEN = {name: param(name, kind) for name, kind in _TEMPLATE.items()}
 _LINEAGE = {name: param(name) for name in Lineage._fields}
 _REST: dict[str, ColumnType] = dict(zip(NewJob._fields[1:], (Text, Text, Text, BigInteger, Text), strict=True))
@@ -146,20 +147,18 @@ def inserting(sql: Dialect, columns: Mapping[str, Any], *, only: Any) -> Any:
     return _insert(sql, {**_GIVEN, **{name: param(name, kind) for name, kind in _REST.items()}, **columns}, only=only)
 
 
-def _insert(sql: Dialect, given: Mapping[str, Any], is_timed: bool = True, only: Any = None, now: Any = None) -> Any:
+def _insert(sql: Dialect, given: Mapping[str, Any], is_timed: bool = True, only: Any = _ALWAYS, now: Any = None) -> Any:
     now = sql.now if now is None else now
     columns = {name: value for name, value in given.items() if name in jobs.c}
     status = constant("pending")
     if "is_blocked" in given:
         status = case((given["is_blocked"], constant(BLOCKED)), else_=status)
-    columns |= {"namespace": NAMESPACE, "status": status, "created_at": now, "scheduled_at": now}
+    columns |= {"status": status, "created_at": now, "scheduled_at": now}
     if is_timed:
         due = func.coalesce(given["run_at"], now + given["delay"])
         status = case((due > now, constant("scheduled")), else_=status)
         columns |= {"status": status, "scheduled_at": due, "expires_at": due + given["expires"]}
-    # Without a WHERE, SQLite would read ON CONFLICT as part of a join.
-    chosen = select(*columns.values()).where(true() if only is None else only)
-    return sql.insert(jobs).from_select(list(columns), chosen, include_defaults=False)
+    return sql.insert_select(jobs, columns, only)
 
 
 @statement(tuple[int, int])
@@ -213,5 +212,5 @@ def _insert_follow_ups(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
 def _insert_keyed(sql: Dialect, is_first: bool, *, rows: list[tuple[object, ...]]) -> Any:
     given = dict(sql.rows(**_TEMPLATE, **_REST, key_slot=Integer).c.items())
     given["task_key"] = given.pop("key")
-    insert = _insert(sql, given, only=~shares_key(given["task_key"], given["task_name"]) if is_first else None)
+    insert = _insert(sql, given, only=~shares_key(given["task_key"], given["task_name"]) if is_first else _ALWAYS)
     return insert.on_conflict_do_nothing().returning(*COLUMNS, sql.wake)

@@ -3,11 +3,11 @@
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, Text, and_, case, delete, exists, func, select, true, update
+from sqlalchemy import ColumnElement, and_, case, delete, exists, func, select, update
 
 from litestar_queues.jobs.reports import WorkerInfo
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, statement
+from litestar_queues.store.db.statements import Dialect, constant, in_namespace, or_replacing, statement
 from litestar_queues.store.db.tables import jobs, processes
 from litestar_queues.store.jobs.job_rows import has_status
 from litestar_queues.store.processes.signs_of_life import own_identity
@@ -109,11 +109,9 @@ async def live_declarations(db: Connection) -> set[tuple[str, str]]:
 
 @statement()
 def _upsert(sql: Dialect, *, rows: list[tuple[str, str | None, str | None, str | None]], lease: int) -> Any:
-    given = sql.rows(id=Text, worker=Text, declares=Text, identity=Text)
-    new = select(NAMESPACE, sql.now, sql.now + lease, given).where(true())
-    insert = sql.insert(processes).from_select(["namespace", "started_at", "lease_until", *given.c.keys()], new)
-    changes = {name: insert.excluded[name] for name in ("lease_until", "worker", "declares")}
-    return insert.on_conflict_do_update(index_elements=["id"], set_=changes)
+    times = {"started_at": sql.now, "lease_until": sql.now + lease}
+    insert = sql.insert_rows(processes, ("id", "worker", "declares", "identity"), **times)
+    return or_replacing(insert, "lease_until", "worker", "declares")
 
 
 @statement(tuple[str, bool, int, int])

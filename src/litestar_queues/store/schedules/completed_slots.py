@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import and_, delete, select, true
+from sqlalchemy import and_, delete, select
 
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, in_namespace, statement, types_of
+from litestar_queues.store.db.statements import Dialect, in_namespace, or_replacing, statement
 from litestar_queues.store.db.tables import completed_slots, schedules
 from litestar_queues.store.jobs.retention import Removed
 from litestar_queues.store.schedules.schedule_rows import is_named
@@ -110,7 +110,4 @@ def _select(sql: Dialect, *, names: list[str]) -> Any:
 
 @statement()
 def _write(sql: Dialect, *, rows: list[tuple[str, str, str]]) -> Any:
-    given = select(NAMESPACE, *sql.rows(**types_of(completed_slots, _FIELDS)).c).where(true())
-    insert = sql.insert(completed_slots).from_select(["namespace", *_FIELDS], given)
-    changes = {"slots": insert.excluded.slots}
-    return insert.on_conflict_do_update(index_elements=completed_slots.primary_key, set_=changes)
+    return or_replacing(sql.insert_rows(completed_slots, _FIELDS), "slots")

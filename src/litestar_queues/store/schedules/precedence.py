@@ -9,15 +9,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Protocol, Self
 
-from sqlalchemy import Text, case, func, select, true
+from sqlalchemy import Text, case, func, select
 
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, statement
+from litestar_queues.store.db.statements import Dialect, constant, in_namespace, or_replacing, statement
 from litestar_queues.store.db.tables import declarations
 from litestar_queues.store.processes import registry
 
 _VOTES_TO_RETURN = 3
-_COLUMNS = ["namespace", "task_name", "fingerprint", "first_stored"]
 
 
 class OverridePolicy(Enum):
@@ -80,22 +79,18 @@ def record(sql: Dialect, as_newest: bool, *, rows: list[tuple[str, str]]) -> Any
     after_others = func.max(other.c.first_stored) + constant(1)
     age = select(case((after_others > sql.now, after_others), else_=sql.now))
     age = age.where(in_namespace(other), other.c.task_name == given.c.task_name).correlate(given)
-    new = select(NAMESPACE, *given.c, age.scalar_subquery()).where(true())
-    insert = sql.insert(declarations).from_select(_COLUMNS, new).returning(declarations.c.task_name)
-    if as_newest:
-        newest = {"first_stored": insert.excluded.first_stored}
-        return insert.on_conflict_do_update(index_elements=declarations.primary_key, set_=newest)
-    return insert.on_conflict_do_nothing()
+    insert = sql.insert_select(declarations, {**given.c, "first_stored": age.scalar_subquery()})
+    insert = or_replacing(insert, "first_stored") if as_newest else insert.on_conflict_do_nothing()
+    return insert.returning(declarations.c.task_name)
 
 
 @statement()
 def record_aliases(sql: Dialect, *, rows: list[tuple[str, str, str]]) -> Any:
     """Given a name and two fingerprints of one definition, make the first as old as the second."""
     given, known = sql.rows(task_name=Text, ours=Text, theirs=Text).c, declarations.alias("known")
-    new = select(NAMESPACE, given.task_name, given.ours, known.c.first_stored).where(
-        in_namespace(known), known.c.task_name == given.task_name, known.c.fingerprint == given.theirs
-    )
-    return sql.insert(declarations).from_select(_COLUMNS, new).on_conflict_do_nothing()
+    alias = {"task_name": given.task_name, "fingerprint": given.ours, "first_stored": known.c.first_stored}
+    is_theirs = in_namespace(known), known.c.task_name == given.task_name, known.c.fingerprint == given.theirs
+    return sql.insert_select(declarations, alias, *is_theirs).on_conflict_do_nothing()
 
 
 @statement(tuple[str, str, int])

@@ -6,13 +6,13 @@ from operator import attrgetter
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, and_, select, true
+from sqlalchemy import ColumnElement, and_, select
 
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.jobs.options import JobTemplate
 from litestar_queues.schedules.recurrence import NEVER
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, statement, types_of
+from litestar_queues.store.db.statements import Dialect, constant, in_namespace, statement
 from litestar_queues.store.db.tables import schedules
 from litestar_queues.tasks.schedules import ScheduleDefinition
 
@@ -137,8 +137,7 @@ def _select(sql: Dialect, lock: bool, *, names: list[str]) -> Any:
 
 @statement()
 def _insert(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
-    given = select(NAMESPACE, *sql.rows(**types_of(schedules, FIELDS)).c).where(true())
-    return sql.insert(schedules).from_select(["namespace", *FIELDS], given).on_conflict_do_nothing()
+    return sql.insert_rows(schedules, FIELDS).on_conflict_do_nothing()
 
 
 @statement()

@@ -9,11 +9,17 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import and_, select, text, true
+from sqlalchemy import and_, select, text
 
 from litestar_queues.jobs.options import JobTemplate, options_text
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, constant, in_namespace, statement, types_of
+from litestar_queues.store.db.statements import (
+    Dialect,
+    constant,
+    in_namespace,
+    or_replacing,
+    statement,
+)
 from litestar_queues.store.db.tables import LACKS_OPTIONS, jobs, schedules, task_options
 from litestar_queues.store.schedules import occurrences, precedence
 from litestar_queues.store.schedules.precedence import OverridePolicy, Precedence
@@ -135,10 +141,7 @@ def _select(sql: Dialect, *, names: list[str]) -> Any:
 
 @statement()
 def _write(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
-    given = select(NAMESPACE, *sql.rows(**types_of(task_options, _FIELDS)).c).where(true())
-    insert = sql.insert(task_options).from_select(["namespace", *_FIELDS], given)
-    changes = {name: insert.excluded[name] for name in _FIELDS[1:]}
-    return insert.on_conflict_do_update(index_elements=task_options.primary_key, set_=changes)
+    return or_replacing(sql.insert_rows(task_options, _FIELDS), *_FIELDS[1:])
 
 
 def _outdated_schedules() -> Any:

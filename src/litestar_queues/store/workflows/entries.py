@@ -142,8 +142,7 @@ def _upsert_of(sql: Dialect, given: dict[str, Any]) -> Any:
     fence = select(jobs.c.fence).where(jobs.c.id == given["job_id"]).with_for_update(read=True).scalar_subquery()
     finished_at = case((given["state"] == constant("open"), null()), else_=sql.now)
     values = {name: value for name, value in given.items() if name != "fence"} | {"finished_at": finished_at}
-    held = select(*values.values()).where(fence == given["fence"])
-    insert = sql.insert(steps).from_select(list(values), held, include_defaults=False)
+    insert = sql.insert_select(steps, values, fence == given["fence"])
     changes = {name: insert.excluded[name] for name in (*_WRITTEN[1:], "finished_at")} | {"is_outdated": null()}
     # A commit whose answer was lost may have stored a result, which no later error replaces.
     may_change = (steps.c.state != constant("completed")) | (insert.excluded.state == constant("completed"))

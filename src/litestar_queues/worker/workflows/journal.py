@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from litestar_queues.errors import StoreError, StoreRefusedError, WorkflowError
 from litestar_queues.jobs.journal import MAX_ENTRIES, Entry, EntryKind, Wait
 from litestar_queues.jobs.outcomes import OutcomeKind
-from litestar_queues.observability.logs import fields_of
+from litestar_queues.observability.logs import log_job
 from litestar_queues.service import QueueService
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.sqlite.database import SqliteDatabase
@@ -177,8 +177,7 @@ class Journal:
                     raise
                 except StoreError as error:
                     if not pause:
-                        message = "Job %d of %r cannot reach its steps, and will keep trying. %s"
-                        logger.warning(message, self.job.id, self.job.task_name, error, extra=fields_of(self.job))
+                        log_job(logger.warning, self.job, "cannot reach its steps, and will keep trying. %s", error)
                     await asyncio.sleep(pause := min(2 * pause + 0.01, _LONGEST_PAUSE))
 
     async def wait_until(self, due_at: int, entry: Entry) -> None:
