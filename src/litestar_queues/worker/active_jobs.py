@@ -68,7 +68,7 @@ class ActiveJobs:
         self.runner.lent_slots = self._lent if concurrency > 1 else None  # With one slot, jobs follow each other.
         self.completer = Completer(service.store, self._note_stored)
         self.released_at = 0.0
-        """When it last released jobs. Those of a claim that was under way then would overtake them."""
+        """When it last released or delayed jobs. Those of a claim that was under way then would overtake them."""
         self.pace = Pace()
         self.places = SharedPlaces()
         self.borrowed: dict[int, object] = {}
@@ -218,7 +218,7 @@ class ActiveJobs:
             elif held is None and not attempt.stop_reason:
                 log_job(logger.warning, job, "was taken from this worker, which stops it.")
                 self.runner.stop(attempt, OutcomeKind.LOST)
-        if late and self._late and self._late[0] is late[0]:  # Unless they were released meanwhile.
+        if late and self._late[: len(late)] == late:  # Unless any was released meanwhile.
             del self._late[: len(late)]
             self._start_late(late, stored, asked_at)
         if in_doubt and (unknown := stored.keys() - known):
@@ -287,8 +287,17 @@ class ActiveJobs:
     def _release_prefetched(self) -> None:
         self.pace.forget()
         self._release(*self.places.give_up())
+        if self._batches:
+            self._release_later_claims(self._batches[0].jobs[0])
         while self._batches:
             self._release(*self._batches.pop().jobs)
+
+    def _release_later_claims(self, delayed: JobRow) -> None:
+        """The jobs of a later claim, late themselves or still on their way, would overtake this one."""
+        self.released_at, claimed_at = monotonic(), delayed.started_at or 0
+        later = [job for job in self._late if (job.started_at or 0) > claimed_at]
+        self._late = [job for job in self._late if (job.started_at or 0) <= claimed_at]
+        self._release(*later)
 
     def _release(self, *unstarted: JobRow, delay: int = 0) -> None:
         for job in unstarted:
@@ -304,6 +313,7 @@ class ActiveJobs:
         self._on_stored(batch)
 
     def _on_late(self, job: JobRow) -> None:
+        self._release_later_claims(job)
         self._late.append(job)
         self._lent.pass_on()
         self._release_prefetched()

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import random
 import threading
+import time
 import weakref
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
@@ -423,6 +424,22 @@ async def test_jobs_claimed_ahead_go_back_when_work_turns_slow(open_service):
         release.set()
         await until(lambda: len(ran) >= 8000)
     assert sorted(ran) == list(range(8000))
+
+
+async def test_a_later_claim_does_not_overtake_jobs_that_a_stall_has_sent_back(open_service):
+    ran = []
+
+    @task
+    async def stall(number: int) -> None:
+        ran.append(number)
+        if number % 1100 == 1099:
+            time.sleep(0.06 * (1 + number // 1100 % 2))  # For the claim under way, or for the start window too.
+
+    service = await open_service()
+    await service.enqueue_many(stall, [(number,) for number in range(12_000)])
+    await drain(service)
+    assert sorted(ran) == list(range(12_000))
+    assert max(abs(number - place) for place, number in enumerate(ran)) <= 20
 
 
 @pytest.mark.parametrize("strangers", [3, 1500])
