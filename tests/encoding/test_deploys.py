@@ -82,9 +82,14 @@ PLACES = [
 ]
 
 
+def shown(value):
+    """Equal sets may list their members in another order."""
+    return repr(("frozenset", sorted(map(repr, value))) if type(value) is frozenset else value)
+
+
 def taking(annotation, name):
     async def take(order: annotation) -> str:
-        return repr(order)
+        return shown(order)
 
     return task(name)(take)
 
@@ -123,7 +128,7 @@ async def test_a_job_with_an_unknown_field_waits_for_a_worker_that_knows_it(open
     assert [(job.finished_at, job.retry_count) for job in put_off] == len(cases) * [(None, 0)]
     assert [job.error for job in put_off if "does not fit" not in job.error or "private" in job.error] == []
     assert "Order does not have (`gift_note`)" in put_off[0].error
-    assert [job.result for job in await run_due(newer, after=600)] == [repr(value) for _, value, _ in cases]
+    assert [job.result for job in await run_due(newer, after=600)] == [shown(value) for _, value, _ in cases]
 
 
 async def test_a_field_that_nobody_gave_can_be_added_and_removed(open_service):
@@ -157,7 +162,7 @@ async def test_a_class_stored_by_place_that_loses_a_field_never_takes_one_value_
     cases = [(*place(Old, old), place(New, New(1))[0]) for place in PLACES for old in (Old(1), Old(1, discount=5))]
     producer, worker = await enqueue_across(open_service, cases)
     assert [job.result for job in await run_due(worker) if "does not fit" not in (job.error or "")] == []
-    assert [job.result for job in await run_due(producer, after=600)] == [repr(value) for _, value, _ in cases]
+    assert [job.result for job in await run_due(producer, after=600)] == [shown(value) for _, value, _ in cases]
 
 
 async def test_a_model_keeps_its_own_ways_of_taking_other_keys(open_service):
@@ -191,7 +196,7 @@ async def test_a_declared_schedule_follows_a_class_that_loses_a_field(open_servi
 
         @task("report", interval=3600, args=(order,))
         async def report(order: type(order)) -> str:
-            return repr(order)
+            return shown(order)
 
         service = await open_service(tasks=[report])
         await service.initialize_schedules()

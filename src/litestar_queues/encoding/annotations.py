@@ -25,6 +25,9 @@ _COLLECTIONS: dict[Any, type] = {
 }
 _MAPPINGS: dict[Any, type] = {dict: dict, abc.Mapping: dict, abc.MutableMapping: dict, OrderedDict: OrderedDict}
 
+signature_namespace: dict[str, Any] = {}
+"""The names that this process's apps give their handlers' annotations. A task belongs to no one app."""
+
 
 class Forms:
     """Builds forms, each class's once. ``untyped`` is the form of whatever is annotated ``Any``, or not at all."""
@@ -91,23 +94,39 @@ class Forms:
             return self._built.setdefault(annotation, Model(kind, self.of))
         if (fields := _fields(kind)) is None:
             return self._built.setdefault(annotation, adapted(kind) if knows_pydantic(kind) else Scalar(annotation))
-        hints, variables = get_type_hints(kind, include_extras=True), _type_variables(kind, args)
+        hints, variables = _hints(kind), _type_variables(kind, args)
         self._built[annotation] = record = Record(kind, self.of)
         for name, stored_name, *rest in fields:
             record.add(Field(name, stored_name, self.of(_filled(hints.get(name, Any), variables)), *rest))
         return record
 
 
+def _hints(kind: Any) -> dict[str, Any]:
+    """Resolve a class's annotations. ``signature_namespace`` gives only the names that its modules lack."""
+    lacking: dict[str, Any] = {}
+    while True:
+        try:
+            return get_type_hints(kind, localns=lacking or None, include_extras=True)
+        except NameError as error:
+            known = signature_namespace | dict(vars(kind))
+            if (name := error.name or "") in lacking or name not in known:
+                raise
+            lacking[name] = known[name]
+
+
 def _fields(kind: Any) -> list[tuple[str, str, bool, bool]] | None:
     """Return all that ``Field`` holds of each field but its form, if the class has fields."""
     if issubclass(kind, msgspec.Struct):
+        # `msgspec.structs.fields` would resolve the annotations, without `signature_namespace`.
+        defaults = dict(zip(kind.__struct_fields__[::-1], kind.__struct_defaults__[::-1], strict=False))
+        optional = {name: each for name, each in defaults.items() if each is not msgspec.NODEFAULT}
         return [
-            (each.name, each.encode_name, each.required, not each.required and each.default is not None)
-            for each in msgspec.structs.fields(kind)
+            (name, stored_name, name not in optional, optional.get(name) is not None)
+            for name, stored_name in zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True)
         ]
     if is_typeddict(kind):
         # `__required_keys__` overlooks the two marks in annotations that are text.
-        marks = {name: get_origin(hint) for name, hint in get_type_hints(kind, include_extras=True).items()}
+        marks = {name: get_origin(hint) for name, hint in _hints(kind).items()}
         required = {name for name in kind.__required_keys__ if marks[name] is not NotRequired}
         return [(name, name, name in required or mark is Required, False) for name, mark in marks.items()]
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):

@@ -1,37 +1,69 @@
 """Attributes that are not fields. They are not stored, so an object keeps only those that reading it sets again."""
 
+import asyncio
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from litestar_queues.encoding.plain import Misfit, is_model
 from litestar_queues.encoding.sameness import SCALARS, declared, fields_of, same
 
 _MISSING = object()
+_BY_IDENTITY: object = object.__eq__
+_SIGNS_OF_FIELDS = ("__struct_fields__", "__dataclass_fields__", "__attrs_attrs__", "_fields")
 
 
-def _expected_names(kind: Any) -> frozenset[str] | None:
-    """Return what an object's ``__dict__`` may hold at no loss, if its class has fields and gives it one."""
-    fields = kind.model_fields if is_model(kind) else [each.name for each in declared(kind)]
-    has_fields = fields or any(hasattr(kind, each) for each in ("__struct_fields__", "__dataclass_fields__", "_fields"))
-    if not (has_fields and kind.__dictoffset__):
-        return None
-    # `cached_property` and its like work their value out again.
+class Layout(NamedTuple):
+    """Where the objects of a class keep their state."""
+
+    has_fields: bool
+    slots: dict[str, Any]
+    """The descriptor of each slot, which reads it without running the class's own code."""
+    expected: frozenset[str]
+    """What an object may hold at no loss: its fields, and what ``cached_property`` and its like work out again."""
+
+
+def _layout_of(kind: Any) -> Layout:
+    expected = {"__orig_class__", *(kind.model_fields if is_model(kind) else [each.name for each in declared(kind)])}
+    expected.update(getattr(kind, "__struct_fields__", ()))
     members = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
-    return frozenset(
-        {*fields, "__orig_class__", *(name for name, each in members.items() if inspect.ismethoddescriptor(each))}
-    )
+    expected.update(name for name, each in members.items() if inspect.ismethoddescriptor(each))
+    slots = {
+        name: each
+        for name, each in members.items()
+        if inspect.ismemberdescriptor(each) and "__slots__" in vars(each.__objclass__) and not name.startswith("__")
+    }
+    # attrs turns a `cached_property` into a slot.
+    expected.update(name for name, each in slots.items() if "__attrs_attrs__" in vars(each.__objclass__))
+    has_fields = is_model(kind) or any(hasattr(kind, each) for each in _SIGNS_OF_FIELDS)
+    return Layout(has_fields, slots, frozenset(expected))
 
 
-expected_names: Callable[[Any], frozenset[str] | None] = lru_cache(maxsize=1024)(_expected_names)
+layout_of: Callable[[Any], Layout] = lru_cache(maxsize=1024)(_layout_of)
 
 
-def attributes_of(value: Any) -> list[str]:
-    expected = expected_names(type(value))
-    return [] if expected is None else [name for name in vars(value) if name not in expected]
+def state_of(value: Any) -> dict[str, Any]:
+    """Return all that an object holds in its ``__dict__``, its slots and pydantic's private attributes."""
+    kind = type(value)
+    state = dict(vars(value)) if kind.__dictoffset__ else {}
+    for name, slot in layout_of(kind).slots.items():
+        with suppress(AttributeError):
+            state[name] = slot.__get__(value)
+    return state | (value.__pydantic_private__ or {}) if is_model(kind) else state
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return what an object with fields holds besides them."""
+    return _beyond_fields(value) if layout_of(type(value)).has_fields else {}
+
+
+def _beyond_fields(value: Any) -> dict[str, Any]:
+    expected = layout_of(type(value)).expected
+    return {name: each for name, each in state_of(value).items() if name not in expected}
 
 
 def check_attributes_kept(arrived: Any, given: Any, place: str = "") -> None:
@@ -39,28 +71,34 @@ def check_attributes_kept(arrived: Any, given: Any, place: str = "") -> None:
 
     This takes a whole value, since one object's ``__post_init__`` may set the attributes of those that it holds.
     """
-    for name in attributes_of(given) if type(arrived) is type(given) else ():
-        if not _is_made_again(vars(arrived).get(name, _MISSING), vars(given)[name]):
+    for name, each in attributes_of(given).items() if type(arrived) is type(given) else ():
+        if not _is_made_again(state_of(arrived).get(name, _MISSING), each, {}):
             cause = f"the attribute `{type(given).__name__}.{name}` is not a field, and would not arrive as it is"
             raise Misfit(f"{cause}; declare it as a field, or delete it", place)
     for step, theirs, each in _paired(arrived, given):
         check_attributes_kept(theirs, each, place + step)
 
 
-def _is_made_again(arrived: Any, given: Any) -> bool:
-    if type(arrived) is not type(given):
+def _is_made_again(arrived: Any, given: Any, seen: dict[tuple[int, int], object]) -> bool:
+    """``seen`` ends the walk round a cycle. It holds each pair, so that their ids are not used again."""
+    kind: Any = type(given)
+    if type(arrived) is not kind:
         return False
-    if type(given) in SCALARS:
+    if kind in SCALARS or isinstance(given, Enum):
         return bool(arrived == given)
-    equals: object = type(given).__eq__
-    if callable(given) or (equals is object.__eq__ and not (isinstance(given, Enum) or fields_of(given))):
-        return True  # Such as a lock or a client. A new one is all that another process can have.
+    if arrived is given or (pair := (id(arrived), id(given))) in seen:
+        return True
+    if inspect.isroutine(given) or isinstance(given, type | asyncio.Lock):
+        return True  # A new one is all that another process can have. So it is with an object that shows no state.
+    seen[pair] = arrived, given
     try:
-        if isinstance(given, dict):
-            return arrived.keys() == given.keys() and all(_is_made_again(arrived[key], given[key]) for key in given)
-        if isinstance(given, list | tuple):
-            return len(arrived) == len(given) and all(map(_is_made_again, arrived, given))
-        return same(arrived, given)
+        if isinstance(given, list | tuple | deque):
+            arrived, given = _parts(arrived), _parts(given)
+        elif kind.__eq__ is _BY_IDENTITY or layout_of(kind).has_fields:
+            arrived, given = (fields_of(each) | _beyond_fields(each) for each in (arrived, given))
+        elif not isinstance(given, dict):
+            return callable(given) or same(arrived, given)
+        return arrived.keys() == given.keys() and all(_is_made_again(arrived[key], given[key], seen) for key in given)
     except Exception:  # Some values have no answer to `==`, such as an array.
         return True
 
@@ -73,6 +111,8 @@ def _paired(arrived: Any, given: Any) -> Iterator[tuple[str, Any, Any]]:
         if type(each) not in SCALARS:
             step = f".{key}" if fields else f"[{key}]" if isinstance(given, list | tuple | deque) else "[...]"
             yield step, theirs.get(key, at_its_place), each
+    if isinstance(given, Mapping):
+        yield from (("[key]", *keys) for keys in zip(theirs, given, strict=False) if type(keys[1]) not in SCALARS)
 
 
 def _parts(value: Any) -> Mapping[Any, Any]:

@@ -1,5 +1,6 @@
 """The forms of classes with fields: Structs, dataclasses, attrs classes, named tuples and typed dicts."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -7,9 +8,11 @@ from typing import Any, NamedTuple
 import msgspec
 from typing_extensions import is_typeddict
 
-from litestar_queues.encoding.forms import MAPPINGS, Form, Nearest, altered, at, bare, expected
-from litestar_queues.encoding.plain import Misfit, mark_of, marked, subclasses
+from litestar_queues.encoding.forms import MAPPINGS, MISFITS, Form, Nearest, altered, at, bare, expected
+from litestar_queues.encoding.plain import Misfit, mark_of, marked, one, subclasses
 from litestar_queues.encoding.sameness import declared, same, same_as_json
+
+_MADE_AGAIN = "__post_init__ and converters run again on arrival, so convert the value before you make the object"
 
 
 class Field(NamedTuple):
@@ -75,18 +78,28 @@ class Record(ClassForm):
         self.fields.append(field)
         self.parts = [*self.parts, field.form]
 
+    @property
+    def restores_fields(self) -> bool:
+        """Whether a field is set after ``__post_init__``. msgspec would set it before, and so lose what was stored."""
+        has_hook = hasattr(self.kind, "__post_init__") or hasattr(self.kind, "__attrs_post_init__")
+        return has_hook and None in self._keywords.values()
+
     def _dump_own(self, value: Any) -> Any:
         if self.kind is dict or type(value) is not self.kind:
             data = self._dump_fields(self._by_stored_name(value))
-            arrived = self._build(data)
+            arrived = self._try_building(data, explained=MISFITS)
             return data if self.kind is dict else self._dump_own(arrived)
         data = self._dump_fields({each.stored_name: getattr(value, each.name, msgspec.UNSET) for each in self.fields})
-        arrived = self._build(data)
+        arrived = self._try_building(data, explained=(Misfit,))
         is_loose = isinstance(self._form_of(Any), Nearest) and self._form_of(Any) in self.within
         if not (same(arrived, value) or (is_loose and same_as_json(arrived, value))):
             for each in self.fields:
                 if not same(getattr(arrived, each.name, None), given := getattr(value, each.name, None)):
-                    raise Misfit(altered(given).cause, f".{each.stored_name}")
+                    is_stored_whole = each.stored_name in data and same(each.form.load(data[each.stored_name]), given)
+                    cause = (
+                        f"{self._name} changes this field; {_MADE_AGAIN}" if is_stored_whole else altered(given).cause
+                    )
+                    raise Misfit(cause, f".{each.stored_name}")
             raise altered(value)
         return [*self._tag.values(), *data.values()] if self._is_array else self._tag | data
 
@@ -102,7 +115,7 @@ class Record(ClassForm):
         if any(fields.get(name, tag) != tag for name, tag in self._tag.items()):
             raise Misfit(f"Expected the tag of `{self._name}`")
         if (self._is_closed or not is_stored) and len(spelt) > len(fields.keys() & names):
-            raise Misfit(f"a {type(spelt).__name__} holds a field that {self._name} does not have")
+            raise Misfit(f"{one(type(spelt))} holds a field that {self._name} does not have")
         return dict(fields)
 
     def _dump_fields(self, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,6 +124,20 @@ class Record(ClassForm):
             for each in self.fields
             if fields.get(each.stored_name, msgspec.UNSET) is not msgspec.UNSET
         }
+
+    def _try_building(self, data: Mapping[str, Any], explained: tuple[type[Exception], ...]) -> Any:
+        """Build what would arrive. Errors that are not ``explained`` come from the class's own code."""
+        try:
+            return self._build(data)
+        except Exception as error:
+            if isinstance(error, (RecursionError, *explained)):
+                raise
+            cause = f"making {one(self.kind)} from its fields raised {type(error).__name__}; {_MADE_AGAIN}"
+        for name, each in inspect.signature(self.kind).parameters.items() if self._keywords else ():
+            is_required = each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            if is_required and name not in self._keywords.values():
+                cause = f"{self._name} needs `{name}`, which is not a field; make it one, or give it a default"
+        raise Misfit(cause)
 
     def _build(self, data: Mapping[str, Any]) -> Any:
         values = {}

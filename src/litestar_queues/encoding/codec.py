@@ -15,7 +15,7 @@ import msgspec
 
 from litestar_queues.encoding.annotations import Forms
 from litestar_queues.encoding.attributes import check_attributes_kept
-from litestar_queues.encoding.classes import ClassForm
+from litestar_queues.encoding.classes import ClassForm, Record
 from litestar_queues.encoding.forms import MISFITS, Moment, Nearest, Recorded, Untyped, cause_of
 from litestar_queues.encoding.models import Adapted, AdaptedMoment, Model
 from litestar_queues.encoding.plain import TYPE_MARK, Misfit, encode, encoder, mark_of, marked, nearest_data
@@ -54,9 +54,11 @@ class Codec:
         self.decoder: msgspec.json.Decoder[Any] | None = None
         """What ``read`` uses, where msgspec reads the values by itself."""
         self._shortcut: Shortcut | None = None
+        restores_fields = any(isinstance(each, Record) and each.restores_fields for each in form.within)
         # msgspec takes no union whose members look alike in JSON, and no type whose values are of another class.
-        with suppress(TypeError):
-            if not (isinstance(form, Model) or form.holds(Adapted, AdaptedMoment)):
+        # Nor does it know the names in `signature_namespace`.
+        with suppress(TypeError, NameError):
+            if not (restores_fields or isinstance(form, Model) or form.holds(Adapted, AdaptedMoment)):
                 form_of = cache(forms.of)
                 self.decoder = msgspec.json.Decoder(annotation, dec_hook=lambda kind, data: form_of(kind).load(data))
                 self.read = self.decoder.decode
@@ -90,7 +92,7 @@ class Codec:
                     return msgspec.Raw(encoded)
         except PayloadError:
             raise
-        except _DETOURS:
+        except Exception:  # A trial runs the class's own code.
             pass  # The form carries the value, or says where it does not fit.
         return self._dump(value)
 

@@ -29,6 +29,7 @@ from litestar_queues.encoding.plain import (
     marked,
     nearest_data,
     nearest_json,
+    one,
     read_zoned,
     zone_of,
 )
@@ -97,7 +98,7 @@ def expected(name: str, value: Any) -> Misfit:
 
 
 def altered(value: Any) -> Misfit:
-    return Misfit(f"a {type(value).__name__} would not arrive as it is; make the annotation and the value match")
+    return Misfit(f"{one(type(value))} would not arrive as it is; make the annotation and the value match")
 
 
 def bare(data: Any) -> Any:
@@ -332,7 +333,7 @@ class Untyped(Form):
     def _dump_other(self, value: Any) -> Any:
         plain = next((each.__name__ for each in (str, int, float, list, dict) if isinstance(value, each)), None)
         remedy = f"; convert it with {plain}()" if plain else ""
-        raise Misfit(f"a {type(value).__name__} cannot be stored where no annotation names its type{remedy}")
+        raise Misfit(f"{one(type(value))} cannot be stored where no annotation names its type{remedy}")
 
     def load(self, data: Any) -> Any:
         if not (name := mark_of(data)):

@@ -13,7 +13,7 @@ from uuid import UUID
 
 import msgspec
 
-from litestar_queues.encoding.attributes import attributes_of, check_attributes_kept
+from litestar_queues.encoding.attributes import attributes_of, check_attributes_kept, layout_of
 from litestar_queues.encoding.classes import ClassForm
 from litestar_queues.encoding.forms import (
     MISFITS,
@@ -27,7 +27,7 @@ from litestar_queues.encoding.forms import (
     bare,
     expected,
 )
-from litestar_queues.encoding.plain import FIELDS_MARK, TYPE_MARK, UNSET_MARK, Misfit, encode, is_model, zone_of
+from litestar_queues.encoding.plain import FIELDS_MARK, TYPE_MARK, UNSET_MARK, Misfit, encode, is_model, one, zone_of
 from litestar_queues.encoding.sameness import SCALARS, fields_of, same, same_as_json
 from litestar_queues.encoding.surplus import check_nothing_dropped
 
@@ -48,7 +48,10 @@ class Model(ClassForm):
     def dump(self, value: Any) -> Any:
         # `Page[int]` is a class that pydantic makes on demand, so a worker may not have it. It equals a `Page`.
         if type(value) is not self.kind and is_model(type(value)) and _origin(type(value)) is _origin(self.kind):
-            value = self.kind.model_construct(value.model_fields_set, **fields_of(value))
+            given, value = value, self.kind.model_construct(value.model_fields_set, **fields_of(value))
+            vars(value).update(vars(given))
+            if given.__pydantic_private__:
+                object.__setattr__(value, "__pydantic_private__", given.__pydantic_private__)
         return super().dump(value)
 
     def read(self, encoded: str | msgspec.Raw) -> Any:
@@ -142,7 +145,7 @@ class Adapted(Form):
 
     def dump(self, value: Any) -> Any:
         if hasattr(self.kind, "get_secret_value"):
-            raise Misfit(f"a {self.kind.__name__} would be stored in plain text; pass an id in place of a secret")
+            raise Misfit(f"{one(self.kind)} would be stored in plain text; pass an id in place of a secret")
         checked = _validated(self.kind.__name__, self._adapter.validate_python, value)
         data = self._adapter.dump_python(checked, mode="json", round_trip=True, warnings=False)
         if not same(self.load(data), checked):
@@ -229,8 +232,10 @@ class _Survey:
         parts: Iterable[tuple[Any, Any]]
         if is_model(kind := type(value)):
             fields, given, extra = vars(value), value.model_fields_set, value.model_extra
+            if value.__pydantic_private__:
+                self.has_attributes = True
             if not given.issuperset(fields):
-                self.has_attributes |= bool(attributes_of(value))
+                self.has_attributes = self.has_attributes or not layout_of(kind).expected.issuperset(fields)
                 if path is None:
                     raise altered(value)
                 self.unset += [path + name for name in fields if name not in given]

@@ -38,6 +38,11 @@ class Misfit(ValueError):
         self.place = place
 
 
+def one(kind: type) -> str:
+    """Return a type's name with its article."""
+    return f"{'an' if kind.__name__[0] in 'aeioAEIO' else 'a'} {kind.__name__}"
+
+
 def knows_pydantic(kind: object) -> bool:
     return isinstance(kind, type) and hasattr(kind, "__get_pydantic_core_schema__") and "pydantic" in sys.modules
 
@@ -65,14 +70,14 @@ def _nearest_part(value: Any) -> Any:
         try:
             return sys.modules["pydantic_core"].to_jsonable_python(value, by_alias=True)
         except ValueError:
-            raise Misfit(f"a {type(value).__name__} has no JSON form") from None
+            raise Misfit(f"{one(type(value))} has no JSON form") from None
     raise cannot_store(type(value))
 
 
 def cannot_store(kind: type) -> Misfit:
     if hasattr(kind, "__fields_set__") and not knows_pydantic(kind):
         return Misfit("a model of pydantic 1 cannot be stored; upgrade to pydantic 2, or use plain data")
-    return Misfit(f"a {kind.__name__} cannot be stored; pass plain data or an id")
+    return Misfit(f"{one(kind)} cannot be stored; pass plain data or an id")
 
 
 encoder = msgspec.json.Encoder(enc_hook=_nearest_part)

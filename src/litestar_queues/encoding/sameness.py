@@ -35,8 +35,8 @@ def same(arrived: Any, given: Any) -> bool:
     theirs = fields_of(arrived)
     if not all(name in theirs and same(theirs[name], each) for name, each in fields_of(given).items()):
         return False
-    # Some classes compare by identity, and some keep more than their fields. `attributes.py` looks at a `__dict__`.
-    if arrived == given or isinstance(given, msgspec.Struct) or (declared(type(given)) and hasattr(given, "__dict__")):
+    # Some classes compare by identity, and some keep more than their fields. `attributes.py` looks at the rest.
+    if isinstance(given, msgspec.Struct) or is_model(type(given)) or declared(type(given)) or arrived == given:
         return True
     return (state := given.__getstate__()) is not None and same(arrived.__getstate__(), state)
 

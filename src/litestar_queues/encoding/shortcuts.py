@@ -18,7 +18,7 @@ from uuid import UUID
 
 import msgspec
 
-from litestar_queues.encoding.attributes import expected_names
+from litestar_queues.encoding.attributes import layout_of, state_of
 from litestar_queues.encoding.classes import Field, Record
 from litestar_queues.encoding.forms import Checked, Choice, Entries, Form, Items, Moment, Nearest, Scalar, Untyped
 from litestar_queues.encoding.plain import TYPE_MARK
@@ -127,7 +127,14 @@ class Shortcut:
 
     def _holds_no_more(self, form: Record) -> str:
         """Return the test that an object has no attribute but its fields. Mostly a count shows that."""
-        if self.takes_attributes or (names := expected_names(form.kind)) is None:
+        has_fields, slots, names = layout_of(form.kind)
+        if hasattr(form.kind, "__attrs_attrs__"):  # msgspec writes all that such an object holds, field or not.
+            names = frozenset({"__orig_class__", *(each.name for each in form.fields)})
+        elif self.takes_attributes or not has_fields:
+            return "True"
+        if not names.issuperset(slots):
+            return f"{self._name(names.issuperset)}({self._name(state_of)}(v))"
+        if not form.kind.__dictoffset__:
             return "True"
         # Each field has just been read, so it is in the `__dict__` unless the class stood in for it.
         own = [f"{each.name!r} in v.__dict__" for each in form.fields if hasattr(form.kind, each.name)]

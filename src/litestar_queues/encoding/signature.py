@@ -14,6 +14,7 @@ from typing import Annotated, Any, NamedTuple, get_type_hints
 import msgspec
 from litestar.utils.signature import get_fn_type_hints
 
+from litestar_queues.encoding.annotations import signature_namespace as signature_namespace
 from litestar_queues.encoding.codec import Codec, ResultCodec, to_text, to_texts
 from litestar_queues.encoding.forms import MISFITS
 from litestar_queues.encoding.needs import is_dependency, need_of
@@ -24,9 +25,6 @@ _UNSET_LIST = re.compile(rf',"{UNSET_MARK}":\[[^]]*]')
 _NO_KEYWORDS = Annotated[dict[str, Any], msgspec.Meta(max_length=0)]
 _CALLS_AT_ONCE = 256
 _split_payload = msgspec.json.Decoder(tuple[list[msgspec.Raw], dict[str, msgspec.Raw]]).decode
-
-signature_namespace: dict[str, Any] = {}
-"""The names that this process's apps give their handlers' annotations. A task belongs to no one app."""
 
 
 class UnresolvedAnnotationError(ConfigurationError):

@@ -112,7 +112,9 @@ def _field_names(kind: Any) -> dict[str | int, str] | None:
     """Return the name of each field by its key, and by its place in an array, if the class has fields."""
     if issubclass(kind, msgspec.Struct):
         tag = kind.__struct_config__.tag_field
-        keys = ({tag: tag} if tag else {}) | {each.encode_name: each.name for each in msgspec.structs.fields(kind)}
+        keys = ({tag: tag} if tag else {}) | dict(
+            zip(kind.__struct_encode_fields__, kind.__struct_fields__, strict=True)
+        )
     elif is_dataclass(kind) or hasattr(kind, "__attrs_attrs__"):
         keys = {each.name: each.name for each in declared(kind)}
     elif issubclass(kind, tuple) and hasattr(kind, "_fields"):
