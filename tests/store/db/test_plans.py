@@ -12,8 +12,10 @@ import asyncpg
 import pytest
 
 from litestar_queues import QueueMaintenanceService, Worker, WorkerConfig
+from litestar_queues.jobs.outcomes import OutcomeBatch
 from litestar_queues.store.db.tables import jobs
-from tests.support.probes import HOUR, JOBS, Probe, on_postgres
+from litestar_queues.store.jobs.transitions import store_outcomes
+from tests.support.probes import HOUR, JOBS, Probe, on_postgres, on_sqlite
 from tests.support.queue import drain, run_sql
 
 QUIET = WorkerConfig(concurrency=2, lease=600, poll_interval=600, maintenance_interval=600, shutdown_grace=0)
@@ -169,3 +171,16 @@ async def test_an_enqueue_does_no_needless_work(url, open_service):
     assert "(SELECT CAST" not in insert
     options = run_sql(url, f"SELECT reloptions FROM pg_class WHERE relname IN ('{JOBS}_ready', '{JOBS}_lanes')")
     assert [each for (each,) in options] == [["deduplicate_items=off"]] * 2
+
+
+@on_sqlite
+async def test_jobs_that_end_alike_take_less_work_to_store(url, open_service, echo):
+    service = await open_service()
+    meter = Meter(url, service)
+    for name, results in (("alike", [0] * 1000), ("unlike", range(1000))):
+        stored = await service.enqueue_many(echo, [()] * 1000)
+        batch = OutcomeBatch([(job.id, 0, str(result)) for job, result in zip(stored, results, strict=True)], [])
+        async with meter.measuring(name):
+            await service.store.database.write(store_outcomes, batch)
+    assert await service.count_jobs(status="completed") == 2000
+    assert meter.costs["alike"] < 0.97 * meter.costs["unlike"], meter.costs
