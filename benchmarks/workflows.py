@@ -129,6 +129,7 @@ async def replay(bench):
             await current_job().sleep(0.05)
 
     async with bench.service(replayed) as service, Worker(service):
+        await settle()
         check("status", (await (await service.enqueue(replayed)).wait(timeout=100)).status, "completed")
     yield Figure("replay", 1e3 * sum(times[1:]) / len(times[1:]), "ms", at_most=100)
 

@@ -35,10 +35,14 @@ class Candidate(NamedTuple):
         return self.task_name, self.queue
 
 
+async def find_lanes(db: Connection, worker: WorkerSpec) -> list[PendingLane]:
+    return [lane for lane in await _select_lanes(db, **worker.params) if lane[0] in worker.tasks]
+
+
 async def choose(
-    db: Connection, worker: WorkerSpec, most: int, turns: Mapping[int, str], room: Mapping[str, int] | None
+    db: Connection, lanes: list[PendingLane], most: int, turns: Mapping[int, str], room: Mapping[str, int] | None
 ) -> tuple[list[Candidate], bool]:
-    """Return the worker's next jobs, and whether there may be more."""
+    """Return the next jobs of these lanes, and whether there may be more."""
 
     async def first_of(lanes: list[PendingLane], depth: int) -> list[Candidate]:
         return sorted(
@@ -46,7 +50,6 @@ async def choose(
             for priority, queue, due, job_id, task_name in await _select_first(db, rows=lanes, depth=depth)
         )
 
-    lanes = [lane for lane in await _select_lanes(db, **worker.params) if lane[0] in worker.tasks]
     has_more_lanes = len(lanes) > most
     if has_more_lanes:
         lanes = [each.lane for each in (await first_of(lanes, 1))[:most]]
@@ -87,6 +90,6 @@ def _select_lanes(sql: Dialect, **worker: Unpack[WorkerParams]) -> Any:
 @statement(tuple[int, str, int, int, str])
 def _select_first(sql: Dialect, *, rows: list[PendingLane], depth: int) -> Any:
     lanes = sql.rows(task_name=Text, queue=Text)
-    first = in_lane(sql, lanes.c.task_name, lanes.c.queue).limit(depth)
+    first = in_lane(sql, jobs.alias("other"), lanes.c.task_name, lanes.c.queue).limit(depth)
     shown = select(jobs.c.priority, jobs.c.queue, jobs.c.scheduled_at, jobs.c.id, jobs.c.task_name)
     return for_each(sql, lanes, first, shown)

@@ -25,13 +25,22 @@ from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import BLOCKED
 from litestar_queues.store.claiming import candidates, lines, long_turns, turns
 from litestar_queues.store.claiming.prefetching import is_prefetchable
-from litestar_queues.store.claiming.requests import Claim, ClaimRequest, WorkerParams, WorkerSpec, is_among, is_served
+from litestar_queues.store.claiming.requests import (
+    Claim,
+    ClaimRequest,
+    WorkerParams,
+    WorkerSpec,
+    in_served_queue,
+    is_among,
+    is_served,
+)
 from litestar_queues.store.claiming.start_checks import check_starts
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, param, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import transitions
 from litestar_queues.store.jobs.job_rows import CLAIMED, has_no_rival, has_status, in_order, rank
+from litestar_queues.store.jobs.lanes import in_lane
 from litestar_queues.times import micros
 
 _PEEKED, _IN_THE_WAY = 1000, 500
@@ -139,10 +148,10 @@ async def _take_in_turn(db: Connection, worker: WorkerSpec, request: ClaimReques
     last, taken, depth, how = request.turns, [], request.most + _IN_THE_WAY, _how(request, worker.params)
     flows = await _select_flows(db, **worker.params) if last and request.is_prefetch else []
     if 1 < len(flows) <= min(_MOST_FLOWS, request.most):
-        flows = turns.give(last, flows)
-        share = request.most // len(flows)
-        taken = sorted(await _take_of_each_flow(db, rows=flows, count=share, **how), key=rank)
-        if len(taken) == share * len(flows):
+        chosen = turns.give(last, [(priority, flow) for priority, flow, is_ours in flows if is_ours])
+        share = request.most // len(chosen)
+        taken = sorted(await _take_of_each_flow(db, rows=chosen, count=share, **how), key=rank)
+        if len(taken) == share * len(chosen):
             return taken, True
     if last and len(flows) != 1:
         [ahead] = await _look_ahead(db, rows=list(last.items()), depth=depth, **worker.params)
@@ -163,7 +172,9 @@ async def _take_in_turn(db: Connection, worker: WorkerSpec, request: ClaimReques
 
 async def _take_by_lane(db: Connection, worker: WorkerSpec, request: ClaimRequest) -> tuple[list[JobRow], bool]:
     last, how = request.turns, _how(request, worker.params)
-    chosen, more = await candidates.choose(db, worker, request.most, last, request.room)
+    lanes = await candidates.find_lanes(db, worker)
+    is_one_lane = len(lanes) == 1 and not request.room  # There is then no order to work out.
+    chosen, more = await candidates.choose(db, lanes, 1 if is_one_lane else request.most, last, request.room)
     if not chosen:
         return [], False
     if chosen[0].has_had_turn:  # The round is over, and the next begins with the schedules, whose jobs lanes mix in.
@@ -171,6 +182,10 @@ async def _take_by_lane(db: Connection, worker: WorkerSpec, request: ClaimReques
         if due := await _take_flows(db, False, priority=priority, flow=turns.OCCURRENCES, count=count, **how):
             turns.note(last, due)
             return sorted(due, key=rank), True
+    if is_one_lane:
+        taken = await _take_from_lane(db, task=chosen[0].task_name, queue=chosen[0].queue, count=request.most, **how)
+        last.update((job.priority, job.queue) for job in taken)
+        return sorted(taken, key=rank), len(taken) == request.most
     taken = await _take_chosen(db, ids=[each.id for each in chosen], **how)
     last.update((-each.negated_priority, each.queue) for each in chosen)
     return sorted(taken, key=rank), more and len(taken) == len(chosen)
@@ -242,16 +257,18 @@ def _take_flows(sql: Dialect, is_past: bool, *, priority: int, flow: str, count:
     return _take_some(sql, job, first, count)
 
 
-@statement(tuple[int, str])
+@statement(tuple[int, str, bool])
 def _select_flows(sql: Dialect, **worker: Unpack[WorkerParams]) -> Any:
-    """The worker's highest priority with each of its flows, found by hopping from one to the next."""
+    """The worker's highest priority with each flow, found by hopping, and whether the worker may take from it."""
     head, job = jobs.alias("head"), jobs.alias("job")
     first = _first_served(sql, head, "priority").add_columns(turns.flow_of(head).label("flow")).limit(1).subquery()
     flows = select(first).cte("flows", recursive=True)
     is_past = and_(has_status("pending", job), job.c.priority == flows.c.priority, turns.flow_of(job) > flows.c.flow)
     later = select(turns.flow_of(job)).where(is_past).order_by(*turns.in_turns(job)).limit(1).scalar_subquery()
     flows = flows.union_all(select(flows.c.priority, later).where(flows.c.flow.is_not(None)))
-    return select(flows).where(flows.c.flow.is_not(None)).limit(constant(_MOST_FLOWS + 1))
+    found = select(flows.c.priority, flows.c.flow.label("queue")).where(flows.c.flow.is_not(None))
+    some = found.limit(constant(_MOST_FLOWS + 1)).subquery()
+    return select(some, or_(some.c.queue == constant(turns.OCCURRENCES), in_served_queue(sql, some)))
 
 
 @statement(JobRow)
@@ -272,6 +289,12 @@ def _take_chosen(sql: Dialect, *, ids: list[int], **how: Unpack[_How]) -> Any:
     job = jobs.alias("job")
     still_due = select(job.c.id).where(sql.among(job.c.id, sql.values(ids)), as_filter(has_status("pending", job)))
     return _take(sql, sql.among(jobs.c.id, still_due.with_for_update(skip_locked=True)), _PREFETCH)
+
+
+@statement(JobRow)
+def _take_from_lane(sql: Dialect, *, task: str, queue: str, count: int, **how: Unpack[_How]) -> Any:
+    job = jobs.alias("job")
+    return _take_some(sql, job, in_lane(sql, job, task, queue), count)
 
 
 @statement(JobRow)

@@ -111,11 +111,10 @@ def _is_indexed(table: FromClause, pending: bool) -> ColumnElement[bool]:
     return has_status("pending", table) if pending else in_namespace(table) & is_in_history(table)
 
 
-def in_lane(sql: Dialect, task_name: ColumnElement[str], queue: ColumnElement[str]) -> Select[Any]:
+def in_lane(sql: Dialect, job: FromClause, task_name: Any, queue: Any) -> Select[Any]:
     """The ids of one pending lane's jobs, in order."""
-    other = jobs.alias("other")
-    is_in_lane = and_(has_status("pending", other), other.c.task_name == task_name, sql.pinned(other.c.queue, queue))
-    return select(other.c.id).where(is_in_lane).order_by(other.c.queue, *in_order(other))
+    is_in_lane = and_(has_status("pending", job), job.c.task_name == task_name, sql.pinned(job.c.queue, queue))
+    return select(job.c.id).where(is_in_lane).order_by(job.c.queue, *in_order(job))
 
 
 def pending_heads(sql: Dialect, *, by_priority: bool = False) -> Select[Any]:
