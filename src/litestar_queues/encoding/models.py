@@ -13,7 +13,7 @@ from uuid import UUID
 
 import msgspec
 
-from litestar_queues.encoding.attributes import attributes_of, check_attributes_kept, layout_of
+from litestar_queues.encoding.attributes import attributes_of, check_attributes_kept, layout_of, needs_mark
 from litestar_queues.encoding.classes import ClassForm
 from litestar_queues.encoding.forms import (
     MISFITS,
@@ -71,14 +71,20 @@ class Model(ClassForm):
             arrived = self._load_own(data)
             is_same = (not given.has_zone and arrived == value) or same(arrived, value)
             if is_same and (not given.subclasses or given.subclasses == _Survey(arrived).subclasses):
-                if given.has_attributes:
-                    check_attributes_kept(arrived, value)
-                return data
+                if not given.with_attributes:
+                    return data
+                # The model's own JSON has no room for its parts' marks.
+                if not any(each is not value and needs_mark(each) for each in given.with_attributes):
+                    return self._whole(data, value, arrived)
         fields = {name: at(f".{name}", self._field(name).dump, each) for name, each in fields_of(value).items()}
         data = {FIELDS_MARK: fields, UNSET_MARK: sorted(fields.keys() - value.model_fields_set)}
         arrived, is_loose = self._load_own(data), isinstance(self._form_of(Any), Nearest)
         if not (same(arrived, value) or (is_loose and same_as_json(arrived, value))):
             raise altered(value)
+        return self._whole(data, value, arrived)
+
+    def _whole(self, data: Any, value: Any, arrived: Any) -> Any:
+        data = self._with_attributes(data, value, arrived)
         check_attributes_kept(arrived, value)
         return data
 
@@ -222,7 +228,9 @@ class _Survey:
     def __init__(self, model: Any) -> None:
         self.unset: list[str] = []
         """The dotted paths of the unset fields."""
-        self.has_zone = self.has_attributes = False
+        self.has_zone = False
+        self.with_attributes: list[Any] = []
+        """The objects that hold more than their fields, or whose ``__post_init__`` may set those."""
         self.subclasses: list[type] = []
         """The classes of the values that may equal a plain one, as a ``StrEnum`` and a ``Counter`` do."""
         self._visit(model, "")
@@ -232,10 +240,9 @@ class _Survey:
         parts: Iterable[tuple[Any, Any]]
         if is_model(kind := type(value)):
             fields, given, extra = vars(value), value.model_fields_set, value.model_extra
-            if value.__pydantic_private__:
-                self.has_attributes = True
+            if value.__pydantic_private__ or not layout_of(kind).fields.issuperset(fields):
+                self.with_attributes.append(value)
             if not given.issuperset(fields):
-                self.has_attributes = self.has_attributes or not layout_of(kind).expected.issuperset(fields)
                 if path is None:
                     raise altered(value)
                 self.unset += [path + name for name in fields if name not in given]
@@ -250,7 +257,8 @@ class _Survey:
                 self.subclasses.append(kind)
             if issubclass(kind, Enum):
                 return
-            self.has_attributes |= bool(attributes_of(value))
+            if attributes_of(value) or layout_of(kind).sets_fields:
+                self.with_attributes.append(value)
             if issubclass(kind, (list, tuple, deque)):
                 parts = enumerate(value)
             elif issubclass(kind, (set, frozenset)) or (issubclass(kind, dict) and not all(map(_is_path_step, value))):

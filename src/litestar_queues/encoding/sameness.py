@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections import deque
+from collections.abc import Callable
 from datetime import datetime, time
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -59,9 +61,12 @@ def fields_of(value: Any) -> dict[str, Any]:
     return {each.name: getattr(value, each.name) for each in declared(kind) if hasattr(value, each.name)}
 
 
-def declared(kind: Any) -> Any:
-    """Return the fields of a dataclass or an attrs class."""
+def _declared(kind: Any) -> Any:
     return dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else getattr(kind, "__attrs_attrs__", ())
+
+
+declared: Callable[[Any], Any] = lru_cache(maxsize=1024)(_declared)
+"""Returns the fields of a dataclass or an attrs class."""
 
 
 def _same_members(arrived: Any, given: Any) -> bool:

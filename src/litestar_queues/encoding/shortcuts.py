@@ -33,14 +33,10 @@ _TEST_OF_ALL = """def {name}(values):
 
 
 class Shortcut:
-    """``is_open`` tells a value that needs no marks. If ``needs_trial``, only a trip shows that it arrives equal.
+    """``is_open`` tells a value that needs no marks. If ``needs_trial``, only a trip shows that it arrives equal."""
 
-    Only one that ``takes_attributes`` is open to an object with more than its fields. Its trial must look at those.
-    """
-
-    def __init__(self, form: Form, *, takes_attributes: bool = False) -> None:
-        self.takes_attributes = takes_attributes
-        self.needs_trial = form.is_recursive or takes_attributes
+    def __init__(self, form: Form) -> None:
+        self.needs_trial = form.is_recursive
         self.is_equal: Callable[[Any, Any], Any] = operator.eq
         """How a trial compares what arrives with what was given."""
         self._globals: dict[str, Any] = {}
@@ -127,10 +123,10 @@ class Shortcut:
 
     def _holds_no_more(self, form: Record) -> str:
         """Return the test that an object has no attribute but its fields. Mostly a count shows that."""
-        has_fields, slots, names = layout_of(form.kind)
-        if hasattr(form.kind, "__attrs_attrs__"):  # msgspec writes all that such an object holds, field or not.
-            names = frozenset({"__orig_class__", *(each.name for each in form.fields)})
-        elif self.takes_attributes or not has_fields:
+        has_fields, slots, names, _, sets_fields = layout_of(form.kind)
+        if sets_fields:
+            return "False"
+        if not has_fields:
             return "True"
         if not names.issuperset(slots):
             return f"{self._name(names.issuperset)}({self._name(state_of)}(v))"
