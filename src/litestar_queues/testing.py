@@ -13,9 +13,8 @@ from litestar_queues import validation
 from litestar_queues.blocking import Blocking, on_loop
 from litestar_queues.config.queue import QueueConfig
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.jobs.options import OCCURRENCE_PREFIX
+from litestar_queues.jobs.options import DEFAULT_TIMEOUT, OCCURRENCE_PREFIX
 from litestar_queues.jobs.records import QueuedTaskRecord
-from litestar_queues.jobs.retries import DEFAULT_TIMEOUT
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.plugin import QueuePlugin
 from litestar_queues.service import QueueService

@@ -6,7 +6,7 @@ from typing import Any
 from litestar_queues.config.cloud import CloudRunJobsConfig, CloudTasksConfig
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import in_words
-from litestar_queues.jobs.retries import DEFAULT_TIMEOUT, RunOptions
+from litestar_queues.jobs.options import DEFAULT_TIMEOUT, RunOptions
 from litestar_queues.tasks.definition import Task
 
 EXECUTION_OVERHEAD = 120

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
-from functools import partial
+from functools import lru_cache, partial
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, get_args
 
@@ -13,13 +13,13 @@ from litestar_queues import validation
 from litestar_queues.encoding.codec import encode_metadata
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import brief, in_words, suggestion
-from litestar_queues.jobs.retries import RunOptions
 from litestar_queues.times import SECOND, Duration, micros
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession
     from sqlalchemy.orm import Session
 
+DEFAULT_TIMEOUT = 3600.0
 OCCURRENCE_PREFIX = "scheduled:"
 _USUAL_DEBOUNCES = 10
 _RATE = re.compile(r"([0-9]{1,9})\s*(?:/|per\s)\s*([0-9]{0,6})\s*([a-z]+)")
@@ -63,6 +63,27 @@ class LimitOptions(TypedDict, total=False):
     rate_limit: str | None
     on_excess: Literal["defer", "drop"]
     retry_budget: str | None
+
+
+class RunOptions(msgspec.Struct, frozen=True):
+    """The options that govern a job's attempts, in seconds. An unset timeout is the platform's."""
+
+    retries: int = 0
+    retry_backoff: float = 1.0
+    retry_max_delay: float = 3600.0
+    timeout: float | msgspec.UnsetType | None = msgspec.UNSET
+    on_failure: str | None = None
+    """The name of the task that follows a final failure."""
+
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def stored(*layers: str | None) -> "RunOptions":
+        """Read stored options. A later layer overrides an earlier one, unless an edit by hand has spoilt it."""
+        try:
+            merged = {name: value for layer in layers if layer for name, value in msgspec.json.decode(layer).items()}
+            return msgspec.convert(merged, RunOptions)
+        except (msgspec.MsgspecError, AttributeError):
+            return RunOptions.stored(*layers[:-1])
 
 
 class Rate(NamedTuple):

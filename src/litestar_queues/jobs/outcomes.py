@@ -7,7 +7,6 @@ import msgspec
 
 from litestar_queues.jobs.options import Rate
 from litestar_queues.jobs.records import AS_THE_NEXT, Failure
-from litestar_queues.jobs.retries import unfit_wait
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.times import micros, to_datetime
@@ -68,7 +67,7 @@ class Outcome(msgspec.Struct, gc=False):
     failed_steps: tuple[int, ...] = ()
     """The numbers of the journal's entries whose errors failed the attempt."""
     failed_at: float | None = None
-    """By ``time.monotonic``. The wait for the store counts toward a plain retry's delay."""
+    """By ``time.monotonic``. See ``tasks.retries``."""
 
     @property
     def is_known_success(self) -> bool:
@@ -79,13 +78,6 @@ class Outcome(msgspec.Struct, gc=False):
     def is_plain_success(self) -> bool:
         """Whether, on top of that, it is nothing to any workflow."""
         return self.kind is _COMPLETED and not (self.progress or self.job.root_id or self.job.parent_id)
-
-    @property
-    def is_plain_retry(self) -> bool:
-        """Whether it is a retry that no budget, schedule or workflow has a say in, and needs no look at the row."""
-        job = self.job
-        has_more = self.progress or self.retry_budget or self.failed_steps or job.key or job.root_id or job.parent_id
-        return self.kind is OutcomeKind.RETRY and not has_more
 
     def turned_into(self, kind: OutcomeKind, why: str = "") -> Self:
         return msgspec.structs.replace(self, kind=kind, error=f"{self.error} ({why})" if why else self.error)
@@ -178,6 +170,11 @@ class OutcomeBatch(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.successes) + len(self.others)
+
+
+def unfit_wait(times_unfit: int) -> float | None:
+    """Return how long a job that does not fit its task waits for other code, or ``None`` once that makes a day."""
+    return min(0.25 * 1.5**times_unfit, 300) if times_unfit < 305 else None
 
 
 def _add_failure(job: JobRow, failure: Failure) -> None:

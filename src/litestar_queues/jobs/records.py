@@ -15,9 +15,8 @@ from litestar_queues.encoding.plain import nearest_json, unmarked
 from litestar_queues.encoding.signature import Signature
 from litestar_queues.errors import ConfigurationError, PayloadError
 from litestar_queues.jobs.journal import Wait
-from litestar_queues.jobs.options import JobTemplate
+from litestar_queues.jobs.options import JobTemplate, RunOptions
 from litestar_queues.jobs.partitions import value_and_group
-from litestar_queues.jobs.retries import RunOptions
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import JobStatus, shown_status
 from litestar_queues.jobs.steps import StepPage

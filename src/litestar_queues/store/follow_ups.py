@@ -8,8 +8,7 @@ from typing import Any
 
 import msgspec
 
-from litestar_queues.jobs.options import JobTemplate
-from litestar_queues.jobs.retries import RunOptions
+from litestar_queues.jobs.options import JobTemplate, RunOptions
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.store.db.database import Connection

@@ -6,7 +6,7 @@ from typing import Self, TypeVar
 from litestar_queues.config.queue import QueueConfig
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.store.claiming.limits import FreedPlaces
-from litestar_queues.store.claiming.rates import RetryBudgets
+from litestar_queues.store.claiming.retry_budgets import RetryBudgets
 from litestar_queues.store.claiming.rivals import FreedKeys
 from litestar_queues.store.db.database import Access, DirectDatabase, Scope, Work
 from litestar_queues.store.db.group_commit import GroupCommit

@@ -9,8 +9,8 @@ from dataclasses import replace
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
+from litestar_queues.jobs.options import DEFAULT_TIMEOUT
 from litestar_queues.jobs.outcomes import Outcome, OutcomeBatch, OutcomeKind
-from litestar_queues.jobs.retries import DEFAULT_TIMEOUT
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.observability.logs import log_job
 from litestar_queues.service import QueueService

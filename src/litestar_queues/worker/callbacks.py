@@ -13,8 +13,8 @@ from litestar_queues.cloud import dispatches
 from litestar_queues.cloud.dispatches import Sighting
 from litestar_queues.cloud.platform import EXECUTION_OVERHEAD
 from litestar_queues.formatting import in_words
+from litestar_queues.jobs.options import DEFAULT_TIMEOUT
 from litestar_queues.jobs.outcomes import OutcomeKind
-from litestar_queues.jobs.retries import DEFAULT_TIMEOUT
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import BLOCKED, JobStatus
 from litestar_queues.service import QueueService

@@ -11,8 +11,7 @@ from litestar_queues import validation
 from litestar_queues.encoding.signature import Signature, UnresolvedAnnotationError
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import brief, suggestion
-from litestar_queues.jobs.options import Limits, check_options
-from litestar_queues.jobs.retries import RunOptions
+from litestar_queues.jobs.options import Limits, RunOptions, check_options
 from litestar_queues.tasks.context import active_job, workflow_of
 from litestar_queues.tasks.definition import Task, check_follow_up, check_function, default_name
 from litestar_queues.tasks.follow_ups import check_takes_same_arguments

@@ -11,11 +11,9 @@ import msgspec
 from sqlalchemy import ColumnElement, FromClause, and_, delete, func, select
 
 from litestar_queues.jobs.options import Rate
-from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import rate_windows
-from litestar_queues.store.jobs.transitions import Follower
 from litestar_queues.times import SECOND, micros
 
 Kind = Literal["starts", "retries"]
@@ -50,28 +48,6 @@ class Window:
 
     def next_room(self, rate: Rate) -> int:
         return self.entries[0][0] + micros(rate.period)
-
-
-class RetryBudgets(Follower):
-    """Fails a job whose retry would pass its task's budget."""
-
-    async def overrule(self, outcomes: list[Outcome]) -> list[Outcome]:
-        def budget_of(outcome: Outcome) -> Rate | None:
-            return outcome.retry_budget if outcome.kind is OutcomeKind.RETRY else None
-
-        windows = await lock_windows(self.db, "retries", {each.job.task_name for each in outcomes if budget_of(each)})
-        decided = []
-        for outcome in outcomes:
-            if budget := budget_of(outcome):
-                window = windows[outcome.job.task_name]
-                if window.room(budget) > 0:
-                    window.spend(budget)
-                else:
-                    why = f"not retried: the retry budget of {budget} is spent"
-                    outcome = outcome.turned_into(OutcomeKind.FAILED, why)
-            decided.append(outcome)
-        await save_windows(self.db, "retries", windows.values())
-        return decided
 
 
 async def lock_windows(db: Connection, kind: Kind, keys: Collection[str]) -> dict[str, Window]:

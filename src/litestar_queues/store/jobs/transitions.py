@@ -13,15 +13,14 @@ from typing import Any
 import msgspec
 from sqlalchemy import BigInteger, ColumnElement, Text, case, func, null, select, true, update
 
-from litestar_queues.jobs.outcomes import CANCEL_REASON, Outcome, OutcomeBatch, OutcomeKind
-from litestar_queues.jobs.retries import unfit_wait
+from litestar_queues.jobs.outcomes import CANCEL_REASON, Outcome, OutcomeBatch, OutcomeKind, unfit_wait
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import BLOCKED
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, param, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import job_rows
-from litestar_queues.times import micros
+from litestar_queues.tasks import retries
 
 _UNCHANGING = {"task_name", "created_at", "payload", "metadata", "schedule_name", "parent_id", "context", "key"}
 _CHANGING = [name for name in JobRow.__struct_fields__ if name not in _UNCHANGING]
@@ -78,9 +77,9 @@ async def apply_outcomes(db: Connection, outcomes: Sequence[Outcome]) -> list[Jo
             by_fence[each.job.id, each.job.fence] = each
     changed = await _complete_known(db, known)
     now = changed[0].finished_at if changed else 0
-    if retries := [each for each in by_fence.values() if each.is_plain_retry]:
+    if by_fence and (plain := retries.plain_among(by_fence.values())):
         asked_at, now = monotonic(), await db.now()
-        for job in await _retry_known(db, retries, now, asked_at):
+        for job in await _retry_known(db, retries.waiting_since_failure(plain, now, asked_at)):
             changed.append(job)
             del by_fence[job.id, job.fence - 1]
     if by_fence:
@@ -229,13 +228,9 @@ async def _complete_unfollowed(db: Connection, successes: list[tuple[int, int, s
         await _complete(db, False, rows=successes)
 
 
-async def _retry_known(db: Connection, retries: list[Outcome], now: int, asked_at: float) -> list[JobRow]:
+async def _retry_known(db: Connection, retried: list[JobRow]) -> list[JobRow]:
     """Store retries whose jobs the worker has in hand, and return those jobs. It leaves out any that were cancelled."""
-    waiting = {}
-    for each in retries:
-        job = waiting[each.job.id, each.job.fence + 1] = msgspec.structs.replace(each.job)
-        each.apply_to(job, now - micros(asked_at - (each.failed_at or asked_at)))
-        job.wait(now)
+    waiting = {(job.id, job.fence + 1): job for job in retried}
     stored = [waiting[each] for each in await _retry(db, rows=sorted(map(_retried_fields, waiting.values())))]
     for job in stored:
         job.fence += 1

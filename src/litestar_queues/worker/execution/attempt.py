@@ -12,9 +12,9 @@ import msgspec
 from litestar_queues.blocking import is_running_on
 from litestar_queues.errors import ConfigurationError, WorkflowError
 from litestar_queues.formatting import brief, storable
+from litestar_queues.jobs.options import RunOptions
 from litestar_queues.jobs.outcomes import OutcomeKind
 from litestar_queues.jobs.records import Progress, QueuedTaskRecord
-from litestar_queues.jobs.retries import RunOptions
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.schedules.stored import in_schedules_zone
 from litestar_queues.store.claiming.prefetching import StartPermit

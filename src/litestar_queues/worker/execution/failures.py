@@ -2,18 +2,17 @@
 
 import traceback
 from contextlib import suppress
-from time import monotonic
 from types import TracebackType
-from typing import Protocol
 
 from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import storable
-from litestar_queues.jobs.options import Limits
+from litestar_queues.jobs.options import RunOptions
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
-from litestar_queues.jobs.retries import RunOptions
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.tasks.exceptions import Fail, Retry, Snooze
+from litestar_queues.tasks import retries
+from litestar_queues.tasks.exceptions import Snooze
+from litestar_queues.tasks.retries import NonRetryable
 from litestar_queues.times import micros
 
 LONGEST_ERROR = 2000
@@ -22,10 +21,6 @@ _STACKS_KEPT = 100
 # Python shows more of these than their messages: members, source lines or suggestions.
 _ELABORATE = (BaseExceptionGroup, SyntaxError, NameError, AttributeError, ImportError)
 _stacks: dict[object, str] = {}
-
-
-class NonRetryable(Exception):
-    """Stands for its cause: a failure that another try would only repeat, or must not repeat."""
 
 
 class Unfit(Exception):
@@ -39,65 +34,28 @@ class Classified(Exception):
         self.outcome = outcome
 
 
-class _Policy(Protocol):
-    """A task or a step."""
-
-    retry_on: tuple[type[BaseException], ...] | None
-    limits: Limits
-
-
 def cause_of(error: BaseException) -> BaseException:
     is_wrapper = type(error) in (NonRetryable, Unfit, Classified)
     return error.__cause__ if is_wrapper and error.__cause__ is not None else error
 
 
-def classify_failure(job: JobRow, error: BaseException, options: RunOptions, task: _Policy) -> Outcome:
-    """Decide what a failed attempt means: another try if one is left, and otherwise the end."""
+def classify_failure(job: JobRow, error: BaseException, options: RunOptions, task: retries.Policy) -> Outcome:
+    """Return the outcome of an attempt that raised. ``retries`` decides whether a failure is tried again."""
     if type(error) is Classified:
         return error.outcome
-    leaves = _leaves(error)
-    requests = [each for each in leaves if issubclass(type(each), (Fail, Retry, Snooze))]
-    if len(requests) == len(leaves) and all(issubclass(type(each), Snooze) for each in requests):
+    leaves = retries.leaves_of(error)
+    if all(issubclass(type(each), Snooze) for each in leaves):
         with suppress(ConfigurationError):
             delay = max(validation.seconds(getattr(each, "delay", None), "delay") for each in leaves)
             return Outcome(job, OutcomeKind.SNOOZED, delay=micros(delay))
-    fail, retry, cause = _first(Fail, requests), _first(Retry, requests), cause_of(error)
-    decisive = fail if fail is not None else retry if retry is not None else cause
-    outcome = Outcome(job, OutcomeKind.FAILED, error=summary_of(decisive), traceback=_traceback(cause))
+    request, cause = retries.request_among(leaves), cause_of(error)
+    summary = summary_of(cause if request is None else request)
+    outcome = Outcome(job, OutcomeKind.FAILED, error=summary, traceback=_traceback(cause))
     if type(error) is Unfit:
         outcome.kind = OutcomeKind.UNFIT
-    elif fail is not None or type(error) is NonRetryable or (retry is None and not _is_listed(error, task.retry_on)):
-        pass
-    elif job.retry_count < options.retries:
-        delay = options.backoff(job.retry_count)
-        if retry is not None:
-            with suppress(ConfigurationError):
-                delay = validation.seconds(getattr(retry, "delay", None), "delay")
-        outcome.kind, outcome.delay, outcome.retry_budget = OutcomeKind.RETRY, micros(delay), task.limits.retry_budget
-        outcome.failed_at = monotonic()
-    elif retry is not None:
-        outcome.error = f"{outcome.error} (no retry is left; the job has retries={options.retries})"
+    else:
+        retries.retry_if_allowed(outcome, error, request, options, task)
     return outcome
-
-
-def _is_listed(error: BaseException, retry_on: tuple[type[BaseException], ...] | None) -> bool:
-    """A group counts if it is listed itself, or if every failure in it is."""
-    if retry_on is None or issubclass(type(error), retry_on):
-        return True
-    return all(issubclass(type(each), (*retry_on, Snooze)) for each in _leaves(error))
-
-
-def _leaves(error: BaseException) -> list[BaseException]:
-    if issubclass(type(error), BaseExceptionGroup) and isinstance(error, BaseExceptionGroup):
-        return [leaf for each in error.exceptions for leaf in _leaves(each)]
-    return [error]
-
-
-def _first(kind: type[BaseException], errors: list[BaseException]) -> BaseException | None:
-    for each in errors:
-        if issubclass(type(each), kind):
-            return each
-    return None
 
 
 def summary_of(error: BaseException) -> str:

@@ -19,12 +19,13 @@ from litestar_queues.service import QueueService
 from litestar_queues.store.claiming.prefetching import StartPermit
 from litestar_queues.tasks.context import active_job, active_service
 from litestar_queues.tasks.propagation import context_without, restore
+from litestar_queues.tasks.retries import NonRetryable
 from litestar_queues.worker import signals
 from litestar_queues.worker.execution.attempt import Attempt, start_workflow
 from litestar_queues.worker.execution.dependencies import Injector
 from litestar_queues.worker.execution.exactly_once import Committer
 from litestar_queues.worker.execution.failure_log import FailureLog
-from litestar_queues.worker.execution.failures import NonRetryable, Unfit, cause_of, classify_failure
+from litestar_queues.worker.execution.failures import Unfit, cause_of, classify_failure
 from litestar_queues.worker.execution.hooks import OpenHooks
 from litestar_queues.worker.execution.processes.pool import ProcessPool
 from litestar_queues.worker.execution.threads import TaskThreads, ThreadCall

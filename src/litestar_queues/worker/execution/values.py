@@ -7,8 +7,9 @@ import msgspec
 
 from litestar_queues.errors import PayloadError
 from litestar_queues.observability.logs import log_job
+from litestar_queues.tasks.retries import NonRetryable
 from litestar_queues.worker.execution.attempt import Attempt
-from litestar_queues.worker.execution.failures import NonRetryable, Unfit
+from litestar_queues.worker.execution.failures import Unfit
 
 logger = logging.getLogger(__name__)
 

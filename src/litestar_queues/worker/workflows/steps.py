@@ -17,10 +17,11 @@ from litestar_queues.jobs.outcomes import OutcomeKind
 from litestar_queues.observability.logs import fields_of
 from litestar_queues.store.db.sessions import CannotJoin, call_on
 from litestar_queues.store.workflows import entries
+from litestar_queues.tasks.retries import NonRetryable
 from litestar_queues.worker.execution.dependencies import Injector
 from litestar_queues.worker.execution.exactly_once import is_in_doubt
 from litestar_queues.worker.execution.failure_log import fate_and_traceback
-from litestar_queues.worker.execution.failures import NonRetryable, cause_of, classify_failure
+from litestar_queues.worker.execution.failures import cause_of, classify_failure
 from litestar_queues.worker.execution.threads import TaskThreads, ThreadCall
 from litestar_queues.worker.workflows import stored_errors
 from litestar_queues.worker.workflows.journal import Journal, running_step
