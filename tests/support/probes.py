@@ -71,8 +71,8 @@ def move_clock(service, by):
 
 async def until_it_may_recover(service):
     """A process that has just started takes nobody's jobs, whatever their leases say."""
-    heartbeat = service.store.heartbeat
-    await until(lambda: heartbeat.may_recover and heartbeat.startup_grace_left <= 0)
+    grace = service.store.heartbeat.grace
+    await until(lambda: grace.is_over and grace.left_of_startup <= 0)
 
 
 async def active_occurrences(service, name="tick"):

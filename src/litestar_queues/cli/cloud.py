@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 from collections.abc import Sequence
 
 import msgspec
@@ -31,8 +30,6 @@ from litestar_queues.worker.callbacks import CallbackHandler
 from litestar_queues.worker.maintenance import PHASES, PhaseSummary
 
 SECRET_VARIABLE = "LITESTAR_QUEUES_SIGNING_SECRET"
-# Cloud Run kills a container 10 s after SIGTERM, and releasing a job takes a call to Google.
-_LONGEST_GRACE = 5.0
 
 
 class _OneJob:
@@ -45,28 +42,11 @@ class _OneJob:
     def stop(self) -> None:
         self._stopping.set()
 
-    def _hold_lease(self, seconds: float) -> None:
-        heartbeat = self._service.store.heartbeat
-        heartbeat.least_lease = seconds
-        self._renewing = asyncio.create_task(heartbeat.renew_now())
-
     async def run(self) -> None:
         require_shared_store(self._service)
-        # Cloud Run sends these around moving a task to another machine. It goes on there, with its connections cut.
-        loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTSTP, self._hold_lease, self._service.config.worker.longest_stall)
-        loop.add_signal_handler(signal.SIGCONT, self._hold_lease, 0)
         callbacks = CallbackHandler(self._service, self._app, as_execution=True)
-        delivery = asyncio.create_task(callbacks.deliver(self._job_id))
-        delivery.add_done_callback(lambda _: self.stop())
-        await asyncio.sleep(0)  # The delivery is now open, so closing waits for it.
-        await self._stopping.wait()
-        grace = self._service.config.worker.shutdown_grace
-        await callbacks.close(min(grace, _LONGEST_GRACE))
-        await asyncio.wait([delivery])
-        if delivery.cancelled():
+        if not await callbacks.execute(self._job_id, self._stopping):
             raise Failure(f"Job {self._job_id} was not handed back in time. Maintenance will recover it.")
-        delivery.result()
         job = await self._service.get_job(self._job_id)
         click.echo(f"Job {job.id} is {job.status}." if job else f"There is no job {self._job_id}.")
 

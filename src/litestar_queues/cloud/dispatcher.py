@@ -1,4 +1,8 @@
-"""Making dispatches: reserve a number in the row, call Google, and record what came of it."""
+"""Asking Google for a callback: reserve a number in the job's row, call Google, and record what came of it.
+
+Each commit that leaves a job queued is followed by a dispatch for the job's due time, in ``_make``. One whose
+job still waits at its ``check_time`` is asked after by maintenance, and made again if it is gone.
+"""
 
 import asyncio
 import logging

@@ -11,10 +11,11 @@ from sqlalchemy import ColumnElement, FromClause, and_, case, func, null, or_, s
 
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import BLOCKED
+from litestar_queues.store.claiming.pauses import is_due_in_pause, is_paused
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.store.jobs.job_rows import WITHOUT_CONTENT, has_id, has_status, is_paused
-from litestar_queues.store.processes.registry import is_lost
+from litestar_queues.store.jobs.job_rows import WITHOUT_CONTENT, has_id, has_status
+from litestar_queues.store.processes.recovery import is_lost
 from litestar_queues.times import SECOND
 
 # For this long, a reserved dispatch is taken to be on its way and is left alone.
@@ -68,10 +69,6 @@ def is_execution(name: str | None) -> bool:
     return (name or "").split("/")[-2:-1] == ["executions"]
 
 
-def _is_due_in_pause(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
-    return and_(table.c.scheduled_at <= sql.now, is_paused(table))
-
-
 def _is_owed(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
     return or_(table.c.dispatch_fence.is_distinct_from(table.c.fence), table.c.dispatch_check_at <= sql.now)
 
@@ -108,7 +105,7 @@ def reserve(sql: Dialect, afresh: bool, *, ids: list[int]) -> Any:
     """Take the next dispatch number of those jobs that are owed a dispatch, or with ``afresh`` of all active ones."""
     job = jobs.alias("job")
     conditions = [in_namespace(job), job.c.finished_at.is_(None)]
-    conditions += [or_(job.c.status == constant("running"), ~_is_due_in_pause(sql, job))]
+    conditions += [or_(job.c.status == constant("running"), ~is_due_in_pause(sql, job))]
     if not afresh:
         conditions += [
             job.c.status.not_in([constant(each) for each in ("running", "waiting", BLOCKED)]),
@@ -127,7 +124,7 @@ def record(sql: Dialect, *, rows: Sequence[Made]) -> Any:
 @statement(Dispatch)
 def find_overdue(sql: Dialect, *, limit: int) -> Any:
     """Queued jobs with no dispatch or an overdue one. Those looked at longest ago come first."""
-    found = _queued(_is_owed(sql, jobs), ~_is_due_in_pause(sql, jobs), columns=(*_DISPATCH, jobs.c.dispatch_check_at))
+    found = _queued(_is_owed(sql, jobs), ~is_due_in_pause(sql, jobs), columns=(*_DISPATCH, jobs.c.dispatch_check_at))
     *dispatch, check_at = found.c
     return select(*dispatch, sql.now).order_by(check_at.nulls_first(), found.c.scheduled_at).limit(limit)
 

@@ -12,9 +12,7 @@ from litestar_queues.jobs.filters import JobFilter
 from litestar_queues.jobs.results import TaskResult
 from litestar_queues.service.selections import OnProgress, SelectionCalls
 from litestar_queues.store.claiming import pauses
-from litestar_queues.store.claiming.prefetching import outlast_claims
 from litestar_queues.store.jobs import commands
-from litestar_queues.store.processes import registry
 
 _CANCEL_WAIT = 2.0
 
@@ -52,11 +50,7 @@ class CommandCalls(SelectionCalls):
 
     async def pause_queue(self, queue: str) -> bool:
         """Keep workers from starting this queue's jobs. Return ``False`` if it was already paused."""
-        name = validation.name(queue, "queue")
-        has_changed = await self.store.change(lambda db: pauses.pause(db, name))
-        if await self.store.database.read(registry.live_workers):
-            await outlast_claims()
-        return has_changed
+        return await pauses.pause(self.store.database, validation.name(queue, "queue"))
 
     async def resume_queue(self, queue: str) -> bool:
         """Let workers start this queue's jobs again. Return ``False`` if it was not paused."""

@@ -14,10 +14,10 @@ from litestar_queues.jobs.outcomes import Outcome, OutcomeBatch, OutcomeKind
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.observability.logs import log_job
 from litestar_queues.service import QueueService
-from litestar_queues.store.claiming import lines
-from litestar_queues.store.claiming.prefetching import START_WINDOW, StartPermit
+from litestar_queues.store.claiming import lines, running_jobs
+from litestar_queues.store.claiming.prefetching import START_WINDOW, Held, StartPermit, may_start_late
 from litestar_queues.store.claiming.requests import Claim, Placer, WorkerSpec
-from litestar_queues.store.jobs import job_rows, running_jobs
+from litestar_queues.store.jobs import job_rows
 from litestar_queues.store.processes.recovery import is_quarantined
 from litestar_queues.times import micros
 from litestar_queues.worker.completer import Completer, json_in_ascii
@@ -225,13 +225,11 @@ class ActiveJobs:
             found = await database.read(job_rows.get_states, [job_id for job_id, _ in unknown])
             self._release(*(job for job in found if (job.id, job.fence) in unknown))
 
-    def _start_late(
-        self, late: list[JobRow], stored: dict[tuple[int, int], running_jobs.Held], asked_at: float
-    ) -> None:
+    def _start_late(self, late: list[JobRow], stored: dict[tuple[int, int], Held], asked_at: float) -> None:
         allowed, now = [], 0
         for job in late:
             held = stored.get((job.id, job.fence))
-            if held is None or held.is_cancelled or held.is_paused or (job.expires_at and job.expires_at <= held.now):
+            if held is None or not may_start_late(job, held):
                 self._release(job)
             else:
                 allowed.append(job)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import signal
 import time
 from collections.abc import Sequence
 from contextvars import copy_context
@@ -28,6 +29,8 @@ from litestar_queues.worker.single_jobs import SingleJobRunner
 
 _SHORTEST_WAIT, _LONGEST_WAIT = SECOND, 600 * SECOND
 _MOST_REMINDERS = 10
+# Cloud Run kills a container 10 s after SIGTERM, and releasing a job takes a call to Google.
+_LONGEST_GRACE = 5.0
 _IMPORTED_AT = time.monotonic()
 
 
@@ -53,9 +56,31 @@ class CallbackHandler:
         delivery.add_done_callback(self._open.discard)
         return await asyncio.shield(delivery)
 
+    async def execute(self, job_id: int, stopping: asyncio.Event) -> bool:
+        """Deliver an execution's one job, unless told to stop first. ``False`` means that it was left running."""
+        config, loop = self._service.config.worker, asyncio.get_running_loop()
+        # Cloud Run sends these around moving a task to another machine. It goes on there, with its connections cut.
+        loop.add_signal_handler(signal.SIGTSTP, self._hold_lease, config.longest_stall)
+        loop.add_signal_handler(signal.SIGCONT, self._hold_lease, 0)
+        delivery = asyncio.create_task(self.deliver(job_id))
+        delivery.add_done_callback(lambda _: stopping.set())
+        await asyncio.sleep(0)  # The delivery is now open, so closing waits for it.
+        await stopping.wait()
+        await self.close(min(config.shutdown_grace, _LONGEST_GRACE))
+        await asyncio.wait([delivery])
+        if delivery.cancelled():
+            return False
+        delivery.result()
+        return True
+
     async def close(self, grace: float = 0) -> None:
         """Take no more jobs, give running ones the grace, and release the rest at no cost."""
         await self._runner.drain(self._open, grace, self._overrun() or OutcomeKind.RELEASED)
+
+    def _hold_lease(self, seconds: float) -> None:
+        heartbeat = self._service.store.heartbeat
+        heartbeat.least_lease = seconds
+        self._renewing = asyncio.create_task(heartbeat.renew_now())
 
     def _overrun(self) -> TimeoutError | None:
         """Cloud Run ends an execution that is out of time with the same signal as any other, so its age must tell."""

@@ -1,6 +1,5 @@
 """Repairs that keep the queue's promises when processes die or rows go missing."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -22,7 +21,7 @@ from litestar_queues.store.processes import recovery, registry
 from litestar_queues.store.queries import rollups
 from litestar_queues.store.schedules import completed_slots
 from litestar_queues.store.workflows import entries
-from litestar_queues.times import SECOND, Duration, micros
+from litestar_queues.times import Duration, micros
 
 logger = logging.getLogger(__name__)
 
@@ -108,20 +107,12 @@ class QueueMaintenanceService:
     async def _stale(self, summary: PhaseSummary) -> bool:
         store = self._service.store
         await store.direct.end_frozen_transactions()
-        lapses = await store.database.read(recovery.find_lapses)
-        if lapses and store.heartbeat.may_recover:
-            # The store may have come back only just now, so owners get their time to renew. A server that sleeps
-            # between calls is always that young, so this waits and does not leave the jobs to a later run.
-            wait = store.lease - lapses[0].server_age / SECOND
-            # An instance in the cloud is often new, and cannot afford to wait for that reason as well.
-            await asyncio.sleep(wait if self._service.dispatcher else max(wait, store.heartbeat.startup_grace_left))
-            lapses = await store.database.read(recovery.find_lapses)
-        if lapses and store.heartbeat.may_recover:
-            stall_limit = micros(self._service.config.worker.longest_stall)
-            for job in await self._apply(await recovery.find_lost(store.direct, lapses, stall_limit), summary):
-                if job.started_at:
-                    fate = job.error if job.finished_at else "It will run again."
-                    log_job(logger.warning, job, "lost its worker. %s", fate)
+        stall_limit, in_cloud = micros(self._service.config.worker.longest_stall), bool(self._service.dispatcher)
+        lost = await recovery.find_lost(store.direct, store.heartbeat.grace, stall_limit, in_cloud=in_cloud)
+        for job in await self._apply(lost, summary):
+            if job.started_at:
+                fate = job.error if job.finished_at else "It will run again."
+                log_job(logger.warning, job, "lost its worker. %s", fate)
         await store.database.write_each(registry.forget_departed)
         if ahead := await store.database.read(clock_repair.find_ahead, limit=_BATCH):
             summary.changed += await store.change(lambda db: clock_repair.rewind(db, ahead))

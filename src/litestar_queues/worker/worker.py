@@ -121,8 +121,7 @@ class Worker:
         if self._burst:
             await self._maintenance.run()
         else:
-            # The store may have just come back from an outage that this process did not see.
-            self._service.store.heartbeat.start_recovery_grace(self._service.store.lease / 2)
+            self._service.store.heartbeat.grace.note_worker_start()
 
     def _on_renewal(self, poller: Poller, renewal: Renewal) -> None:
         poller.notice()

@@ -12,6 +12,7 @@ from litestar_queues.jobs.outcomes import Outcome, OutcomeBatch
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import BLOCKED
 from litestar_queues.store.claiming.lines import is_in_line
+from litestar_queues.store.claiming.pauses import is_paused
 from litestar_queues.store.claiming.requests import Claim, WorkerSpec
 from litestar_queues.store.claiming.start_checks import check_times
 from litestar_queues.store.db.database import Connection
@@ -25,7 +26,6 @@ from litestar_queues.store.jobs.job_rows import (
     has_status,
     in_order,
     in_play,
-    is_paused,
 )
 
 

@@ -1,8 +1,12 @@
 """The limits of tasks and of partitions, across all workers. A claimed job takes all its places together, or none.
 
-A running job holds its places, so they are counted and can never be released twice. A job that finds no room is blocked
-in that limit's line: see ``lines``. Claims and endings both take the limit's lock, so no job is blocked just as the
-last holder ends. A task's lock is its rate's row. A partition's is no row, so an idle partition leaves nothing behind.
+A job starts if fewer than ``max_concurrent`` are running, fewer than the ``rate_limit`` have started within its last
+period, and those ahead of it in line leave room: see ``_Admission.obstacle``. Otherwise it is blocked in that limit's
+line (see ``lines``), or dropped if ``on_excess`` says so and only the rate is spent.
+
+A running job holds its places, so they are counted and can never be released twice. Claims and endings both take the
+limit's lock, so no job is blocked just as the last holder ends. A task's lock is its rate's row. A partition's is no
+row, so an idle partition leaves nothing behind.
 
 A partition's whole backlog is blocked. Only its next job is pending, and that one joins the back of the order, which is
 what makes partitions take turns.

@@ -1,20 +1,39 @@
-"""Paused queues. Claims pass over their jobs."""
+"""A paused queue. Once ``pause`` has returned, none of its jobs starts until it is resumed.
+
+Every claim passes over the jobs that ``is_paused`` matches. They can still be enqueued, fall due and expire, and those
+that have started go on. Those that a worker has prefetched go back to the queue: see ``prefetching``.
+"""
 
 from typing import Any
 
-from sqlalchemy import and_, delete, select, union_all, update
+from sqlalchemy import ColumnElement, FromClause, and_, delete, select, union_all, update
 
-from litestar_queues.store.db.database import Connection
+from litestar_queues.store.claiming.prefetching import outlast_claims
+from litestar_queues.store.db.database import Connection, Database
 from litestar_queues.store.db.statements import NAMESPACE, Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs, paused_queues
 from litestar_queues.store.jobs import transitions
 from litestar_queues.store.jobs.job_rows import has_status
+from litestar_queues.store.processes import registry
 from litestar_queues.store.schedules import missed_slots
 
 
-async def pause(db: Connection, queue: str) -> bool:
-    """Say whether that changed anything."""
-    return bool(await _insert(db, queue=queue))
+def is_paused(table: FromClause) -> ColumnElement[bool]:
+    return table.c.queue.in_(select(paused_queues.c.queue).where(in_namespace(paused_queues)))
+
+
+def is_due_in_pause(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
+    """Matches the jobs for which no cloud callback is asked. One for a later time may find the queue resumed."""
+    return and_(table.c.scheduled_at <= sql.now, is_paused(table))
+
+
+async def pause(database: Database, queue: str) -> bool:
+    """Say whether that changed anything, once no claim from before the pause may start a job any more."""
+    has_changed = bool(await database.write(_insert, queue=queue))
+    database.wake()
+    if await database.read(registry.live_workers):
+        await outlast_claims()
+    return has_changed
 
 
 async def resume(db: Connection, queue: str) -> bool:

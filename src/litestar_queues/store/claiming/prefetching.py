@@ -1,11 +1,13 @@
 """What makes it safe to claim jobs ahead of free slots.
 
 A claim is leave to start its jobs within ``START_WINDOW``, and no later. So a pause or a cancel that waits that long
-after its commit has outlasted every claim that did not see it.
+after its commit has outlasted every claim that did not see it. A job that misses its window is looked up again, and is
+released unless it ``may_start_late``.
 """
 
 import asyncio
 from time import monotonic
+from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, and_, func
 
@@ -22,6 +24,16 @@ _MARGIN = 0.05
 _CONTENT = ("payload", "metadata", "failures")
 
 
+class Held(NamedTuple):
+    """How a claimed job stands in the store."""
+
+    id: int
+    fence: int
+    is_cancelled: bool
+    is_paused: bool
+    now: int
+
+
 def is_prefetchable() -> ColumnElement[bool]:
     """Large jobs would fill the memory. A job lost before may kill its worker, so its start must be on record."""
     size = sum((func.coalesce(func.length(jobs.c[name]), constant(0)) for name in _CONTENT), constant(0))
@@ -34,6 +46,10 @@ def could_be_prefetched(job: JobRow) -> bool:
 
 async def outlast_claims() -> None:
     await asyncio.sleep(START_WINDOW + _MARGIN)
+
+
+def may_start_late(job: JobRow, stored: Held) -> bool:
+    return not (stored.is_cancelled or stored.is_paused or (job.expires_at and job.expires_at <= stored.now))
 
 
 class StartPermit:

@@ -11,8 +11,8 @@ from litestar_queues.jobs.options import Limits
 from litestar_queues.jobs.outcomes import Outcome
 from litestar_queues.jobs.partitions import MARK, Selector
 from litestar_queues.jobs.rows import JobRow
+from litestar_queues.store.claiming.pauses import is_paused
 from litestar_queues.store.db.statements import Dialect, as_filter, param
-from litestar_queues.store.jobs.job_rows import is_paused
 
 
 class WorkerParams(TypedDict):

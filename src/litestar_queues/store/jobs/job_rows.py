@@ -9,7 +9,7 @@ from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
-from litestar_queues.store.db.tables import jobs, paused_queues
+from litestar_queues.store.db.tables import jobs
 
 
 def key_of(table: FromClause) -> ColumnElement[str]:
@@ -111,10 +111,6 @@ def count_running_in(table: FromClause, partition_key: Any, *only: ColumnElement
         for each in (runs_in(table, partition_key), in_play(table, partition_key, "running"))
     )
     return alone + limited
-
-
-def is_paused(table: FromClause) -> ColumnElement[bool]:
-    return table.c.queue.in_(select(paused_queues.c.queue).where(in_namespace(paused_queues)))
 
 
 def has_id(sql: Dialect) -> ColumnElement[bool]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
@@ -12,8 +11,9 @@ from litestar_queues.errors import StoreBusyError, StoreError
 from litestar_queues.formatting import printable
 from litestar_queues.store.db.database import DirectDatabase
 from litestar_queues.store.processes import registry
-from litestar_queues.store.processes.registry import LONGEST_LEASE, ProcessRecord, Renewal
-from litestar_queues.store.processes.signs_of_life import NO_LOCK, read_epoch
+from litestar_queues.store.processes.recovery import Grace
+from litestar_queues.store.processes.registry import ProcessRecord, Renewal
+from litestar_queues.store.processes.signs_of_life import LONGEST_LEASE, NO_LOCK, read_epoch
 from litestar_queues.times import micros
 
 logger = logging.getLogger(__name__)
@@ -35,8 +35,7 @@ class Heartbeat:
     - Healthy: the last renewal worked. Workers claim, and the jobs of other processes may be recovered.
     - Failing: the heartbeat connection could not renew. Nothing is claimed. It tries again twice a second, and
       meanwhile renews through the ordinary connections, so that running jobs keep their leases.
-    - In recovery grace: for one lease after a failure, or after a gap such as a machine's sleep. Workers claim, but
-      nothing is recovered, since other processes may have missed their renewals for the same cause.
+    - In its ``grace``, as after a failure: workers claim, but nothing is recovered.
 
     Workers, ``ScheduleSync`` and maintenance call the public methods on the database's loop. Renewals run on the
     heartbeat's thread, which starts with the first record. That thread reads ``_records`` with no lock, so the
@@ -54,44 +53,23 @@ class Heartbeat:
         self.least_lease = 0.0
         self._database = database
         self._lease = min(lease, LONGEST_LEASE)
+        self.grace = Grace(self._lease)
         self._interval = self._lease / _RENEWALS_PER_LEASE
         self._records: dict[str, ProcessRecord] = {}
         self._has_life_lock: dict[str, bool] = {}
         self._thread: LoopThread | None = None
         self._connection: DirectDatabase | None = None
-        self._opened_at = time.monotonic()
-        self._grace_until = 0.0
-        # On the wall clock, as leases are: the monotonic one stands still while a machine sleeps.
-        self._last_renewal = 0.0
         # Held while writing, so that no late renewal brings back a record that was deregistered.
         self._writing = asyncio.Lock()
         self._life_lock_cut = asyncio.Event()
-
-    @property
-    def may_recover(self) -> bool:
-        """Whether a lapsed lease means a silent owner. After an outage it does not, for one full lease."""
-        return time.monotonic() >= self._grace_until and not (self._records and self._has_missed_renewals)
-
-    @property
-    def _has_missed_renewals(self) -> bool:
-        return abs(time.time() - self._last_renewal) >= 2 * self._interval
-
-    @property
-    def startup_grace_left(self) -> float:
-        """How long until this process is half a lease old: the store may have come back only just before it began."""
-        return self._opened_at + self._lease / 2 - time.monotonic()
 
     def may_claim(self, record_id: str) -> bool:
         """Whether a record's jobs would stay its own."""
         return record_id in self._has_life_lock and self not in self.problems
 
-    def start_recovery_grace(self, seconds: float) -> None:
-        self._grace_until = max(self._grace_until, time.monotonic() + seconds)
-
     def keep(self, record: ProcessRecord) -> None:
         """Renew a record from now on. The first renewal stores it if ``register`` has not."""
-        if not self._records:
-            self._last_renewal = time.time()
+        self.grace.expect_renewals(True)
         self._records = self._records | {record.id: record}
         if self._thread is None:
             self._thread = LoopThread("litestar-queues-leases")
@@ -110,6 +88,7 @@ class Heartbeat:
     def drop(self, record_id: str) -> None:
         """Stop renewing a record for the time being."""
         self._records = {key: each for key, each in self._records.items() if key != record_id}
+        self.grace.expect_renewals(bool(self._records))
 
     async def deregister(self, *record_ids: str, time_to_spare: float = 0) -> None:
         """End records' leases now, waiting a second or ``time_to_spare``. Failing that, they end by themselves."""
@@ -216,12 +195,10 @@ class Heartbeat:
         if self not in self.problems:
             logger.warning("Leases cannot be renewed, so no job is claimed; trying again. %s", cause)
         self.problems[self] = f"It cannot renew its lease on a connection of its own, so it claims nothing. {cause}"
-        self.start_recovery_grace(self._lease)
+        self.grace.note_failure()
 
     def _note_success(self, renewal: Renewal) -> None:
-        if self.problems.pop(self, None) or self._has_missed_renewals:
-            self.start_recovery_grace(self._lease)
-        self._last_renewal = time.time()
+        self.grace.note_renewal(had_failed=bool(self.problems.pop(self, None)))
         for observer in list(self.observers):
             with suppress(RuntimeError):  # The loop has closed.
                 self._database.loop.call_soon_threadsafe(observer, renewal)

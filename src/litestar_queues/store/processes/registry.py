@@ -8,14 +8,11 @@ from sqlalchemy import ColumnElement, and_, case, delete, exists, func, select, 
 from litestar_queues.jobs.reports import WorkerInfo
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, constant, in_namespace, or_replacing, statement
-from litestar_queues.store.db.tables import jobs, processes
-from litestar_queues.store.jobs.job_rows import has_status
-from litestar_queues.store.processes.signs_of_life import own_identity
+from litestar_queues.store.db.tables import processes
+from litestar_queues.store.processes.recovery import is_lost
+from litestar_queues.store.processes.signs_of_life import horizon, is_current, own_identity
 from litestar_queues.times import SECOND, to_datetime
 
-LONGEST_LEASE = 3600
-"""In seconds. No process renews its lease for longer, so one that ends later still was written by a wrong clock."""
-_CLOCK_TOLERANCE = 60
 _Role = Literal["worker", "problem", "declares"]
 _FORGOTTEN_AFTER = 600 * SECOND
 # A worker that has not said goodbye may be stalled, or idle between callbacks, and its row says how to tell.
@@ -47,28 +44,9 @@ class Renewal(NamedTuple):
     """A digest that changes whenever a process that declares comes or goes."""
 
 
-def is_current(sql: Dialect, lease_until: ColumnElement[int]) -> ColumnElement[bool]:
-    """Whether a lease holds. One that was written while the clock was far ahead has lapsed."""
-    return lease_until.between(sql.now, _horizon(sql))
-
-
 def is_live(sql: Dialect, role: _Role) -> ColumnElement[bool]:
     """Matches the processes whose lease holds, and that have something in this column."""
     return and_(in_namespace(processes), is_current(sql, processes.c.lease_until), processes.c[role].is_not(None))
-
-
-def _horizon(sql: Dialect) -> ColumnElement[int]:
-    return sql.now + constant((LONGEST_LEASE + _CLOCK_TOLERANCE) * SECOND)
-
-
-def is_lost(sql: Dialect) -> ColumnElement[bool]:
-    """Matches running jobs whose lease has ended. ``recovery`` decides whether they are taken."""
-    owner = processes.alias("owner")
-    return and_(
-        has_status("running"),
-        ~is_current(sql, jobs.c.lease_until),
-        ~exists().where(owner.c.id == jobs.c.worker_id, is_current(sql, owner.c.lease_until)),
-    )
 
 
 async def register(db: Connection, records: list[ProcessRecord], lease: int) -> None:
@@ -144,7 +122,7 @@ def forget_departed(sql: Dialect) -> Any:
     """A lease beyond the horizon goes too, or it would hold again when the clock caught up with it."""
     has_left = processes.c.lock_epoch.is_(None)
     kept_for = case((has_left, constant(_FORGOTTEN_AFTER)), else_=constant(_SILENT_FORGOTTEN_AFTER))
-    is_recent = processes.c.lease_until.between(sql.now - kept_for, _horizon(sql))
+    is_recent = processes.c.lease_until.between(sql.now - kept_for, horizon(sql))
     return delete(processes).where(in_namespace(processes), ~is_recent)
 
 

@@ -1,4 +1,6 @@
-"""Whether a silent worker is known to be dead. One that is not may only be stalled, as by a task that holds the GIL.
+"""Whether a worker is silent, as its lease tells, and whether it is then known to be dead.
+
+One that is not may only be stalled, as by a task that holds the GIL.
 
 A life lock that is gone proves a death, unless the server may have ended the session that held it. So with each renewal
 a worker stores the *epoch* in which it holds its lock, and the server's epoch changes whenever it ends sessions.
@@ -9,10 +11,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, select
 
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, statement
+from litestar_queues.store.db.statements import Dialect, constant, statement
+from litestar_queues.times import SECOND
+
+LONGEST_LEASE = 3600
+"""In seconds. No process renews its lease for longer, so one that ends later still was written by a wrong clock."""
+_CLOCK_TOLERANCE = 60
 
 NO_LOCK = ""
 """The epoch of a worker that holds no life lock. It is never the server's."""
@@ -20,6 +27,15 @@ NO_LOCK = ""
 _PROC = Path("/proc")
 # Among the fields of /proc/PID/stat that follow the command's name.
 _STATE, _START_TIME = 0, 19
+
+
+def is_current(sql: Dialect, lease_until: ColumnElement[int]) -> ColumnElement[bool]:
+    """Whether a lease holds. One that was written while the clock was far ahead has lapsed."""
+    return lease_until.between(sql.now, horizon(sql))
+
+
+def horizon(sql: Dialect) -> ColumnElement[int]:
+    return sql.now + constant((LONGEST_LEASE + _CLOCK_TOLERANCE) * SECOND)
 
 
 async def read_epoch(db: Connection) -> str:

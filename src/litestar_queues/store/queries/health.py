@@ -10,7 +10,8 @@ from litestar_queues.store.db.tables import jobs, processes, schedules
 from litestar_queues.store.jobs.job_rows import has_status
 from litestar_queues.store.jobs.lanes import blocked_heads, is_newly_due, pending_heads
 from litestar_queues.store.jobs.limit_waits import status_under_limit
-from litestar_queues.store.processes.registry import is_live, is_lost
+from litestar_queues.store.processes.recovery import is_lost
+from litestar_queues.store.processes.registry import is_live
 from litestar_queues.store.queries.rollups import total
 from litestar_queues.store.schedules.occurrences import with_occurrences
 from litestar_queues.store.schedules.schedule_rows import NEEDS_OCCURRENCE

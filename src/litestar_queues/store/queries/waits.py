@@ -8,7 +8,7 @@ from litestar_queues.store.db.statements import Dialect, as_filter, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs.job_rows import count_running_in, has_id, has_status
 from litestar_queues.store.jobs.limit_waits import rate_frees_at
-from litestar_queues.store.processes.registry import is_lost
+from litestar_queues.store.processes.recovery import is_lost
 from litestar_queues.store.queries import partitions
 
 

@@ -20,6 +20,7 @@ from litestar_queues.store.db.tables import jobs, processes, schedules
 from litestar_queues.store.jobs import transitions
 from litestar_queues.store.jobs.job_rows import COLUMNS, has_status
 from litestar_queues.store.processes import registry
+from litestar_queues.store.processes.recovery import is_lost
 from litestar_queues.store.processes.registry import WorkerProfile
 from litestar_queues.store.schedules.occurrences import IS_OCCURRENCE
 from litestar_queues.store.schedules.schedule_rows import UNREADABLE, is_named, read_spans
@@ -102,7 +103,7 @@ def _select_was_busy(sql: Dialect, *, queue: str, slot: int) -> Any:
     shown = select(jobs.c.queue, jobs.c.started_at)
     since = jobs.c.finished_at >= slot - constant(_BETWEEN_JOBS)
     ended = [shown.where(has_status(each), since).order_by(jobs.c.finished_at) for each in ("completed", "failed")]
-    running = shown.where(has_status("running"), ~registry.is_lost(sql))
+    running = shown.where(has_status("running"), ~is_lost(sql))
     return select(or_(*map(has_one_from_before, [*ended, running])))
 
 

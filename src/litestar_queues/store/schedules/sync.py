@@ -160,7 +160,7 @@ class ScheduleSync:
     @property
     def _may_recover(self) -> bool:
         """Whether this process has been in touch for long enough to take a silent one for gone."""
-        return self._heartbeat is not None and self._heartbeat.may_recover
+        return self._heartbeat is not None and self._heartbeat.grace.is_over
 
     def _log_differences(self, found: Comparison, is_new_code: bool) -> None:
         for name in sorted(found.overruled - self._overruled):

@@ -1,21 +1,15 @@
 """What a worker holds: the store's side of the jobs that it is running."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import BigInteger, Text, func, select, update
 
+from litestar_queues.store.claiming.pauses import is_paused
+from litestar_queues.store.claiming.prefetching import Held
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, statement
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.store.jobs.job_rows import has_id, has_status, is_paused
-
-
-class Held(NamedTuple):
-    id: int
-    fence: int
-    is_cancelled: bool
-    is_paused: bool
-    now: int
+from litestar_queues.store.jobs.job_rows import has_id, has_status
 
 
 async def held_by(db: Connection, worker_id: str, ids: list[int] | None = None) -> dict[tuple[int, int], Held]:
