@@ -197,6 +197,47 @@ async def test_a_schedule_that_maintenance_promotes_is_overdue_only_once_its_lim
             assert (await service.get_schedule("report")).state == "overdue"
 
 
+async def test_a_schedule_is_overdue_once_its_cap_has_room_though_its_task_still_runs(open_service, url):
+    started, finish = [], asyncio.Event()
+
+    @task(interval=600, max_concurrent=2)
+    async def report(is_brief=False):
+        started.append(True)
+        await (finish if is_brief else asyncio.Event()).wait()
+
+    @task
+    async def hog():
+        started.append(True)
+        await asyncio.Event().wait()
+
+    def statuses():
+        return [status for (status,) in run_sql(url, "SELECT status FROM litestar_queues_jobs WHERE key IS NOT NULL")]
+
+    service, stranger = await open_service(worker=STEADY), await open_service(worker=STEADY, tasks=[])
+    async with Worker(service, concurrency=3):
+        await service.enqueue(report)
+        brief = await service.enqueue(report, True)
+        await until(lambda: len(started) == 2)
+        advance(service, 16)
+        advance(stranger, 16)
+        await until(lambda: statuses() == ["blocked"])
+        await service.enqueue(hog)
+        await until(lambda: len(started) == 3)
+        await QueueMaintenanceService(service).run(["stale"])
+        assert statuses() == ["pending"]
+        for asked in (service, stranger):
+            assert await found(asked) == []
+            assert (await asked.get_schedule("report")).state == "active"
+
+        await service.enqueue(hog.using(priority=1))
+        finish.set()
+        await brief.wait()
+        await until(lambda: len(started) == 4)
+        for asked in (service, stranger):
+            assert await found(asked) == [("schedule_overdue", "report")]
+            assert (await asked.get_schedule("report")).state == "overdue"
+
+
 async def test_a_long_run_is_not_overdue(open_service):
     started = asyncio.Event()
 

@@ -245,7 +245,7 @@ def _key(value: object, option: str) -> str:
     return key
 
 
-_STORED = JobOptions.__optional_keys__ | {"on_failure", "partition"}
+_STORED = JobOptions.__optional_keys__ | {"on_failure", "partition", "max_concurrent"}
 _OF_TASKS_ALONE = LimitOptions.__optional_keys__ | {"retry_on", "on_failure", "executor", "partition"}
 _positive_seconds = partial(validation.seconds, positive=True)
 _CHECKS: dict[str, Callable[[Any, str], object]] = {

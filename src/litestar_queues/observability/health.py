@@ -20,6 +20,7 @@ from litestar_queues.observability.workers import LiveWorkers
 from litestar_queues.schedules.stored import stored_timetable
 from litestar_queues.store.claiming import pauses
 from litestar_queues.store.db.database import Connection
+from litestar_queues.store.jobs import limit_waits
 from litestar_queues.store.processes import recovery
 from litestar_queues.store.queries import health
 from litestar_queues.store.queries.health import Alike
@@ -193,7 +194,12 @@ class _HealthCheck:
             return f"Give the queue {queue!r} more workers, or the task a higher priority."
 
         found = await health.find_overdue(
-            db, before=self._long_ago, tasks=self._known, except_queues=list(self._paused), except_timings=self._broken
+            db,
+            before=self._long_ago,
+            tasks=self._known,
+            except_queues=list(self._paused),
+            except_timings=self._broken,
+            full=await limit_waits.find_full(db),
         )
         return [
             _of_schedules(

@@ -164,10 +164,11 @@ class Task(Generic[P, R]):
 
     @cached_property
     def options_text(self) -> str:
-        """What is stored of the task's own options, for schedules and for producers that know only its name."""
+        """What is stored of the task's own options, for schedules, for health and for producers that lack the task."""
         if self._declared:
             return self._declared.options_text
-        return options_text(self._job_options | ({"partition": self.selector} if self.selector else {}))
+        limits = {"partition": self.selector, "max_concurrent": self.limits.max_concurrent}
+        return options_text(self._job_options | {name: each for name, each in limits.items() if each})
 
     def partition_key(self, payload: str) -> str | None:
         """Return the partition of a job with these arguments, if the task has partitions."""

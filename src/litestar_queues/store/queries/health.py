@@ -115,11 +115,11 @@ def find_declarations(sql: Dialect, *, started_before: int) -> Any:
 
 @statement(Alike)
 def find_overdue(
-    sql: Dialect, *, before: int, tasks: list[str], except_queues: list[str], except_timings: list[str]
+    sql: Dialect, *, before: int, tasks: list[str], except_queues: list[str], except_timings: list[str], full: list[str]
 ) -> Any:
     """By queue, with the earliest due time. The queue is empty for those that have lost their occurrence."""
     excused = [constant(each) for each in ("running", "waiting", BLOCKED)]
-    should_start = or_(status_under_limit().not_in(excused), is_lost(sql))
+    should_start = or_(status_under_limit(sql).not_in(excused), is_lost(sql))
     is_late = and_(jobs.c.scheduled_at <= before, jobs.c.queue.not_in(sql.values(except_queues)))
     return _alike(
         func.coalesce(jobs.c.queue, constant("")),

@@ -12,7 +12,7 @@ from litestar_queues.schedules.stored import outline, stored_config
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, constant, statement
 from litestar_queues.store.db.tables import jobs, schedules
-from litestar_queues.store.jobs.limit_waits import status_under_limit
+from litestar_queues.store.jobs.limit_waits import find_full, status_under_limit
 from litestar_queues.store.processes import registry
 from litestar_queues.store.schedules.occurrences import with_occurrences
 from litestar_queues.store.schedules.schedule_rows import (
@@ -66,7 +66,7 @@ class _Found(NamedTuple):
 
 async def describe(db: Connection, names: list[str]) -> list[ScheduleInfo]:
     """Return the schedules of these names, in order of name."""
-    found = await _select_named(db, names=names)
+    found = await _select_named(db, names=names, full=await find_full(db))
     known = {name for _, tasks in await registry.live_workers(db) for name in tasks} if found else set()
     known.update(db.scope.tasks_on_call)
     return [_info(each, known) for each in found]
@@ -144,8 +144,8 @@ def _found(due: int | None, job_status: str | None, now: int, *columns: Any) -> 
 
 
 @statement(_found)
-def _select_named(sql: Dialect, *, names: list[str]) -> Any:
-    found = select(jobs.c.scheduled_at, status_under_limit(), sql.now, *COLUMNS).select_from(with_occurrences(sql))
+def _select_named(sql: Dialect, *, names: list[str], full: list[str]) -> Any:
+    found = select(jobs.c.scheduled_at, status_under_limit(sql), sql.now, *COLUMNS).select_from(with_occurrences(sql))
     return found.where(EXISTS, is_named(sql, names)).order_by(schedules.c.name)
 
 
