@@ -1,9 +1,9 @@
 """Whether a job or a step that has failed is tried again, and when. No exception is trusted to be well-behaved.
 
 It is, while it has a retry left, unless it raised ``Fail`` or something that ``retry_on`` leaves out. It waits as long
-as its ``Retry`` asks, or else for the backoff. The wait of a plain retry counts from the failure, and any other from
-the commit that stores it. That commit ends the job instead if it was cancelled meanwhile, or if its task's retry budget
-is spent: see ``store.claiming.retry_budgets``.
+as its ``Retry`` asks, or else for the backoff. A worker counts the wait of a plain retry from the failure. Any other,
+and one in a cloud callback, counts from the commit that stores it. That commit ends the job instead if it was cancelled
+meanwhile, or if its task's retry budget is spent: see ``store.claiming.retry_budgets``.
 """
 
 import random

@@ -66,7 +66,10 @@ class _Found(NamedTuple):
 
 async def describe(db: Connection, names: list[str]) -> list[ScheduleInfo]:
     """Return the schedules of these names, in order of name."""
-    found = await _select_named(db, names=names, full=await find_full(db))
+    found = await _select_named(db, names=names, full=[])
+    # Most occurrences are not due, and then no limit is looked at.
+    if any(each.job_status == JobStatus.PENDING for each in found) and (full := await find_full(db)):
+        found = await _select_named(db, names=names, full=full)
     known = {name for _, tasks in await registry.live_workers(db) for name in tasks} if found else set()
     known.update(db.scope.tasks_on_call)
     return [_info(each, known) for each in found]
