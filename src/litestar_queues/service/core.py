@@ -13,7 +13,7 @@ from litestar_queues.config.monitoring import AttemptHook
 from litestar_queues.config.queue import QueueConfig
 from litestar_queues.errors import ConfigurationError, QueueError
 from litestar_queues.jobs.records import QueuedTaskRecord
-from litestar_queues.jobs.results import TaskResult, not_in_store
+from litestar_queues.jobs.results import not_in_store
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.schedule_reports import OVERDUE_AFTER
 from litestar_queues.observability.health import check_health
@@ -128,9 +128,6 @@ class ServiceCore:
         if self._platform:
             self._platform.check([task])
         return task
-
-    def _result_of(self, row: JobRow, now: int) -> TaskResult[Any]:
-        return TaskResult(self, row.id, self.record_of(row, now))
 
     async def get_job(self, job_id: int | str) -> QueuedTaskRecord | None:
         """Return a job with its latest steps, or ``None`` if there is no such job."""

@@ -122,8 +122,8 @@ class ScheduleCalls(ServiceCore):
 
     async def trigger_schedule(self, name: str) -> TaskResult[Any]:
         """Run a schedule's job once more, now, beside its occurrence."""
-        [stored] = await self._on_schedule(extra_runs.trigger, name)
-        return self._result_of(*stored)
+        [(job, now)] = await self._on_schedule(extra_runs.trigger, name)
+        return TaskResult(self, job.id, self.record_of(job, now))
 
     async def backfill_schedule(
         self, name: str, start: datetime, end: datetime, *, rerun: bool = False

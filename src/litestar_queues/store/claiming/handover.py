@@ -16,7 +16,7 @@ from litestar_queues.store.claiming.pauses import is_paused
 from litestar_queues.store.claiming.requests import Claim, WorkerSpec
 from litestar_queues.store.claiming.start_checks import check_times
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import transitions
 from litestar_queues.store.jobs.job_rows import (
@@ -26,6 +26,7 @@ from litestar_queues.store.jobs.job_rows import (
     has_status,
     in_order,
     in_play,
+    oldest_in,
 )
 
 
@@ -89,9 +90,7 @@ def _swap(
         for side in (aside.c.queue < queue, aside.c.queue > queue)
     ]
     if is_ordered:
-        is_active = and_(in_namespace(other), other.c.partition_key.is_not(None), other.c.finished_at.is_(None))
-        active = select(other.c.id).where(is_active, sql.pinned(other.c.partition_key, key), other.c.id != id)
-        head = active.order_by(other.c.partition_key, other.c.id)
+        head = oldest_in(sql, other, key).where(other.c.id != id)
     else:
         in_line = select(other.c.id).where(is_in_line(other, key), other.c.queue == queue, ~or_(*elsewhere))
         # A partition's job that has been given its turn is ahead of the line.

@@ -21,7 +21,7 @@ from typing import Any, Unpack
 from zlib import crc32
 
 import msgspec
-from sqlalchemy import BigInteger, Text, and_, func, null, select
+from sqlalchemy import BigInteger, Text, func, null, select
 
 from litestar_queues.jobs.options import Limits
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
@@ -31,7 +31,7 @@ from litestar_queues.store.claiming import lines
 from litestar_queues.store.claiming.rates import Window, lock_windows, save_windows
 from litestar_queues.store.claiming.requests import Claim, ClaimRequest, WorkerParams, WorkerSpec, is_served
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import NAMESPACE, Dialect, as_filter, in_namespace, statement
+from litestar_queues.store.db.statements import NAMESPACE, Dialect, as_filter, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import job_rows, transitions
 from litestar_queues.store.jobs.job_rows import (
@@ -40,6 +40,7 @@ from litestar_queues.store.jobs.job_rows import (
     get_states,
     has_status,
     in_play,
+    oldest_in,
     rank,
 )
 
@@ -347,10 +348,8 @@ def _select_crowded(
     given, job = sql.rows(key=Text, id=BigInteger, ours=BigInteger), jobs.c
     key = given.c.key
     running = count_running_in(jobs, key), count_running_in(jobs, key, job.worker_id != worker)
-    is_active = and_(in_namespace(jobs), job.partition_key.is_not(None), job.finished_at.is_(None))
-    active = select(job.id).where(is_active, sql.pinned(job.partition_key, key)).order_by(job.partition_key, job.id)
     waiting = select(job.id).where(in_play(jobs, key, BLOCKED), as_filter(job.limit_key == job.task_name))
-    first_id = active.limit(1).scalar_subquery() if is_ordered else null()
+    first_id = oldest_in(sql, jobs, key).limit(1).scalar_subquery() if is_ordered else null()
     shown = select(key, *running, first_id, waiting.limit(1).scalar_subquery() if has_task_limit else null())
     others = select(job.id).where(as_filter(job.id != given.c.id))
     playing = others.where(in_play(jobs, key, BLOCKED, up_to="running")).order_by(job.status)

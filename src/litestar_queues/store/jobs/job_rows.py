@@ -92,6 +92,17 @@ def in_play(table: FromClause, partition_key: Any, status: str, up_to: str | Non
     return and_(in_namespace(table), job.partition_key == partition_key, is_status, is_indexed)
 
 
+def is_active_in_a_partition(table: FromClause) -> ColumnElement[bool]:
+    """Matches the active jobs that have a partition."""
+    return and_(in_namespace(table), table.c.partition_key.is_not(None), table.c.finished_at.is_(None))
+
+
+def oldest_in(sql: Dialect, table: FromClause, partition_key: Any) -> Select[Any]:
+    """The ids of a partition's active jobs, in the order in which an ordered one runs them."""
+    own = select(table.c.id).where(is_active_in_a_partition(table), sql.pinned(table.c.partition_key, partition_key))
+    return own.order_by(table.c.partition_key, table.c.id)
+
+
 def is_retrying(table: FromClause) -> ColumnElement[bool]:
     """Matches the jobs whose last attempt failed, and which will be tried again or are being tried now."""
     job = table.c

@@ -7,14 +7,14 @@ large, and only those are counted.
 from collections import Counter
 from typing import Any
 
-from sqlalchemy import ColumnElement, FromClause, Text, and_, func, select
+from sqlalchemy import Text, func, select
 
 from litestar_queues.jobs.partitions import value_and_group
 from litestar_queues.jobs.reports import AtLeast, PartitionStatistics
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, constant, statement
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.store.jobs.job_rows import has_id, has_status
+from litestar_queues.store.jobs.job_rows import has_id, has_status, is_active_in_a_partition, oldest_in
 from litestar_queues.store.queries.search import select_id_range
 
 _COUNTED = 20_000
@@ -40,15 +40,10 @@ async def busiest(db: Connection, limit: int, cap: int) -> list[PartitionStatist
     return found
 
 
-def is_active(table: FromClause) -> ColumnElement[bool]:
-    """Matches the active jobs that have a partition."""
-    return and_(in_namespace(table), table.c.partition_key.is_not(None), table.c.finished_at.is_(None))
-
-
 @statement(tuple[str, int, int])
 def _count_first(sql: Dialect, *, limit: int) -> Any:
     """The largest partitions among the first jobs of the index, each with the number of jobs that were read."""
-    first = select(jobs.c.partition_key).where(is_active(jobs)).order_by(jobs.c.partition_key)
+    first = select(jobs.c.partition_key).where(is_active_in_a_partition(jobs)).order_by(jobs.c.partition_key)
     key = first.limit(constant(_COUNTED)).subquery().c.partition_key
     sizes = select(key, func.count(), func.sum(func.count()).over()).group_by(key)
     return sizes.order_by(func.count().desc(), key).limit(limit)
@@ -56,14 +51,13 @@ def _count_first(sql: Dialect, *, limit: int) -> Any:
 
 @statement(str)
 def _select_keys(sql: Dialect, *, ids: list[int]) -> Any:
-    return select(jobs.c.partition_key).where(has_id(sql), as_filter(is_active(jobs)))
+    return select(jobs.c.partition_key).where(has_id(sql), as_filter(is_active_in_a_partition(jobs)))
 
 
 @statement(tuple[str, int])
 def _count_given(sql: Dialect, *, rows: list[tuple[str]], cap: int) -> Any:
     given = sql.rows(key=Text)
-    own = select(jobs.c.id).where(is_active(jobs), sql.pinned(jobs.c.partition_key, given.c.key))
-    some = own.order_by(jobs.c.partition_key, jobs.c.id).limit(cap).correlate(given).subquery()
+    some = oldest_in(sql, jobs, given.c.key).limit(cap).correlate(given).subquery()
     return select(given.c.key, select(func.count()).select_from(some).scalar_subquery())
 
 
