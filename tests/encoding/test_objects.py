@@ -1,11 +1,10 @@
 """An object whose class runs code when it is made arrives with all its state, or is refused."""
 
 import asyncio
+import io
 import logging
 import threading
-from contextvars import ContextVar
 from dataclasses import InitVar, dataclass, field
-from datetime import date
 from decimal import Decimal
 from functools import cached_property
 from typing import Generic, NamedTuple, TypedDict, TypeVar
@@ -17,7 +16,7 @@ import pydantic
 import pytest
 from litestar import Litestar
 
-from litestar_queues import PayloadError, QueueConfig, QueuePlugin, current_job, step, task
+from litestar_queues import PayloadError, QueueConfig, QueuePlugin, step, task
 from litestar_queues.testing import QueueTester
 from tests.encoding.test_values import SECRET, echo_of, giving
 from tests.support.queue import run_sql
@@ -78,6 +77,13 @@ class Import:
         self.tally, self.lock, self.log = Tally(self), asyncio.Lock(), logging.getLogger(__name__)
 
 
+@dataclass
+class Export:
+    def __post_init__(self):
+        self.pick, self.notes, self.report = min, io.StringIO(), lambda: self.notes.write("Done")
+        self.numbers = iter(range(9))
+
+
 class Marked:
     __slots__ = ("mark",)
 
@@ -101,14 +107,6 @@ class Price:
 
 
 @dataclass
-class Fare:
-    fees: list[int]
-
-    def __post_init__(self):
-        self.fees.append(1)
-
-
-@dataclass
 class Line:
     cells: str | list[str]
 
@@ -128,64 +126,6 @@ class Signup:
 @dataclass
 class Box(Generic[T]):
     content: T
-
-
-today = ContextVar("today", default=date(2030, 1, 1))
-RATES = {"EUR": 1}
-
-
-@dataclass
-class Boxed:
-    def __post_init__(self):
-        self.today = Box(today.get())
-
-
-@dataclass
-class Shelf:
-    size: int
-
-    @cached_property
-    def box(self):
-        return Box(self.size)
-
-
-@dataclass
-class Receipt:
-    lines: list[str]
-
-    def __post_init__(self):
-        self.day, self.rows, self.rates = today.get(), self.lines, RATES
-        self.api_key, self.server = SECRET, f"smtp://mail:{SECRET}@example.com"
-
-
-@dataclass(slots=True, frozen=True)
-class Ticket(Marked):
-    def __post_init__(self):
-        object.__setattr__(self, "mark", today.get())
-
-
-class Stamp(msgspec.Struct):
-    day: date | None = None
-
-    def __post_init__(self):
-        self.day = today.get()
-
-
-@dataclass
-class Note:
-    day: date | None = None
-
-    def __post_init__(self):
-        self._stamp()
-
-    def _stamp(self):
-        self.day = today.get()
-
-
-class Visit(pydantic.BaseModel):
-    receipt: Receipt | None = None
-    note: Note | None = None
-    _day: date = pydantic.PrivateAttr(default_factory=today.get)
 
 
 def changed(value, change):
@@ -213,10 +153,9 @@ def flow_of(value, annotation):
         (Letter, Letter(event=Event())),
         (Cart, changed(Cart(1), lambda cart: setattr(cart, "total", 7))),
         (Square, changed(Square(2), lambda square: square.area)),
-        (Shelf, changed(Shelf(1), lambda shelf: shelf.box)),
-        (Price, Price(5)),
         (Cube, Cube(2)),
         (Import, Import()),
+        (Export, Export()),
         (Tag, Tag("a")),
         (Account, Account()),
         (Box[Decimal], Box(Decimal(1))),
@@ -230,49 +169,6 @@ async def test_an_object_arrives_with_its_fields_as_an_argument_a_result_and_a_s
         assert repr((await echoed.refresh()).result) == (await flowed.refresh()).result == repr(value)
 
 
-async def test_what_an_object_took_from_the_clock_is_the_same_on_a_later_day(queue):
-    @step
-    async def print_out() -> Receipt:
-        return Receipt([])
-
-    @task
-    async def look(receipt: Receipt, ticket: Ticket, stamp: Stamp, visits: list[Visit]) -> list[date]:
-        today.set(date(2030, 1, 1))
-        printed = await print_out()
-        today.set(date(2030, 1, 2))
-        signalled = await current_job().receive("paid", Receipt)
-        dated = [receipt, stamp, visits[1].receipt, visits[2].note, printed, signalled]
-        return [ticket.mark, visits[0]._day, *(each.day for each in dated)]
-
-    job = await look.enqueue(Receipt([]), Ticket(), Stamp(), [Visit(), Visit(receipt=Receipt([])), Visit(note=Note())])
-    paid = Receipt([])
-    today.set(date(2030, 1, 2))
-    await queue.run_due()
-    await queue.service.send_signal(job.id, "paid", paid)
-    await queue.run_due()
-    assert (await job.refresh()).result == [date(2030, 1, 1)] * 8
-
-
-async def test_secrets_and_shared_values_in_attributes_are_not_stored_and_none_is_shown(queue, url):
-    @task
-    async def look(receipt: Receipt) -> bool:
-        return receipt.rows is receipt.lines and receipt.rates is RATES and receipt.api_key == SECRET
-
-    job = await look.enqueue(Receipt(["tea"]))
-    [(payload,)] = run_sql(url, "SELECT payload FROM litestar_queues_jobs")
-    assert SECRET not in payload
-    assert "EUR" not in payload
-    assert "2030" not in str(job.record.to_dict())
-    assert [each.result for each in await queue.run_due()] == [True]
-
-
-async def test_post_init_converts_what_is_given_as_a_dict_or_by_name(queue):
-    echo = echo_of(Price)
-    await echo.enqueue({"cents": 5})
-    await queue.service.enqueue("echo", {"cents": 5})
-    assert [job.result for job in await queue.run_due()] == [Price(5), Price(5)]
-
-
 async def test_a_payload_without_a_derived_field_gets_it_from_post_init(queue, url):
     await echo_of(Cart).enqueue(Cart(1))
     run_sql(url, """UPDATE litestar_queues_jobs SET payload = '[[{"count":4}],{}]'""")
@@ -282,16 +178,17 @@ async def test_a_payload_without_a_derived_field_gets_it_from_post_init(queue, u
 @pytest.mark.parametrize(
     ("annotation", "value", "cause"),
     [
-        (Fare, Fare([]), r"Fare changes this field; __post_init__.*\$\.fees"),
+        (Price, Price(5), r"Price changes this field; __post_init__.*\$\.cents"),
         (list[Line], [Line(SECRET)], r"a Line from its fields raised AttributeError; __post_init__.*\$\[0\]"),
         (Signup, Signup(SECRET), "Signup needs `password`.*give it a default"),
-        (Account, changed(Account(), lambda each: setattr(each, "_visits", Box(5))), "`Account._visits`"),
-        (Account[int], changed(Account(), lambda each: setattr(each, "_visits", Box(5))), r"`Account\[int\]._visits`"),
-        (Boxed, Boxed(), "`Boxed.today`"),
-        (Shelf, changed(Shelf(1), lambda shelf: setattr(shelf, "box", Box(2))), "`Shelf.box`"),
+        (Account, changed(Account(), lambda each: setattr(each, "_visits", 5)), "`Account._visits`"),
+        (Account[int], changed(Account(), lambda each: setattr(each, "_visits", 5)), r"`Account\[int\]._visits`"),
         (Import, changed(Import(), lambda each: setattr(each.tally, "count", 5)), "`Import.tally`"),
-        (Tag, changed(Tag("a"), lambda tag: setattr(tag, "mark", Box(SECRET))), "`Tag.mark`"),
-        (dict[Tag, int], {changed(Tag("a"), lambda tag: setattr(tag, "mark", Box(1))): 1}, r"`Tag.mark`.*\$\[key\]"),
+        (Export, changed(Export(), lambda each: setattr(each, "pick", max)), "`Export.pick`"),
+        (Export, changed(Export(), lambda each: next(each.numbers)), "`Export.numbers`"),
+        (Export, changed(Export(), lambda each: each.report()), "`Export.notes`"),
+        (Tag, changed(Tag("a"), lambda tag: setattr(tag, "mark", SECRET)), "`Tag.mark`"),
+        (dict[Tag, int], {changed(Tag("a"), lambda tag: setattr(tag, "mark", 1)): 1}, r"`Tag.mark`.*\$\[key\]"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )

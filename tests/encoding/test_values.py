@@ -449,8 +449,8 @@ class Report:
     pages: int
 
     @cached_property
-    def stamp(self):
-        return uuid4()
+    def title(self):
+        return f"{self.pages} pages"
 
 
 @dataclass
@@ -492,56 +492,26 @@ def having(value, **attributes):
     return value
 
 
-def with_attributes(extra):
-    """Return values that hold `extra` in an attribute, each with its annotation and the name of that attribute."""
-    return [
-        (Created, having(Created(1), extra=extra), "`Created.extra`"),
-        (Loose, having(Loose(1), extra=extra), "`Loose.extra`"),
-        (Open, having(Open(1), extra=extra), "`Open.extra`"),
-        (Report, having(Report(1), extra=extra, stamp=1), "`Report.extra`"),
-        (Report, having(Report(1), stamp=extra), "`Report.stamp`"),
-        (Patch, having(Patch(), _extra=extra), "`Patch._extra`"),
-        (Box[int], having(Box(1), extra=extra), "`Box.extra`"),
-        (Deleted, having(Purged(1, BEFORE_SPRING), extra=extra), "`Purged.extra`"),
-        (Created | Deleted, having(Deleted(1), extra=extra), "`Deleted.extra`"),
-        (Tree, Tree(None, [having(Tree(None, []), extra=extra)]), r"`Tree.extra`.*\$\.children\[0\]"),
-        (dict[UUID, Created | None], {AN_ID: having(Created(1), extra=extra)}, r"`Created.extra`.*\$\[\.\.\.\]"),
-        (set[Label], {having(Label(SECRET), extra=extra)}, "`Label.extra`"),
-        (list[Created], [having(Created(1), extra=extra)], "`Created.extra`"),
-        (Envelope, Envelope(content=having(Created(1), extra=extra)), r"`Created.extra`.*\$\.content"),
-        (Invoice, having(Invoice(1), gross=extra), "`Invoice.gross`"),
-        (Invoice, having(Invoice(1), seen=[extra]), "`Invoice.seen`"),
-        (Stamped, having(Stamped(), stamp=extra), "`Stamped.stamp`"),
-    ]
-
-
-def attributes_within(value):
-    if isinstance(value, list | set | dict):
-        return [attributes_within(each) for each in (value.values() if isinstance(value, dict) else value)]
-    names = [
-        name for name in ("extra", "_extra", "stamp", "gross", "seen", "children", "content") if hasattr(value, name)
-    ]
-    return {name: attributes_within(getattr(value, name)) for name in names} or value
-
-
-@pytest.mark.parametrize("extra", [None, "text", (Decimal(1), BEFORE_SPRING)], ids=repr)
-async def test_a_plain_attribute_arrives_with_its_value(extra):
-    async with QueueTester() as queue:
-        for number, (annotation, value, _) in enumerate(with_attributes(extra)):
-
-            def echo(value: annotation) -> annotation:
-                return value
-
-            await task(f"echo {number}")(echo).enqueue(value)
-            assert [attributes_within(job.result) for job in await queue.run_due()] == [attributes_within(value)]
-
-
 @pytest.mark.parametrize(
     ("annotation", "value", "cause"),
     [
-        *with_attributes(Label(SECRET)),
-        (Created, having(Created(1), password=SECRET), "`Created.password`"),
-        (Folder, {"files": [having(Created(1), extra=Row())]}, "`Created.extra`"),
+        (Created, having(Created(1), extra=SECRET), "`Created.extra`"),
+        (Loose, having(Loose(1), extra=SECRET), "`Loose.extra`"),
+        (Open, having(Open(1), extra=SECRET), "`Open.extra`"),
+        (Report, having(Report(1), extra=SECRET), "`Report.extra`"),
+        (Report, having(Report(1), title=SECRET), "`Report.title`"),
+        (Patch, having(Patch(), _extra=SECRET), "`Patch._extra`"),
+        (Box[int], having(Box(1), extra=SECRET), "`Box.extra`"),
+        (Deleted, having(Purged(1, BEFORE_SPRING), extra=None), "`Purged.extra`"),
+        (Tree, Tree(None, [having(Tree(None, []), extra=SECRET)]), r"`Tree.extra`.*\$\.children\[0\]"),
+        (dict[UUID, Created | None], {str(AN_ID): having(Created(1), extra=1)}, r"`Created.extra`.*\$\[\.\.\.\]"),
+        (set[Label], {Label("a"), having(Label(SECRET), extra=SECRET)}, "`Label.extra`"),
+        (Folder, {"files": [having(Created(1), extra=SECRET)]}, "`Created.extra`"),
+        (Envelope, Envelope(content=having(Created(1), extra=SECRET)), r"`Created.extra`.*\$\.content"),
+        (Invoice, having(Invoice(1), gross=3), "`Invoice.gross`"),
+        (Invoice, having(Invoice(1), seen=[SECRET]), "`Invoice.seen`"),
+        (Invoice, having(Invoice(1), _locks=None), "`Invoice._locks`"),
+        (Stamped, Stamped(), "`Stamped.stamp`"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -559,12 +529,12 @@ async def test_an_attribute_that_would_be_lost_is_refused(annotation, value, cau
 async def test_attributes_that_the_worker_makes_again_are_no_obstacle():
     @task
     async def look(invoices: list[Invoice], report: Report, box: Box[int], folder: Folder, sent: Envelope) -> Invoice:
-        assert (report.pages, box.content, sent.content.gross, report.stamp) == (1, 2, 8, stamp)
+        assert (report.pages, box.content, sent.content.gross, report.title) == (1, 2, 8, "1 pages")
         assert folder.files[0].folder is folder
         return invoices[0]
 
     report = Report(1)
-    stamp = report.stamp
+    assert report.title
     async with QueueTester() as queue:
         for at in (None, BEFORE_SPRING):
             await look.enqueue(
@@ -574,7 +544,7 @@ async def test_attributes_that_the_worker_makes_again_are_no_obstacle():
 
 
 async def test_no_result_step_or_signal_loses_an_attribute_in_silence():
-    value = having(Created(1), extra=Label(SECRET))
+    value = having(Created(1), extra=SECRET)
 
     @step
     async def make() -> Created:

@@ -1,12 +1,8 @@
-"""Attributes that are not fields. Plain values are stored beside the fields, and the worker makes its own resources.
-
-That ``__post_init__`` sets an attribute again proves nothing of its value, which may come from the clock.
-"""
+"""Attributes that are not fields. They are not stored, so an object keeps only those that reading it sets again."""
 
 import asyncio
-import builtins
-import dis
 import inspect
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -14,16 +10,14 @@ from enum import Enum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from litestar_queues.encoding.forms import MISFITS, Untyped
-from litestar_queues.encoding.masking import masked
-from litestar_queues.encoding.plain import Misfit, is_model, unmarked
+from litestar_queues.encoding.ambient import is_ambient
+from litestar_queues.encoding.plain import Misfit, is_model
 from litestar_queues.encoding.sameness import SCALARS, declared, fields_of, same
 
 _MISSING = object()
 _BY_IDENTITY: object = object.__eq__
+_OF_LIBRARIES = ("__orig_class__", "__pydantic_private__")
 _SIGNS_OF_FIELDS = ("__struct_fields__", "__dataclass_fields__", "__attrs_attrs__", "_fields")
-_PLAIN = Untyped()
-_READ_ONLY = frozenset(name for name in (*dir(builtins), *dir(str)) if name[0] != "_") - {"setattr", "super", "vars"}
 
 
 class Layout(NamedTuple):
@@ -35,32 +29,22 @@ class Layout(NamedTuple):
     fields: frozenset[str]
     cached: frozenset[str]
     """What ``cached_property`` and its like work out when it is first read."""
-    sets_fields: bool
-    """Whether ``__post_init__`` may set a field."""
 
 
 def _layout_of(kind: Any) -> Layout:
-    fields = {"__orig_class__", *(kind.model_fields if is_model(kind) else [each.name for each in declared(kind)])}
+    fields = {*_OF_LIBRARIES, *(kind.model_fields if is_model(kind) else [each.name for each in declared(kind)])}
     fields.update(getattr(kind, "__struct_fields__", ()))
     members = {name: each for base in reversed(kind.__mro__) for name, each in vars(base).items()}
+    cached = {name for name, each in members.items() if inspect.ismethoddescriptor(each)}
     slots = {
         name: each
         for name, each in members.items()
         if inspect.ismemberdescriptor(each) and "__slots__" in vars(each.__objclass__) and not name.startswith("__")
     }
-    cached = {name for name, each in members.items() if inspect.ismethoddescriptor(each)}
     # attrs turns a `cached_property` into a slot.
     cached.update(name for name, each in slots.items() if "__attrs_attrs__" in vars(each.__objclass__))
     has_fields = is_model(kind) or any(hasattr(kind, each) for each in _SIGNS_OF_FIELDS)
-    hook = members.get("__post_init__") or members.get("__attrs_post_init__")
-    sets_fields = hook is not None and not _only_checks(hook, fields)
-    return Layout(has_fields, slots, frozenset(fields), frozenset(cached - fields), sets_fields)
-
-
-def _only_checks(hook: Any, fields: set[str]) -> bool:
-    """Whether a hook surely assigns nothing. msgspec can then carry its objects alone, which is far quicker."""
-    is_closed = inspect.isfunction(hook) and not hook.__closure__ and set(hook.__code__.co_names) <= _READ_ONLY | fields
-    return is_closed and all(each.opname != "STORE_ATTR" for each in dis.get_instructions(hook))
+    return Layout(has_fields, slots, frozenset(fields), frozenset(cached - fields))
 
 
 layout_of: Callable[[Any], Layout] = lru_cache(maxsize=1024)(_layout_of)
@@ -79,86 +63,43 @@ def state_of(value: Any) -> dict[str, Any]:
 def attributes_of(value: Any) -> dict[str, Any]:
     """Return what an object with fields holds besides them."""
     layout = layout_of(type(value))
-    state = state_of(value) if layout.has_fields else {}
-    return {name: each for name, each in state.items() if name not in layout.fields}
+    return _state_without(value, layout.fields) if layout.has_fields else {}
 
 
-def needs_mark(value: Any) -> bool:
-    """Whether the JSON of an object's fields is not enough to make it again."""
-    return layout_of(type(value)).sets_fields or any(
-        _plain_data(each) is not _MISSING for each in attributes_of(value).values()
-    )
+def _state_without(value: Any, names: frozenset[str]) -> dict[str, Any]:
+    return {name: each for name, each in state_of(value).items() if name not in names}
 
 
-def dump_attributes(given: Any, made: Any) -> dict[str, Any]:
-    """Return the data of an object's plain attributes. ``made`` is what its fields alone give.
-
-    Secrets stay in their process, and so does a list or a dict that all such objects share.
-    """
-    stored = {}
-    for name, each in attributes_of(given).items():
-        is_shared = isinstance(each, list | dict | set | deque) and state_of(made).get(name) is each
-        if not is_shared and (data := _plain_data(each)) is not _MISSING and not _holds_secret({name: unmarked(data)}):
-            stored[name] = data
-    return stored
-
-
-def load_attributes(value: Any, stored: Mapping[str, Any]) -> None:
-    """Give an object its stored attributes, past any ``__setattr__``. One that its class has no room for is dropped."""
-    kind, state = type(value), state_of(value)
-    for name, data in stored.items():
-        each = _PLAIN.load(data)
-        if name in state and _plain_data(state[name]) == data and type(state[name]) is type(each):
-            continue  # It may be the very list that a field holds.
-        if slot := layout_of(kind).slots.get(name):
-            slot.__set__(value, each)
-        elif is_model(kind) and name in kind.__private_attributes__:
-            value.__pydantic_private__[name] = each
-        elif kind.__dictoffset__:
-            vars(value)[name] = each
-
-
-def check_attributes_kept(arrived: Any, given: Any) -> None:
-    """Raise if an object within a value has an attribute that may not arrive as it is.
+def check_attributes_kept(arrived: Any, given: Any, place: str = "") -> None:
+    """Raise if an object within a value has an attribute that it lacks on arrival, or that then has another value.
 
     This takes a whole value, since one object's ``__post_init__`` may set the attributes of those that it holds.
     """
-    parts = list(_walk("", arrived, given))
-    own = {id(part) for _, _, part in parts}
-    for place, theirs, part in parts:
-        for name, each in attributes_of(part).items() if type(theirs) is type(part) else ():
-            if not _is_kept(theirs, name, each, own):
-                cause = f"the attribute `{type(part).__name__}.{name}` is not a field, and may not arrive as it is"
-                raise Misfit(f"{cause}; declare it as a field, make it a property, or delete it", place)
+    for name, each in attributes_of(given).items() if type(arrived) is type(given) else ():
+        if fault := _why_lost(arrived, name, each):
+            cause = f"the attribute `{type(given).__name__}.{name}` is not a field, and {fault}"
+            raise Misfit(f"{cause}; declare it as a field, make it a property, or delete it", place)
+    for step, theirs, each in _paired(arrived, given):
+        check_attributes_kept(theirs, each, place + step)
 
 
-def _is_kept(arrived: Any, name: str, given: Any, own: set[int]) -> bool:
-    theirs = state_of(arrived).get(name, _MISSING)
-    if name not in layout_of(type(arrived)).cached:
-        is_sure = theirs is given or id(given) in own or _is_resource(given) or _plain_data(given) is not _MISSING
-        return is_sure and _is_made_again(theirs, given, {})
-    with suppress(Exception):  # Only working it out again tells a cached value from one that was assigned.
-        theirs = getattr(arrived, name)
-    return _is_made_again(theirs, given, {})
+def _why_lost(arrived: Any, name: str, given: Any) -> str | None:
+    theirs, is_cached = state_of(arrived).get(name, _MISSING), name in layout_of(type(arrived)).cached
+    if is_ambient(type(arrived), name if is_cached else None):
+        return "its class reads the clock or the context, which the worker will find changed"
+    if is_cached:
+        with suppress(Exception):  # Only working it out again tells a cached value from one that was assigned.
+            theirs = getattr(arrived, name)
+    if theirs is not given and _is_opaque(given):
+        return "does not show its state"
+    return None if _is_made_again(theirs, given, {}) else "would not arrive as it is"
 
 
-def _plain_data(value: Any) -> Any:
-    try:
-        return _PLAIN.dump(value)
-    except (*MISFITS, RecursionError):
-        return _MISSING
-
-
-def _holds_secret(data: Any) -> bool:
-    return bool(masked(data) != data)
-
-
-def _is_resource(value: Any) -> bool:
-    """Whether it is like a lock or a client, which equals only itself, or is a collection of such."""
-    if isinstance(value, list | tuple | deque | set | frozenset | dict):
-        return all(map(_is_resource, _parts(value).values()))
+def _is_opaque(value: Any) -> bool:
+    """Whether a used one looks like a new one, as a hash does. A new lock serves as well as any."""
     kind: Any = type(value)
-    return callable(value) or (kind.__eq__ is _BY_IDENTITY and not layout_of(kind).has_fields)
+    shows_state = kind.__eq__ is not _BY_IDENTITY or kind.__dictoffset__ or layout_of(kind).slots or _hidden(value)
+    return not (shows_state or callable(value) or hasattr(value, "acquire"))
 
 
 def _is_made_again(arrived: Any, given: Any, seen: dict[tuple[int, int], object]) -> bool:
@@ -170,14 +111,21 @@ def _is_made_again(arrived: Any, given: Any, seen: dict[tuple[int, int], object]
         return bool(arrived == given)
     if arrived is given or (pair := (id(arrived), id(given))) in seen:
         return True
-    if inspect.isroutine(given) or isinstance(given, type | asyncio.Lock):
+    if inspect.isroutine(given) or isinstance(given, type):
+        return bool(
+            getattr(arrived, "__code__", arrived.__qualname__) == getattr(given, "__code__", given.__qualname__)
+        )
+    if isinstance(given, asyncio.Lock):
         return True  # A new one is all that another process can have. So it is with an object that shows no state.
     seen[pair] = arrived, given
     try:
         if isinstance(given, list | tuple | deque):
             arrived, given = _parts(arrived), _parts(given)
         elif kind.__eq__ is _BY_IDENTITY or layout_of(kind).has_fields:
-            arrived, given = (fields_of(each) | _uncached_state(each) for each in (arrived, given))
+            cached = layout_of(kind).cached
+            arrived, given = (
+                fields_of(each) | _state_without(each, cached) | _hidden(each) for each in (arrived, given)
+            )
         elif not isinstance(given, dict):
             return callable(given) or same(arrived, given)
         return arrived.keys() == given.keys() and all(_is_made_again(arrived[key], given[key], seen) for key in given)
@@ -185,23 +133,26 @@ def _is_made_again(arrived: Any, given: Any, seen: dict[tuple[int, int], object]
         return True
 
 
-def _uncached_state(value: Any) -> dict[str, Any]:
-    layout = layout_of(type(value))
-    return {name: each for name, each in state_of(value).items() if name not in layout.cached | layout.fields}
+def _hidden(value: Any) -> dict[str, Any]:
+    """Return the state that a built-in object shows only to ``copy``, as a ``partial`` and a ``StringIO`` do."""
+    kind: Any = type(value)
+    has_state = (kind.__reduce__, kind.__getstate__) != (object.__reduce__, object.__getstate__)
+    if has_state and kind.__module__ in sys.stdlib_module_names:
+        with suppress(TypeError):  # A socket or a file has none to show.
+            return {"": value.__reduce_ex__(2)[1:3]}
+    return {}
 
 
-def _walk(place: str, arrived: Any, given: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Yield the place of a value and of each of its parts, the part as it arrived, and as it was given."""
-    yield place, arrived, given
+def _paired(arrived: Any, given: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the step to each part of a value, the part as it arrived, and as it was given."""
     theirs, fields = _parts(arrived), fields_of(given)
     # A plain spelling may have other keys than what arrives, but it has the same order.
     for (key, each), at_its_place in zip((fields or _parts(given)).items(), theirs.values(), strict=False):
         if type(each) not in SCALARS:
             step = f".{key}" if fields else f"[{key}]" if isinstance(given, list | tuple | deque) else "[...]"
-            yield from _walk(place + step, theirs.get(key, at_its_place), each)
-    for their_key, key in zip(theirs, given, strict=False) if isinstance(given, Mapping) else ():
-        if type(key) not in SCALARS:
-            yield from _walk(f"{place}[key]", their_key, key)
+            yield step, theirs.get(key, at_its_place), each
+    if isinstance(given, Mapping):
+        yield from (("[key]", *keys) for keys in zip(theirs, given, strict=False) if type(keys[1]) not in SCALARS)
 
 
 def _parts(value: Any) -> Mapping[Any, Any]:

@@ -2,15 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
 from typing_extensions import is_typeddict
 
-from litestar_queues.encoding.attributes import dump_attributes, layout_of, load_attributes
+from litestar_queues.encoding.ambient import is_ambient
 from litestar_queues.encoding.forms import MAPPINGS, MISFITS, Form, Nearest, altered, at, bare, expected
-from litestar_queues.encoding.plain import ATTRIBUTES_MARK, Misfit, mark_of, marked, one, subclasses
+from litestar_queues.encoding.plain import MADE, Misfit, mark_of, marked, one, subclasses
 from litestar_queues.encoding.sameness import declared, same, same_as_json
 
 _MADE_AGAIN = "__post_init__ and converters run again on arrival, so convert the value before you make the object"
@@ -44,10 +45,7 @@ class ClassForm(Form):
         return marked(kind.__qualname__, self._form_of(kind).dump(value))
 
     def load(self, data: Any) -> Any:
-        if (name := mark_of(data)) and ATTRIBUTES_MARK in data:
-            load_attributes(value := self._load_as_made(data["value"]), data[ATTRIBUTES_MARK])
-            return value
-        if name in (None, "tuple", self.kind.__name__) or name in MAPPINGS:
+        if (name := mark_of(data)) in (None, "tuple", self.kind.__name__) or name in MAPPINGS:
             return self._load_own(bare(data))
         return self._form_of(self._subclass(name or "")).load(data["value"])
 
@@ -56,17 +54,6 @@ class ClassForm(Form):
 
     def _load_own(self, data: Any) -> Any:
         raise NotImplementedError
-
-    def _load_as_made(self, data: Any) -> Any:
-        """Load the fields of an object that was made once already, as opposed to those that a dict spells."""
-        return self._load_own(data)
-
-    def _with_attributes(self, data: Any, given: Any, arrived: Any) -> Any:
-        """Add an object's attributes to the data of its fields, and to what ``arrived`` from those."""
-        if not ((stored := dump_attributes(given, arrived)) or layout_of(self.kind).sets_fields):
-            return data
-        load_attributes(arrived, stored)
-        return marked("object", data) | {ATTRIBUTES_MARK: stored}
 
     def _subclass(self, name: str) -> type:
         # The last is taken, since a reload and `slots=True` both leave an earlier class of the same name behind.
@@ -94,17 +81,23 @@ class Record(ClassForm):
         self.parts = [*self.parts, field.form]
 
     @property
-    def derives_fields(self) -> bool:
-        """Whether ``__post_init__`` may fill a field that the constructor does not take. msgspec would require it."""
-        return layout_of(self.kind).sets_fields and None in self._keywords.values()
+    def restores_fields(self) -> bool:
+        """Whether a field is set after ``__post_init__``. msgspec would set it before, and so lose what was stored."""
+        has_hook = hasattr(self.kind, "__post_init__") or hasattr(self.kind, "__attrs_post_init__")
+        return has_hook and None in self._keywords.values()
+
+    def load(self, data: Any) -> Any:
+        if mark_of(data) == MADE:
+            return self._build(self._by_stored_name(data["value"], is_stored=True), keeps_fields=True)
+        return super().load(data)
 
     def _dump_own(self, value: Any) -> Any:
         if self.kind is dict or type(value) is not self.kind:
             data = self._dump_fields(self._by_stored_name(value))
-            arrived = self._try_building(data, is_made=False)
+            arrived = self._try_building(data, explained=MISFITS)
             return data if self.kind is dict else self._dump_own(arrived)
         data = self._dump_fields({each.stored_name: getattr(value, each.name, msgspec.UNSET) for each in self.fields})
-        arrived = self._try_building(data, is_made=True)
+        arrived = self._try_building(data, explained=(Misfit,), keeps_fields=is_ambient(self.kind))
         is_loose = isinstance(self._form_of(Any), Nearest) and self._form_of(Any) in self.within
         if not (same(arrived, value) or (is_loose and same_as_json(arrived, value))):
             for each in self.fields:
@@ -116,13 +109,10 @@ class Record(ClassForm):
                     raise Misfit(cause, f".{each.stored_name}")
             raise altered(value)
         tagged = [*self._tag.values(), *data.values()] if self._is_array else self._tag | data
-        return self._with_attributes(tagged, value, arrived)
+        return marked(MADE, tagged) if is_ambient(self.kind) else tagged
 
     def _load_own(self, data: Any) -> Any:
-        return self._build(self._by_stored_name(data, is_stored=True), is_made=False)
-
-    def _load_as_made(self, data: Any) -> Any:
-        return self._build(self._by_stored_name(data, is_stored=True), is_made=True)
+        return self._build(self._by_stored_name(data, is_stored=True))
 
     def _by_stored_name(self, spelt: Any, *, is_stored: bool = False) -> Mapping[str, Any]:
         """Return the fields in a dict or a list. Stored ones may include some that the class has since lost."""
@@ -143,12 +133,14 @@ class Record(ClassForm):
             if fields.get(each.stored_name, msgspec.UNSET) is not msgspec.UNSET
         }
 
-    def _try_building(self, data: Mapping[str, Any], *, is_made: bool) -> Any:
-        """Build what would arrive. If it ``is_made`` already, an error comes from running its code twice."""
+    def _try_building(
+        self, data: Mapping[str, Any], explained: tuple[type[Exception], ...], *, keeps_fields: bool = False
+    ) -> Any:
+        """Build what would arrive. Errors that are not ``explained`` come from the class's own code."""
         try:
-            return self._build(data, is_made=is_made)
+            return self._build(data, keeps_fields=keeps_fields)
         except Exception as error:
-            if isinstance(error, (RecursionError, Misfit) if is_made else (RecursionError, *MISFITS)):
+            if isinstance(error, (RecursionError, *explained)):
                 raise
             cause = f"making {one(self.kind)} from its fields raised {type(error).__name__}; {_MADE_AGAIN}"
         for name, each in inspect.signature(self.kind).parameters.items() if self._keywords else ():
@@ -157,7 +149,7 @@ class Record(ClassForm):
                 cause = f"{self._name} needs `{name}`, which is not a field; make it one, or give it a default"
         raise Misfit(cause)
 
-    def _build(self, data: Mapping[str, Any], *, is_made: bool) -> Any:
+    def _build(self, data: Mapping[str, Any], *, keeps_fields: bool = False) -> Any:
         values = {}
         for name, stored_name, form, is_required, _ in self.fields:
             if stored_name in data:
@@ -165,10 +157,11 @@ class Record(ClassForm):
             elif is_required:
                 raise Misfit(f"Object missing required field `{stored_name}`")
         later = {name: values.pop(name) for name, keyword in self._keywords.items() if not keyword and name in values}
+        if keeps_fields:  # The class gets copies, since it may change them in place.
+            later, values = later | values, deepcopy(values)
         built = self.kind(**{self._keywords.get(name) or name: each for name, each in values.items()})
-        # What `__post_init__` set when the object was first made holds, since it may come from the clock.
         assign = msgspec.structs.force_setattr if isinstance(built, msgspec.Struct) else object.__setattr__
-        for name, each in (values | later if is_made and layout_of(self.kind).sets_fields else later).items():
+        for name, each in later.items():
             assign(built, name, each)
         return built
 

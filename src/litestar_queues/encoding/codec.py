@@ -7,7 +7,7 @@ the annotation's form, which is slower, and adds marks to the JSON only where th
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -54,11 +54,11 @@ class Codec:
         self.decoder: msgspec.json.Decoder[Any] | None = None
         """What ``read`` uses, where msgspec reads the values by itself."""
         self._shortcut: Shortcut | None = None
-        derives_fields = any(isinstance(each, Record) and each.derives_fields for each in form.within)
+        restores_fields = any(isinstance(each, Record) and each.restores_fields for each in form.within)
         # msgspec takes no union whose members look alike in JSON, and no type whose values are of another class.
         # Nor does it know the names in `signature_namespace`.
         with suppress(TypeError, NameError):
-            if not (derives_fields or isinstance(form, Model) or form.holds(Adapted, AdaptedMoment)):
+            if not (restores_fields or isinstance(form, Model) or form.holds(Adapted, AdaptedMoment)):
                 form_of = cache(forms.of)
                 self.decoder = msgspec.json.Decoder(annotation, dec_hook=lambda kind, data: form_of(kind).load(data))
                 self.read = self.decoder.decode
@@ -82,7 +82,9 @@ class Codec:
         if type(value) in self.exact_types:
             return value
         try:
-            if (shortcut := self._shortcut) and shortcut.is_open(value):
+            if (shortcut := self._shortcut) and (
+                shortcut.is_open(value) or (shortcut := self._shortcut_with_attributes).is_open(value)
+            ):
                 encoded = encode(value)
                 if len(encoded) > self._surely_within_limits:
                     _check_limits(encoded, self._label)
@@ -103,10 +105,18 @@ class Codec:
                 return values
         return list(map(self.check, values))
 
+    @cached_property
+    def _shortcut_with_attributes(self) -> Shortcut:
+        """For objects whose ``__post_init__`` sets attributes. Their form would take four times as long."""
+        return Shortcut(self._form, takes_attributes=True)
+
     def _passes_trial(self, shortcut: Shortcut, encoded: bytes, value: Any) -> bool:
         if self._is_untyped and encoded.find(_MARK_IN_BYTES) >= 0:
             return False
-        return bool(shortcut.is_equal(self.read(encoded), value))
+        arrived = self.read(encoded)
+        if shortcut.takes_attributes:
+            check_attributes_kept(arrived, value)
+        return bool(shortcut.is_equal(arrived, value))
 
     def _dump(self, value: Any) -> msgspec.Raw:
         try:

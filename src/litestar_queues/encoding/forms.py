@@ -19,8 +19,8 @@ import msgspec
 
 from litestar_queues.encoding import enums
 from litestar_queues.encoding.plain import (
-    ATTRIBUTES_MARK,
     IP_TYPES,
+    MADE,
     TEXT_TYPES,
     TYPE_MARK,
     Misfit,
@@ -241,7 +241,7 @@ class Choice(Form):
 
     def dump(self, value: Any) -> Any:
         name, data = self._choose(value)
-        if mark_of(data) is None or ATTRIBUTES_MARK in data:
+        if mark_of(data) in (None, MADE):
             with suppress(*MISFITS):
                 if len(self._filled) == 1 or self._first_to_take(data)[0] == name:
                     return data

@@ -4,6 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from enum import Enum
@@ -13,7 +14,8 @@ from uuid import UUID
 
 import msgspec
 
-from litestar_queues.encoding.attributes import attributes_of, check_attributes_kept, layout_of, needs_mark
+from litestar_queues.encoding.ambient import is_ambient
+from litestar_queues.encoding.attributes import attributes_of, check_attributes_kept, layout_of
 from litestar_queues.encoding.classes import ClassForm
 from litestar_queues.encoding.forms import (
     MISFITS,
@@ -39,8 +41,8 @@ _RECORDED = Recorded()
 class Model(ClassForm):
     """A model is stored as its own JSON, with a list of its unset fields.
 
-    Where that would alter it, as with a zone or binary ``bytes``, its fields are stored one by one, and it is put
-    together again without running its validators a second time.
+    Where that would alter it, as with a zone or a validator that reads the clock, its fields are stored one by one,
+    and it is put together again without running its validators a second time.
     """
 
     needs_pydantic = True
@@ -70,21 +72,16 @@ class Model(ClassForm):
             data = data | {UNSET_MARK: given.unset} if given.unset else data
             arrived = self._load_own(data)
             is_same = (not given.has_zone and arrived == value) or same(arrived, value)
-            if is_same and (not given.subclasses or given.subclasses == _Survey(arrived).subclasses):
-                if not given.with_attributes:
-                    return data
-                # The model's own JSON has no room for its parts' marks.
-                if not any(each is not value and needs_mark(each) for each in given.with_attributes):
-                    return self._whole(data, value, arrived)
+            is_same = is_same and (not given.subclasses or given.subclasses == _Survey(arrived).subclasses)
+            if is_same and not given.is_ambient:
+                if given.has_attributes:
+                    check_attributes_kept(arrived, value)
+                return data
         fields = {name: at(f".{name}", self._field(name).dump, each) for name, each in fields_of(value).items()}
         data = {FIELDS_MARK: fields, UNSET_MARK: sorted(fields.keys() - value.model_fields_set)}
         arrived, is_loose = self._load_own(data), isinstance(self._form_of(Any), Nearest)
         if not (same(arrived, value) or (is_loose and same_as_json(arrived, value))):
             raise altered(value)
-        return self._whole(data, value, arrived)
-
-    def _whole(self, data: Any, value: Any, arrived: Any) -> Any:
-        data = self._with_attributes(data, value, arrived)
         check_attributes_kept(arrived, value)
         return data
 
@@ -119,7 +116,14 @@ class Model(ClassForm):
                 raise Misfit(f"Object missing required field `{name}`")
         kept = [name for name in stored if name in known or keeps_extra]
         fields = {name: at(f".{name}", self._field(name).load, stored[name]) for name in kept}
-        return self.kind.model_construct(_fields_set=fields.keys() - unset, **fields)
+        if not is_ambient(self.kind):
+            return self.kind.model_construct(_fields_set=fields.keys() - unset, **fields)
+        # `model_post_init` still runs, so it gets copies.
+        model = self.kind.model_construct(**deepcopy(fields))
+        for name, each in fields.items():
+            (vars(model) if name in known else model.model_extra)[name] = each
+        object.__setattr__(model, "__pydantic_fields_set__", fields.keys() - unset)
+        return model
 
     def _field(self, name: str) -> Form:
         return self._fields.get(name) or self._form_of(Any)
@@ -228,9 +232,7 @@ class _Survey:
     def __init__(self, model: Any) -> None:
         self.unset: list[str] = []
         """The dotted paths of the unset fields."""
-        self.has_zone = False
-        self.with_attributes: list[Any] = []
-        """The objects that hold more than their fields, or whose ``__post_init__`` may set those."""
+        self.has_zone = self.has_attributes = self.is_ambient = False
         self.subclasses: list[type] = []
         """The classes of the values that may equal a plain one, as a ``StrEnum`` and a ``Counter`` do."""
         self._visit(model, "")
@@ -238,11 +240,13 @@ class _Survey:
     def _visit(self, value: Any, path: str | None) -> None:
         """``path`` is ``None`` where none can lead, as inside a set."""
         parts: Iterable[tuple[Any, Any]]
-        if is_model(kind := type(value)):
+        self.is_ambient |= is_ambient(kind := type(value))
+        if is_model(kind):
             fields, given, extra = vars(value), value.model_fields_set, value.model_extra
-            if value.__pydantic_private__ or not layout_of(kind).fields.issuperset(fields):
-                self.with_attributes.append(value)
+            if value.__pydantic_private__:
+                self.has_attributes = True
             if not given.issuperset(fields):
+                self.has_attributes = self.has_attributes or not layout_of(kind).fields.issuperset(fields)
                 if path is None:
                     raise altered(value)
                 self.unset += [path + name for name in fields if name not in given]
@@ -257,8 +261,7 @@ class _Survey:
                 self.subclasses.append(kind)
             if issubclass(kind, Enum):
                 return
-            if attributes_of(value) or layout_of(kind).sets_fields:
-                self.with_attributes.append(value)
+            self.has_attributes |= bool(attributes_of(value))
             if issubclass(kind, (list, tuple, deque)):
                 parts = enumerate(value)
             elif issubclass(kind, (set, frozenset)) or (issubclass(kind, dict) and not all(map(_is_path_step, value))):

@@ -19,8 +19,8 @@ UNSET_MARK = "__unset__"
 """Lists the fields of a pydantic model that hold a default which nobody set."""
 FIELDS_MARK = "__fields__"
 """Holds the fields of a pydantic model that its own JSON would alter."""
-ATTRIBUTES_MARK = "__attributes__"
-"""Holds an object's attributes that are not fields, as a third key of a ``TYPE_MARK``. They are never shown."""
+MADE = "object"
+"""The type of an object whose stored fields hold, whatever its class sets when it is made again: see ``ambient``."""
 
 IP_TYPES = (
     *(ipaddress.IPv4Address, ipaddress.IPv4Network, ipaddress.IPv4Interface),
@@ -123,8 +123,8 @@ def marked(name: str, data: Any) -> dict[str, Any]:
 
 
 def mark_of(data: Any) -> str | None:
-    is_marked = type(data) is dict and type(data.get(TYPE_MARK)) is str and "value" in data
-    return data[TYPE_MARK] if is_marked and len(data) == 2 + (ATTRIBUTES_MARK in data) else None
+    is_marked = type(data) is dict and len(data) == 2 and "value" in data and type(data.get(TYPE_MARK)) is str
+    return data[TYPE_MARK] if is_marked else None
 
 
 def unmarked(data: Any) -> Any:

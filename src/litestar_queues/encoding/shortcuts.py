@@ -18,6 +18,7 @@ from uuid import UUID
 
 import msgspec
 
+from litestar_queues.encoding.ambient import is_ambient
 from litestar_queues.encoding.attributes import layout_of, state_of
 from litestar_queues.encoding.classes import Field, Record
 from litestar_queues.encoding.forms import Checked, Choice, Entries, Form, Items, Moment, Nearest, Scalar, Untyped
@@ -33,10 +34,14 @@ _TEST_OF_ALL = """def {name}(values):
 
 
 class Shortcut:
-    """``is_open`` tells a value that needs no marks. If ``needs_trial``, only a trip shows that it arrives equal."""
+    """``is_open`` tells a value that needs no marks. If ``needs_trial``, only a trip shows that it arrives equal.
 
-    def __init__(self, form: Form) -> None:
-        self.needs_trial = form.is_recursive
+    Only one that ``takes_attributes`` is open to an object with more than its fields. Its trial must look at those.
+    """
+
+    def __init__(self, form: Form, *, takes_attributes: bool = False) -> None:
+        self.takes_attributes = takes_attributes
+        self.needs_trial = form.is_recursive or takes_attributes
         self.is_equal: Callable[[Any, Any], Any] = operator.eq
         """How a trial compares what arrives with what was given."""
         self._globals: dict[str, Any] = {}
@@ -119,14 +124,16 @@ class Shortcut:
         if not _compares_all_fields(kind):
             self.is_equal = same
         test = self._key if kind is dict else self._attribute
-        return " and ".join([f"type(v) is {self._name(kind)}", *map(test, form.fields), self._holds_no_more(form)])
+        tests = [f"type(v) is {self._name(kind)}", *map(test, form.fields), self._holds_no_more(form)]
+        if not is_only_fields:  # This is asked late, since the functions that the class names may not exist yet.
+            tests.append(f"not {self._name(is_ambient)}(type(v))")
+        return " and ".join(tests)
 
     def _holds_no_more(self, form: Record) -> str:
         """Return the test that an object has no attribute but its fields. Mostly a count shows that."""
-        has_fields, slots, names, _, sets_fields = layout_of(form.kind)
-        if sets_fields:
-            return "False"
-        if not has_fields:
+        has_fields, slots, names, _ = layout_of(form.kind)
+        # msgspec writes all that an attrs object holds, field or not.
+        if not has_fields or (self.takes_attributes and not hasattr(form.kind, "__attrs_attrs__")):
             return "True"
         if not names.issuperset(slots):
             return f"{self._name(names.issuperset)}({self._name(state_of)}(v))"

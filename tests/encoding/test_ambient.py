@@ -1,0 +1,218 @@
+"""What a class takes from the clock or the context, while its object is made, arrives as it was or is refused."""
+
+import datetime
+import hashlib
+import logging
+import os
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cached_property
+from typing import Annotated
+
+import attrs
+import msgspec
+import pydantic
+import pytest
+
+from litestar_queues import PayloadError, current_job, step, task
+from litestar_queues.testing import QueueTester
+from tests.encoding.test_values import SECRET, echo_of
+from tests.support.queue import run_sql
+
+user = ContextVar("user", default="nobody")
+logger = logging.getLogger(__name__)
+
+
+def current_user():
+    return user.get()
+
+
+@dataclass
+class Line:
+    by: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    by: str = ""
+
+    def __post_init__(self):
+        self._sign()
+
+    def _sign(self):
+        object.__setattr__(self, "by", current_user())
+
+
+@dataclass
+class Order:
+    lines: list[Line] = field(default_factory=lambda: [Line()])
+
+    def __post_init__(self):
+        for each in self.lines:
+            each.by = user.get()
+
+
+@attrs.define
+class Cart:
+    by: str = ""
+
+    def __attrs_post_init__(self):
+        self.by = user.get()
+
+
+class Stamp(msgspec.Struct, tag=True):
+    by: str = ""
+
+    def __post_init__(self):
+        self.by = user.get()
+
+
+class Visit(pydantic.BaseModel):
+    by: str = ""
+    page: str = ""
+
+    def model_post_init(self, context):
+        self.by = user.get()
+
+
+class Review(pydantic.BaseModel):
+    by: str = ""
+
+    @pydantic.model_validator(mode="after")
+    def sign(self):
+        self.by = current_user()
+        return self
+
+
+class Vote(pydantic.BaseModel):
+    by: Annotated[str, pydantic.AfterValidator(lambda _: user.get())]
+
+
+class Letter(pydantic.BaseModel):
+    note: Note
+    review: Review
+
+
+async def test_fields_that_a_class_took_from_the_context_arrive_as_they_were(queue):
+    @step
+    async def write() -> Note:
+        return Note()
+
+    @task
+    async def look(signed: list[Note | Cart | Stamp | Vote], visit: Visit, order: Order | None, letter: Letter) -> list:
+        user.set("ann" if not written else "bob")
+        written.append(await write())
+        user.set("bob")
+        paid = await current_job().receive("paid", Stamp)
+        assert visit.model_fields_set == {"by"}
+        return [each.by for each in (*signed, visit, *order.lines, letter.note, letter.review, written[-1], paid)]
+
+    written = []
+    user.set("ann")
+    signed, letter, paid = [Note(), Cart(), Stamp(), Vote(by="")], Letter(note=Note(), review=Review()), Stamp()
+    job = await look.enqueue(signed, Visit(), Order(), letter)
+    assert "__as__" not in str(job.record.to_dict())
+    user.set("bob")
+    await queue.run_due()
+    await queue.service.send_signal(job.id, "paid", paid)
+    await queue.run_due()
+    assert (await job.refresh()).result == ["ann"] * 10
+
+
+async def test_post_init_still_fills_what_is_given_by_name(queue):
+    echo_of(Note)
+    user.set("ann")
+    await queue.service.enqueue("echo", {"by": ""})
+    assert [job.result.by for job in await queue.run_due()] == ["ann"]
+
+
+def stamped_by(source):
+    @dataclass
+    class Receipt:
+        def __post_init__(self):
+            self.stamp = source()
+
+    return Receipt
+
+
+class Author:
+    def __init__(self):
+        self.name = current_user()
+
+
+@dataclass
+class Draft:
+    day: date = field(default_factory=date.today)
+
+
+@dataclass
+class Page:
+    def __post_init__(self):
+        assert self.stamp
+
+    @cached_property
+    def stamp(self):
+        return user.get()
+
+
+@attrs.define
+class Slotted:
+    def __attrs_post_init__(self):
+        assert self.stamp
+
+    @cached_property
+    def stamp(self):
+        return user.get()
+
+
+class Session(pydantic.BaseModel):
+    _day: date = pydantic.PrivateAttr(default_factory=date.today)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *map(stamped_by, (date.today, os.getpid, user.get, current_user, Author, Draft)),
+        stamped_by(lambda: f"report-{datetime.datetime.now(datetime.UTC):%Y}.pdf"),
+        stamped_by(lambda: [int(time.time() / 86_400) for _ in range(1)]),
+        Page,
+        Slotted,
+        Session,
+    ],
+)
+async def test_an_attribute_from_the_clock_or_the_context_is_refused(kind):
+    async with QueueTester() as queue:
+        with pytest.raises(PayloadError, match=r"`\w+\.(stamp|_day)`.*reads the clock.*declare it as a field"):
+            await echo_of(kind).enqueue(kind())
+        assert await queue.enqueued() == []
+
+
+async def test_an_attribute_that_does_not_show_its_state_is_refused():
+    kind = stamped_by(hashlib.sha256)
+    async with QueueTester():
+        with pytest.raises(PayloadError, match="does not show its state"):
+            await echo_of(kind).enqueue(kind())
+
+
+@dataclass
+class Upload:
+    name: str
+    time: int = 0
+
+    def __post_init__(self):
+        logger.debug("Made at %s", self.time)
+        self.bucket = os.environ["BUCKET"]
+
+
+async def test_an_attribute_from_the_settings_is_not_stored_and_follows_a_deploy(queue, url, monkeypatch):
+    @task
+    async def store(upload: Upload) -> str:
+        return upload.bucket
+
+    monkeypatch.setenv("BUCKET", SECRET)
+    await store.enqueue(Upload("a"))
+    assert SECRET not in str(run_sql(url, "SELECT payload FROM litestar_queues_jobs"))
+    monkeypatch.setenv("BUCKET", "new")
+    assert [job.result for job in await queue.run_due()] == ["new"]
