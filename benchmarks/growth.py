@@ -124,7 +124,7 @@ async def capped(bench):
 
 
 async def open_transaction(bench):
-    """One job at a time, after 500,000 jobs behind an open transaction. Only PostgreSQL keeps their dead rows."""
+    """D of 500,000 jobs behind an open transaction, and then one job at a time. Only PostgreSQL keeps dead rows."""
     if not bench.on_postgres:
         return
     runs, count = Runs(), bench.scaled(500_000)
@@ -137,12 +137,18 @@ async def open_transaction(bench):
                 await (await service.enqueue(noop, 0)).wait()
         return (runs.count - before) / taken
 
+    async def drain(service, count):
+        await fill(service, noop, count)
+        return await drain_rate(service, runs, count)
+
     async with bench.service(noop, settings="default") as service:
         usual, report = await one_at_a_time(service), await asyncpg.connect(bench.url)
+        usual_drain = await drain(service, count // 5)
         await report.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
-        await fill(service, noop, count)
-        await drain_rate(service, runs, count)
-        yield Figure("of the usual rate", 100 * await one_at_a_time(service) / usual, "%", at_least=50)
+        rate = await drain(service, count)
+        yield Figure("D", rate, "jobs/s")
+        yield Figure("D, of its usual rate", 100 * rate / usual_drain, "%", at_least=70)
+        yield Figure("one at a time, of its usual rate", 100 * await one_at_a_time(service) / usual, "%", at_least=50)
         await report.close()
 
 

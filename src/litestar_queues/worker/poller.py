@@ -15,6 +15,7 @@ from litestar_queues.errors import StoreError
 from litestar_queues.jobs.outcomes import OutcomeBatch
 from litestar_queues.service import QueueService
 from litestar_queues.store.claiming import claims, handover, lines
+from litestar_queues.store.claiming.bookmarks import Bookmarks
 from litestar_queues.store.claiming.requests import Claim, ClaimRequest, WorkerSpec
 from litestar_queues.store.db.database import Access, Connection
 from litestar_queues.store.jobs.transitions import store_outcomes
@@ -62,6 +63,7 @@ class Poller:
         self._promoted_at = 0.0
         self._poll_interval = service.config.worker.poll_interval
         self._head = claims.QueueHead()
+        self._bookmarks = Bookmarks()
         self._last_peek_took = 0
         self._is_claiming = True
         self._is_registered = self._has_backlog = self._is_burst = False
@@ -105,6 +107,7 @@ class Poller:
                 self._store.heartbeat.problems[self] = f"It cannot claim jobs. {error}"
                 self._in_doubt_until = monotonic() + _IN_DOUBT_FOR
                 self._claim_at, self._peek_at, self._has_backlog = 0.0, 0.0, False
+                self._bookmarks = Bookmarks()  # They may have passed jobs whose claim was rolled back.
                 self.active.pace.forget()  # The claim may have failed because it was too large.
                 await asyncio.sleep(pause := min(2 * pause or 0.05, _LONGEST_ERROR_PAUSE))
                 continue
@@ -210,6 +213,11 @@ class Poller:
             worker = replace(worker, queues=list(request.room))
         if request.promote:
             await database.write_each(lines.promote_rated)
+        self._bookmarks.go_back_to(each.job for each in batch.others)
+        # A promoted job may lie anywhere. With a backlog, it can wait for the next sweep.
+        bookmarks = (
+            self._bookmarks if self._bookmarks.is_in_use and (self._has_backlog or not request.promote) else None
+        )
         if any(each.job.limit_key or each.job.partition_key for each in batch.others):
             # Both take the locks of limits, each in its own order, so in one transaction they could deadlock.
             await self.active.completer.write(batch)
@@ -217,11 +225,13 @@ class Poller:
 
         async def complete_and_claim(db: Connection) -> Claim:
             await store_outcomes(db, batch)
-            return await claims.claim_next(db, worker, request)
+            return await claims.claim_next(db, worker, request, bookmarks)
 
         request = request._replace(is_atomic=True) if batch.others else request
         claim = await database.run(complete_and_claim, Access.TRANSACTION if request.is_atomic else Access.STATEMENTS)
         self._has_backlog = claim.more
+        if claim.more and not bookmarks:
+            self._bookmarks.go_back_to(claim.jobs)
         if request.promote:
             self._promote_at = math.inf
             self._peeked_at = self._promoted_at = monotonic()
@@ -235,6 +245,7 @@ class Poller:
     def _on_stored(self, batch: OutcomeBatch) -> None:
         if (batch.others or self._caps) and batch is not self._claimed_with:
             self._claim_at = 0.0
+            self._bookmarks.go_back_to(each.job for each in batch.others)
         self._lending.look_soon()
         if any(not each.is_plain_success or each.job.is_occurrence for each in batch.others):
             # A retry or an occurrence may be due before anything else is.
@@ -246,10 +257,27 @@ class Poller:
             interval = max(interval, self._head.took / SECOND * _BLOATED_PEEK_SPACING)
         self._peek_at = min(self._peek_at, self._peeked_at + interval)
 
+    async def _read_head(self, db: Connection) -> claims.QueueHead:
+        bookmarks, worker = self._bookmarks, self._worker
+        is_due = monotonic() >= bookmarks.sweep_at
+        if not bookmarks.is_in_use:
+            head = await claims.peek(db, worker)
+            if head.is_slow and is_due and not self._caps:
+                await bookmarks.sweep(db, worker)
+            if not bookmarks.is_in_use:
+                return head
+        elif is_due or (self._is_burst and not self._has_backlog):  # A burst must not end with a job left behind.
+            await bookmarks.sweep(db, worker)
+        else:
+            self._peek_at = min(self._peek_at, bookmarks.sweep_at)
+        return await (
+            claims.peek_by_bookmarks(db, worker, bookmarks) if bookmarks.is_in_use else claims.peek(db, worker)
+        )
+
     async def _peek(self) -> None:
         self._peeked_at = monotonic()
         self._peek_at = self._peeked_at + self._poll_interval
-        head, now = await self._store.database.read(claims.peek, self._worker), monotonic()
+        head, now = await self._store.database.read(self._read_head), monotonic()
         self.active.places.note_peek(head.next_job_in)
         if head.is_obstructed:  # Whatever lies behind the obstacle does not show.
             self._claim_at = min(self._claim_at, now + self._poll_interval if self._head.is_obstructed else 0.0)

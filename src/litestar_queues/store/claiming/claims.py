@@ -17,6 +17,7 @@ from sqlalchemy import (
     not_,
     or_,
     select,
+    tuple_,
     union_all,
     update,
 )
@@ -24,6 +25,7 @@ from sqlalchemy import (
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import BLOCKED
 from litestar_queues.store.claiming import candidates, lines, long_turns, turns
+from litestar_queues.store.claiming.bookmarks import Bookmarks
 from litestar_queues.store.claiming.prefetching import is_prefetchable
 from litestar_queues.store.claiming.requests import (
     Claim,
@@ -66,13 +68,17 @@ class QueueHead(NamedTuple):
     """As ``next_due_in``, but without rates and reminders."""
 
     @property
+    def is_slow(self) -> bool:
+        return self.took > _SLOW_PEEK
+
+    @property
     def is_bloated(self) -> bool:
         """Whether it took long to find nothing.
 
-        While any transaction stays open, PostgreSQL keeps an index entry for each job that has been claimed since, and
-        all of them lie at the head of the order. Newer jobs can still be found quickly, by their ids.
+        Until it vacuums, PostgreSQL keeps an index entry for each job that has been claimed, and all of them lie at the
+        head of the order. Newer jobs can still be found quickly, by their ids. See also ``bookmarks``.
         """
-        return self.took > _SLOW_PEEK and not self.served and not self.is_obstructed
+        return self.is_slow and not self.served and not self.is_obstructed
 
     @property
     def is_obstructed(self) -> bool:
@@ -86,11 +92,13 @@ class _Ahead(NamedTuple):
     head: QueueHead
 
 
-async def claim_next(db: Connection, worker: WorkerSpec, request: ClaimRequest) -> Claim:
+async def claim_next(
+    db: Connection, worker: WorkerSpec, request: ClaimRequest, bookmarks: Bookmarks | None = None
+) -> Claim:
     """Take the next jobs. If the worker has tasks with limits, this needs a transaction."""
     if request.promote:
         await transitions.promote_due(db)
-    taken, more = await (_take_with_lines if request.sharing else _take_pending)(db, worker, request)
+    taken, more = await (_take_with_lines if request.sharing else _take_pending)(db, worker, request, bookmarks)
     claim = await check_starts(db, worker, taken, request, is_atomic=request.is_atomic)
     claim.more |= more
     return claim
@@ -115,19 +123,25 @@ async def claim_awaited(db: Connection, worker: WorkerSpec, ids: list[int]) -> C
     return await check_starts(db, worker, taken, is_atomic=True, jumps_line=True)
 
 
-async def _take_pending(db: Connection, worker: WorkerSpec, request: ClaimRequest) -> tuple[list[JobRow], bool]:
+async def _take_pending(
+    db: Connection, worker: WorkerSpec, request: ClaimRequest, bookmarks: Bookmarks | None
+) -> tuple[list[JobRow], bool]:
     """Return the jobs and whether there may be more."""
+    if bookmarks:
+        return await _take_from_bookmarks(db, worker, request, bookmarks)
     found = None if request.by_lane else await _take_in_turn(db, worker, request)
     return found or await _take_by_lane(db, worker, request)
 
 
-async def _take_with_lines(db: Connection, worker: WorkerSpec, request: ClaimRequest) -> tuple[list[JobRow], bool]:
+async def _take_with_lines(
+    db: Connection, worker: WorkerSpec, request: ClaimRequest, bookmarks: Bookmarks | None
+) -> tuple[list[JobRow], bool]:
     """Take pending jobs, each with as many of its line as ``long_turns`` allows."""
     taken, room, last_turns = list[JobRow](), request.most, request.turns.copy()
     per_turn = long_turns.JOBS_IN_A_TURN if request.calm_for else 1
     while True:
         part = request._replace(most=max(room // per_turn, 1), free_slots=0, turns=last_turns.copy())
-        pending, more = await _take_pending(db, worker, part)
+        pending, more = await _take_pending(db, worker, part, bookmarks)
         request.turns.update(part.turns)
         found, room = list[JobRow](), room - len(pending)
         if room and (rows := await long_turns.find_lines(db, request, pending, is_last=not more)):
@@ -170,6 +184,30 @@ async def _take_in_turn(db: Connection, worker: WorkerSpec, request: ClaimReques
     return taken, len(taken) == request.most
 
 
+async def _take_from_bookmarks(
+    db: Connection, worker: WorkerSpec, request: ClaimRequest, bookmarks: Bookmarks
+) -> tuple[list[JobRow], bool]:
+    taken, how = list[JobRow](), _how(request, worker.params)
+    for priority, flow in bookmarks.in_turn(request.turns):
+        (due, first_id), count = bookmarks.positions.pop((priority, flow)), request.most - len(taken)
+        found = await _take_from(db, priority=priority, flow=flow, due=due, id=first_id, count=count, **how)
+        turns.note(request.turns, found)
+        taken += sorted(found, key=rank)
+        if len(found) == count:
+            bookmarks.go_back_to(taken[-1:])
+            return taken, True
+        if request.is_prefetch or not request.is_atomic:  # It may have passed jobs over: see ``_take``.
+            bookmarks.put((priority, flow), (due, first_id))
+    new = await _take_after(db, after_id=bookmarks.after_id, count=request.most - len(taken), **how)
+    turns.note(request.turns, new)
+    taken += sorted(new, key=rank)
+    if more := len(taken) == request.most:
+        bookmarks.go_back_to(new)
+    elif not request.is_prefetch:
+        bookmarks.note_caught_up(taken)
+    return taken, more
+
+
 async def _take_by_lane(db: Connection, worker: WorkerSpec, request: ClaimRequest) -> tuple[list[JobRow], bool]:
     last, how = request.turns, _how(request, worker.params)
     lanes = await candidates.find_lanes(db, worker)
@@ -196,7 +234,13 @@ def _how(request: ClaimRequest, worker: WorkerParams) -> _How:
 
 
 async def peek(db: Connection, worker: WorkerSpec) -> QueueHead:
-    return (await _peek(db, **await _params_for_head(db, worker, _PEEKED)))[0]
+    return (await _peek(db, _PEEKED, **await _params_for_head(db, worker, _PEEKED)))[0]
+
+
+async def peek_by_bookmarks(db: Connection, worker: WorkerSpec, bookmarks: Bookmarks) -> QueueHead:
+    """Read only when jobs fall due. Each bookmark counts as a pending job."""
+    [head] = await _peek(db, 0, **worker.narrowed_to(()).params)
+    return head._replace(seen=len(bookmarks.positions), served=len(bookmarks.positions))
 
 
 async def warm_up(db: Connection, worker: WorkerSpec) -> None:
@@ -246,6 +290,13 @@ def _take_after(sql: Dialect, *, after_id: int, count: int, **how: Unpack[_How])
     job = jobs.alias("job")
     new = select(job.c.id).where(job.c.id > after_id, as_filter(has_status("pending", job)), is_served(sql, job))
     return _take_some(sql, job, new.order_by(*turns.in_turns(job)), count)
+
+
+@statement(JobRow)
+def _take_from(sql: Dialect, *, priority: int, flow: str, due: int, id: int, count: int, **how: Unpack[_How]) -> Any:
+    job = jobs.alias("job")
+    in_flow = _first_served(sql, job).where(job.c.priority == priority, turns.flow_of(job) == flow)
+    return _take_some(sql, job, in_flow.where(tuple_(job.c.scheduled_at, job.c.id) >= tuple_(due, id)), count)
 
 
 @statement(JobRow)
@@ -355,8 +406,8 @@ def _select_first_tasks(sql: Dialect, *, depth: int) -> Any:
 
 
 @statement(QueueHead)
-def _peek(sql: Dialect, **worker: Unpack[WorkerParams]) -> Any:
-    seen = _head().limit(_PEEKED).subquery()
+def _peek(sql: Dialect, depth: int, /, **worker: Unpack[WorkerParams]) -> Any:
+    seen = _head().limit(depth).subquery()
     next_job = select(jobs.c.scheduled_at.label("at")).where(has_status("scheduled")).order_by(jobs.c.scheduled_at)
     times = union_all(*(select(each.limit(1).subquery()) for each in (next_job, lines.RATES_FREE_AT))).subquery()
     next_due_in = select(func.min(times.c.at)).scalar_subquery() - sql.now
