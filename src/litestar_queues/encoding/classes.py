@@ -45,7 +45,7 @@ class ClassForm(Form):
         return marked(kind.__qualname__, self._form_of(kind).dump(value))
 
     def load(self, data: Any) -> Any:
-        if (name := mark_of(data)) in (None, "tuple", self.kind.__name__) or name in MAPPINGS:
+        if (name := mark_of(data)) in (None, "tuple", MADE, self.kind.__name__) or name in MAPPINGS:
             return self._load_own(bare(data))
         return self._form_of(self._subclass(name or "")).load(data["value"])
 
