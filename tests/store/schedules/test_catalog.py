@@ -1,9 +1,12 @@
 """Schedules that are made and managed at run time."""
 
+import asyncio
 from datetime import UTC, datetime, timedelta
 from uuid import UUID, uuid4
 
 import pytest
+from sqlalchemy import text
+from sqlalchemy.ext.asyncio import AsyncSession
 
 from litestar_queues import (
     ConfigurationError,
@@ -15,7 +18,8 @@ from litestar_queues import (
     task,
 )
 from litestar_queues.testing import QueueTester
-from tests.support.queue import drain, until
+from tests.support.probes import on_postgres
+from tests.support.queue import drain, run_sql, until
 
 MONDAY = datetime(2100, 1, 4, tzinfo=UTC)
 HOUR, DAY = timedelta(hours=1), timedelta(days=1)
@@ -107,6 +111,20 @@ async def test_a_deleted_schedule_is_gone_and_its_name_is_free(queue, echo):
     assert (await service.list_schedules(), await service.get_schedule("sync")) == ([], None)
     assert await queue.advance(DAY) == []
     assert (await service.register_schedule("sync", echo, interval=HOUR)).enabled
+
+
+@on_postgres
+async def test_a_schedule_that_is_deleted_while_it_is_registered_again_is_stored(url, open_service, engine, echo):
+    service = await open_service()
+    await service.register_schedule("sync", echo, interval=HOUR)
+    is_waiting = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+    async with AsyncSession(engine) as session, session.begin():
+        await session.execute(text("SELECT FROM litestar_queues_schedules FOR UPDATE"))  # As a delete begins.
+        registering = asyncio.create_task(service.register_schedule("sync", echo, interval=DAY))
+        await until(lambda: run_sql(url, is_waiting))
+        assert await service.delete_schedule("sync", session=session)
+    assert (await registering).interval == DAY
+    assert await service.count_jobs(status="scheduled") == 1
 
 
 async def test_a_schedule_can_delete_itself_while_it_runs(queue):

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, and_, select
+from sqlalchemy import ColumnElement, and_, false, select
 
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.jobs.options import JobTemplate
@@ -113,7 +113,7 @@ async def lock(db: Connection, names: Iterable[str]) -> list[ScheduleRow]:
 async def lock_or_create(db: Connection, names: list[str], now: int) -> list[ScheduleRow]:
     """Lock the schedules of these names. Where there is none, a retired one is made to stand in for it."""
     blanks = [ScheduleRow(name, slot=now) for name in sorted(names)]
-    await _insert(db, rows=list(map(msgspec.structs.astuple, blanks)))
+    await _insert_or_lock(db, rows=list(map(msgspec.structs.astuple, blanks)))
     return await lock(db, names)
 
 
@@ -136,8 +136,11 @@ def _select(sql: Dialect, lock: bool, *, names: list[str]) -> Any:
 
 
 @statement()
-def _insert(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
-    return sql.insert_rows(schedules, FIELDS).on_conflict_do_nothing()
+def _insert_or_lock(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
+    # An update that matches nothing still locks the row. Without that, a delete could take it before it is read.
+    return sql.insert_rows(schedules, FIELDS).on_conflict_do_update(
+        index_elements=schedules.primary_key, set_={"slot": schedules.c.slot}, where=false()
+    )
 
 
 @statement()
