@@ -73,14 +73,6 @@ def _is_owed(sql: Dialect, table: FromClause) -> ColumnElement[bool]:
     return or_(table.c.dispatch_fence.is_distinct_from(table.c.fence), table.c.dispatch_check_at <= sql.now)
 
 
-def _queued(*conditions: ColumnElement[bool], columns: Sequence[Any]) -> FromClause:
-    """One branch for each status, so that each reads its own partial index."""
-    wanted = as_filter(and_(*conditions))
-    return union_all(
-        *(select(*columns).where(has_status(each), wanted) for each in ("pending", "scheduled"))
-    ).subquery()
-
-
 _CURRENT_NAME = case((jobs.c.dispatch_fence == jobs.c.fence, jobs.c.dispatch_name)).label("name")
 _DISPATCH = (jobs.c.id, jobs.c.dispatch_number, _CURRENT_NAME, jobs.c.scheduled_at)
 
@@ -124,7 +116,10 @@ def record(sql: Dialect, *, rows: Sequence[Made]) -> Any:
 @statement(Dispatch)
 def find_overdue(sql: Dialect, *, limit: int) -> Any:
     """Queued jobs with no dispatch or an overdue one. Those looked at longest ago come first."""
-    found = _queued(_is_owed(sql, jobs), ~is_due_in_pause(sql, jobs), columns=(*_DISPATCH, jobs.c.dispatch_check_at))
+    is_overdue = as_filter(and_(_is_owed(sql, jobs), ~is_due_in_pause(sql, jobs)))
+    shown = select(*_DISPATCH, jobs.c.dispatch_check_at)
+    # One branch for each status, so that each reads its own partial index.
+    found = union_all(*(shown.where(has_status(each), is_overdue) for each in ("pending", "scheduled"))).subquery()
     *dispatch, check_at = found.c
     return select(*dispatch, sql.now).order_by(check_at.nulls_first(), found.c.scheduled_at).limit(limit)
 

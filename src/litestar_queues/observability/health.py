@@ -8,8 +8,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
-import msgspec
-
 from litestar_queues.cloud.health import find_stuck
 from litestar_queues.errors import ConfigurationError, StoreError
 from litestar_queues.formatting import in_words, plural, printable, relative
@@ -21,7 +19,7 @@ from litestar_queues.schedules.stored import stored_timetable
 from litestar_queues.store.claiming import pauses
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.jobs import limit_waits
-from litestar_queues.store.processes import recovery
+from litestar_queues.store.processes import recovery, registry
 from litestar_queues.store.queries import health
 from litestar_queues.store.queries.health import Alike
 from litestar_queues.store.schedules.declarations import FLIPS_FORGOTTEN_AFTER
@@ -214,8 +212,7 @@ class _HealthCheck:
 
     async def _disputed(self, db: Connection) -> list[Problem]:
         before = min(self._long_ago, self._now - _CLOUD_DEPLOY) if self._in_cloud else self._long_ago
-        declared = [msgspec.json.decode(each) for each in await health.find_declarations(db, started_before=before)]
-        versions = Counter(name for name, _ in {pair for each in declared for pair in each.items()})
+        versions = Counter(name for name, _ in await registry.live_declarations(db, started_by=before))
         names = sorted(name for name, count in versions.items() if count > 1)
         disputed = {
             name: f"Live processes define the schedule {name!r} differently, and only the newer definition runs. "

@@ -84,15 +84,14 @@ def _convert(entry: CrontabEntry, zone: str | None, zone_of_commands: str | None
         raise ConfigurationError("@reboot is no schedule. Enqueue the task from the app's on_startup.")
     if not cron.startswith("@") and (sixth := _SIXTH_FIELD.match(command)):
         cron = f"{cron} {sixth[0].strip()}"
-    options = {"cron": cron} | ({"timezone": zone_name(zone)} if zone else {})
-    config = ScheduleConfig(task_name="-", cron=cron, timezone=zone or "UTC")
+    timezone = zone_name(zone or "UTC")
+    config = ScheduleConfig(task_name="-", cron=cron, timezone=timezone)
+    options = {"cron": cron}
     if not cron.startswith("@"):
         fields = cron.lower().split()
         if "*" not in fields[2::2] and "?" not in fields[2::2] and any(each[0] == "*" for each in fields[2::2]):
-            rule = as_rule(fields)
-            config = ScheduleConfig(task_name="-", rrule=rule, timezone=zone or "UTC")
-            del options["cron"]
-            options = {"rrule": rule} | options
+            options = {"rrule": as_rule(fields)}
+            config = ScheduleConfig(task_name="-", rrule=options["rrule"], timezone=timezone)
             entry.warnings.append(
                 "Where a day field begins with *, cron needs both day fields to match. In cron= either is enough, "
                 "so this is a rule."
@@ -103,7 +102,7 @@ def _convert(entry: CrontabEntry, zone: str | None, zone_of_commands: str | None
         entry.warnings.append("On Linux TZ does not set the zone of the times, and is not used here. CRON_TZ does.")
     if re.search(r"(?<!\\)%", command):
         entry.warnings.append("Cron ends a command at its first %, and gives it the rest as input.")
-    entry.options, entry.description = options, config.describe()
+    entry.options, entry.description = options | ({"timezone": timezone} if zone else {}), config.describe()
     entry.name = _function_name(command.split(maxsplit=1)[-1] if has_users else command)
 
 

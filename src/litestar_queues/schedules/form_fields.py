@@ -63,8 +63,8 @@ def _read(name: str, text: str, zone: ZoneInfo) -> object:
             return duration(text)
         except ConfigurationError as error:
             raise ConfigurationError(f"{name}: {error}") from None
-    with suppress(ValueError):
-        if name == "max_runs":
+    if name == "max_runs":
+        with suppress(ValueError):  # ScheduleConfig says what is wrong with it.
             return int(text.replace(",", ""))
     if name in ("start_at", "end_at"):
         return moment(text, name, zone.key, end_of_day=name == "end_at")

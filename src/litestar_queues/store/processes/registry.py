@@ -12,6 +12,7 @@ from litestar_queues.store.db.tables import processes
 from litestar_queues.store.processes.recovery import is_lost
 from litestar_queues.store.processes.signs_of_life import horizon, is_current, own_identity
 from litestar_queues.times import SECOND, to_datetime
+from litestar_queues.validation import MAX_BIG_INTEGER
 
 _Role = Literal["worker", "problem", "declares"]
 _FORGOTTEN_AFTER = 600 * SECOND
@@ -79,9 +80,9 @@ async def live_problems(db: Connection) -> list[tuple[str, str]]:
     return [(process_id, problem) for process_id, _, problem in await _select_live(db, "problem")]
 
 
-async def live_declarations(db: Connection) -> set[tuple[str, str]]:
+async def live_declarations(db: Connection, started_by: int = MAX_BIG_INTEGER) -> set[tuple[str, str]]:
     """Return the pairs of task name and fingerprint that some live process declares."""
-    distinct = {stored for _, _, stored in await _select_live(db, "declares")}
+    distinct = await _select_declarations(db, started_by=started_by)
     return {pair for stored in distinct for pair in msgspec.json.decode(stored).items()}
 
 
@@ -124,6 +125,11 @@ def forget_departed(sql: Dialect) -> Any:
     kept_for = case((has_left, constant(_FORGOTTEN_AFTER)), else_=constant(_SILENT_FORGOTTEN_AFTER))
     is_recent = processes.c.lease_until.between(sql.now - kept_for, horizon(sql))
     return delete(processes).where(in_namespace(processes), ~is_recent)
+
+
+@statement(str)
+def _select_declarations(sql: Dialect, *, started_by: int) -> Any:
+    return select(processes.c.declares).where(is_live(sql, "declares"), processes.c.started_at <= started_by).distinct()
 
 
 @statement(tuple[str, int, str])

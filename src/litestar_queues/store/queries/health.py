@@ -6,12 +6,11 @@ from sqlalchemy import ColumnElement, Subquery, and_, func, or_, select, union_a
 
 from litestar_queues.jobs.states import BLOCKED
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
-from litestar_queues.store.db.tables import jobs, processes, schedules
+from litestar_queues.store.db.tables import jobs, schedules
 from litestar_queues.store.jobs.job_rows import has_status
 from litestar_queues.store.jobs.lanes import blocked_heads, is_newly_due, pending_heads
 from litestar_queues.store.jobs.limit_waits import status_under_limit
 from litestar_queues.store.processes.recovery import is_lost
-from litestar_queues.store.processes.registry import is_live
 from litestar_queues.store.queries.rollups import total
 from litestar_queues.store.schedules.occurrences import with_occurrences
 from litestar_queues.store.schedules.schedule_rows import NEEDS_OCCURRENCE
@@ -104,13 +103,6 @@ def find_flipping(sql: Dialect, *, flips: int, since: int, limit: int) -> Any:
 @statement(str)
 def find_declared(sql: Dialect, *, names: list[str], limit: int) -> Any:
     return select(schedules.c.name).where(_DECLARED, sql.among(schedules.c.name, sql.values(names))).limit(limit)
-
-
-@statement(str)
-def find_declarations(sql: Dialect, *, started_before: int) -> Any:
-    """What the live processes declare, as JSON objects of fingerprints by name."""
-    process = processes.c
-    return select(process.declares).where(is_live(sql, "declares"), process.started_at <= started_before).distinct()
 
 
 @statement(Alike)

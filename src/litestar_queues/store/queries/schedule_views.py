@@ -12,10 +12,8 @@ from litestar_queues.jobs.schedule_reports import Run, ScheduleView
 from litestar_queues.jobs.states import shown_status
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
-from litestar_queues.store.db.tables import jobs, schedules
+from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.schedules import listing
-from litestar_queues.store.schedules.occurrences import with_occurrences
-from litestar_queues.store.schedules.schedule_rows import is_named
 from litestar_queues.times import to_datetime, to_datetime_or_none
 
 _LONGEST_ERROR = 300
@@ -31,13 +29,10 @@ async def view(db: Connection, names: list[str], runs: int) -> list[ScheduleView
         for name, run in await _select_runs(db, occurrences, True, rows=[(name,) for name in names], limit=runs + 1):
             if run.slot <= now:
                 latest[name][run.id] = run
-    active = {name: (job_id, status) for name, job_id, status in await _select_active(db, names=names)}
-    views = []
-    for info in await listing.describe(db, names):
-        job_id, status = active.get(info.name, (None, None))
-        newest = nlargest(runs, latest[info.name].values(), key=lambda run: (run.slot, run.id))
-        shown = [run._replace(error=masked(run.error)[:_LONGEST_ERROR]) if run.error else run for run in newest]
-        views.append(ScheduleView(info, shown, job_id, is_running=status == "running"))
+    views = await listing.view(db, names)
+    for each in views:
+        newest = nlargest(runs, latest[each.info.name].values(), key=lambda run: (run.slot, run.id))
+        each.runs.extend(run._replace(error=masked(run.error)[:_LONGEST_ERROR]) if run.error else run for run in newest)
     return views
 
 
@@ -63,9 +58,3 @@ def _select_runs(sql: Dialect, occurrences: bool, with_errors: bool, *, rows: li
     slot, error = func.coalesce(job.scheduled_for, job.created_at), job.error if with_errors else null()
     runs = select(job.schedule_name, job.id, job.status, slot, job.started_at, job.finished_at, error)
     return runs.select_from(given.join(jobs, sql.among(job.id, newest)))
-
-
-@statement(tuple[str, int | None, str | None])
-def _select_active(sql: Dialect, *, names: list[str]) -> Any:
-    active = select(schedules.c.name, jobs.c.id, jobs.c.status).select_from(with_occurrences(sql))
-    return active.where(is_named(sql, names))

@@ -144,22 +144,22 @@ async def _search_lanes(db: Connection, match: dict[str, Any], oldest: int, befo
     # So it is for a long list, of which each lane would give its own full share.
     needs_rows = limit > _FEW or match.keys() - {"since", "until", *Lane._fields}
     span, wants_all = _span_of_creation(match), len(wanted) == len(every)
-    long = await _long_lanes(db, wanted if needs_rows or (span and not wants_all) else [])
-    if span and (wants_all or (long and all(lane.fits(match) for lane in every))):
+    any_is_long = await _is_any_long(db, wanted if needs_rows or (span and not wants_all) else [])
+    if span and (wants_all or (any_is_long and all(lane.fits(match) for lane in every))):
         oldest, given["before"] = await _narrow_by_time(db, span, wanted, oldest, before)
         if len(near := await _scan(db, shape, edge=given["before"] - _NEAR, **given)) == limit:
             return found.union(near)
-    elif long and "finished_until" in match:
+    elif any_is_long and "finished_until" in match:
         newest = await _read_lanes(db, Shape.of(span), history, 0, given | span | {"limit": 1})
         given["before"] = max(newest, default=0) + 1
-    if (long and needs_rows) or given["before"] - oldest < _FEW:
+    if (any_is_long and needs_rows) or given["before"] - oldest < _FEW:
         return found.union(await _scan(db, shape, edge=oldest, **given))
 
     found.update(await _read_lanes(db, shape, history, 0, given), await _read_lanes(db, shape, pending, 0, given))
     if pending and len(found) >= limit:
         # Pending lanes are not in order of id, so newer jobs may lie deeper. Read the ids between, or the whole lanes.
         edge, [(first, _)] = sorted(found)[-limit], await select_id_range(db)
-        if given["before"] - edge < 1.5 * (edge - first) and await _long_lanes(db, pending):
+        if given["before"] - edge < 1.5 * (edge - first) and await _is_any_long(db, pending):
             return set(await _scan(db, shape, edge=edge, **given)) | found
         found.update(await _read_lanes(db, shape, pending, edge, given))
     return found
@@ -203,8 +203,8 @@ def _ids_in(texts: list[str]) -> list[int]:
     return msgspec.json.decode(f"[{','.join(filter(None, texts))}]", type=list[int])
 
 
-async def _long_lanes(db: Connection, some: list[Lane]) -> list[Lane]:
-    return [each.lane for each in await counts.count_lanes(db, some) if isinstance(each.number, AtLeast)]
+async def _is_any_long(db: Connection, some: list[Lane]) -> bool:
+    return any(isinstance(each.number, AtLeast) for each in await counts.count_lanes(db, some))
 
 
 def matches(sql: Dialect, shape: Shape) -> ColumnElement[bool]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from sqlalchemy import func, select, true
 
 from litestar_queues import validation
-from litestar_queues.jobs.schedule_reports import OVERDUE_AFTER, ScheduleInfo, ScheduleState
+from litestar_queues.jobs.schedule_reports import OVERDUE_AFTER, ScheduleInfo, ScheduleState, ScheduleView
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.schedules.stored import outline, stored_config
 from litestar_queues.store.db.database import Connection
@@ -59,6 +59,7 @@ class Search(NamedTuple):
 
 class _Found(NamedTuple):
     schedule: ScheduleRow
+    job_id: int | None
     due: int | None
     job_status: str | None
     now: int
@@ -66,13 +67,18 @@ class _Found(NamedTuple):
 
 async def describe(db: Connection, names: list[str]) -> list[ScheduleInfo]:
     """Return the schedules of these names, in order of name."""
+    return [each.info for each in await view(db, names)]
+
+
+async def view(db: Connection, names: list[str]) -> list[ScheduleView]:
+    """Return the same, each with its active occurrence and no runs."""
     found = await _select_named(db, names=names, full=[])
     # Most occurrences are not due, and then no limit is looked at.
     if any(each.job_status == JobStatus.PENDING for each in found) and (full := await find_full(db)):
         found = await _select_named(db, names=names, full=full)
     known = {name for _, tasks in await registry.live_workers(db) for name in tasks} if found else set()
     known.update(db.scope.tasks_on_call)
-    return [_info(each, known) for each in found]
+    return [ScheduleView(_info(each, known), [], each.job_id, each.job_status == JobStatus.RUNNING) for each in found]
 
 
 async def find(db: Connection, wanted: Search, limit: int) -> list[ScheduleInfo]:
@@ -142,14 +148,14 @@ def _state(found: _Found, *, is_readable: bool, is_orphaned: bool) -> ScheduleSt
     return ScheduleState.FAILING if schedule.failure_streak else ScheduleState.ACTIVE
 
 
-def _found(due: int | None, job_status: str | None, now: int, *columns: Any) -> _Found:
-    return _Found(ScheduleRow(*columns), due, job_status, now)
+def _found(job_id: int | None, due: int | None, job_status: str | None, now: int, *columns: Any) -> _Found:
+    return _Found(ScheduleRow(*columns), job_id, due, job_status, now)
 
 
 @statement(_found)
 def _select_named(sql: Dialect, *, names: list[str], full: list[str]) -> Any:
-    found = select(jobs.c.scheduled_at, status_under_limit(sql), sql.now, *COLUMNS).select_from(with_occurrences(sql))
-    return found.where(EXISTS, is_named(sql, names)).order_by(schedules.c.name)
+    found = select(jobs.c.id, jobs.c.scheduled_at, status_under_limit(sql), sql.now, *COLUMNS)
+    return found.select_from(with_occurrences(sql)).where(EXISTS, is_named(sql, names)).order_by(schedules.c.name)
 
 
 @statement(tuple[str, str])

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import BigInteger, ColumnElement, and_, cast, func, select, update
+from sqlalchemy import BigInteger, and_, cast, func, select, update
 
 from litestar_queues.errors import WorkflowError
 from litestar_queues.jobs.journal import MAX_DEPTH, Lineage
@@ -94,24 +94,20 @@ async def _in_parts(
         await change(db, ids[first : first + _CHANGED_AT_ONCE])
 
 
-def _is_child_of(job: int, step: int) -> ColumnElement[bool]:
-    return and_(in_namespace(jobs), jobs.c.parent_id == job, jobs.c.parent_step == step)
-
-
 @statement(Child)
 def _select_children(sql: Dialect, *, job: int, step: int) -> Any:
-    return select(*jobs.c[Child._fields]).where(_is_child_of(job, step))
+    return select(*jobs.c[Child._fields]).where(waking.is_child_of(job, step))
 
 
 @statement(int)
 def _select_one_active(sql: Dialect, *, job: int, step: int) -> Any:
-    return select(jobs.c.id).where(_is_child_of(job, step), jobs.c.finished_at.is_(None)).limit(1)
+    return select(jobs.c.id).where(waking.is_child_of(job, step), jobs.c.finished_at.is_(None)).limit(1)
 
 
 @statement(int)
 def _select_unsuccessful(sql: Dialect, *, job: int, step: int) -> Any:
     is_retriable = jobs.c.status.in_([constant(each.value) for each in RETRIABLE])
-    return select(jobs.c.id).where(_is_child_of(job, step), as_filter(is_retriable))
+    return select(jobs.c.id).where(waking.is_child_of(job, step), as_filter(is_retriable))
 
 
 @statement(int)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from sqlalchemy import BigInteger, Text, and_, case, select
+from sqlalchemy import BigInteger, ColumnElement, Text, and_, case, select
 
 from litestar_queues.jobs.journal import Wait
 from litestar_queues.jobs.rows import JobRow
@@ -45,13 +45,16 @@ async def find_ready(db: Connection, suspended: Sequence[JobRow]) -> set[int]:
     return set(await _select_ready(db, rows=rows) if rows else ())
 
 
+def is_child_of(job: Any, step: Any) -> ColumnElement[bool]:
+    return and_(in_namespace(jobs), jobs.c.parent_id == job, jobs.c.parent_step == step)
+
+
 @statement(int)
 def _select_ready(sql: Dialect, *, rows: Sequence[tuple[int, str, str | None, int]]) -> Any:
     wait = sql.rows(job_id=BigInteger, kind=Text, name=Text, step=BigInteger).c
     one = select(constant(1))
     has_signal = finds_any(one.where(signals.c.job_id == wait.job_id, signals.c.name == wait.name))
-    is_child = and_(in_namespace(jobs), jobs.c.parent_id == wait.job_id, jobs.c.parent_step == wait.step)
-    has_active_child = finds_any(one.where(is_child, jobs.c.finished_at.is_(None)))
+    has_active_child = finds_any(one.where(is_child_of(wait.job_id, wait.step), jobs.c.finished_at.is_(None)))
     is_undoing = finds_any(one.where(steps.c.job_id == wait.job_id, steps.c.undo_state == constant("running")))
     is_over = {constant("signal"): has_signal, constant("children"): ~has_active_child, constant("undo"): ~is_undoing}
     return select(wait.job_id).where(case(is_over, value=wait.kind))
