@@ -20,7 +20,7 @@ class CloudTasks:
     def __init__(self, config: CloudTasksConfig) -> None:
         self.config = config
         self.api = GoogleApi(config)
-        self._next_turn = 0.0
+        self._next_create_at = 0.0
 
     def queue_path(self, queue: str | None) -> str:
         return self.config.queue_paths.get(queue or "", self.config.queue_path)
@@ -56,12 +56,12 @@ class CloudTasks:
         return await self.api.call("GET", name, none_if="NOT_FOUND") is not None
 
     async def _post(self, name: str, task: Mapping[str, object]) -> bool:
-        await self._wait_turn()
+        await self._throttle()
         created = await self.api.call("POST", name.rpartition("/")[0], {"task": task}, none_if="ALREADY_EXISTS")
         return created is not None
 
-    async def _wait_turn(self) -> None:
+    async def _throttle(self) -> None:
         now = time.monotonic()
-        self._next_turn = max(self._next_turn, now - BURST / CREATES_PER_SECOND) + 1 / CREATES_PER_SECOND
-        if self._next_turn > now:
-            await asyncio.sleep(self._next_turn - now)
+        self._next_create_at = max(self._next_create_at, now - BURST / CREATES_PER_SECOND) + 1 / CREATES_PER_SECOND
+        if self._next_create_at > now:
+            await asyncio.sleep(self._next_create_at - now)

@@ -37,8 +37,8 @@ BATCH = 500
 # Cloud Tasks takes times up to 30 days off and keeps a task for 31. A later job is reached in hops.
 _LONGEST_HOP = 28 * 86_400 * SECOND
 _LONGEST_BETWEEN_CHECKS = 3600 * SECOND
-# Google refuses a purged task's name for up to a day, so its replacement takes the next of these endings.
-_NAME_ENDINGS = [(), (1,), (2,), (3,), (4,)]
+# Google refuses a purged task's name for up to a day, so its replacement takes the next of these suffixes.
+_NAME_SUFFIXES = [(), (1,), (2,), (3,), (4,)]
 
 
 @dataclass
@@ -131,8 +131,8 @@ class Dispatcher:
 
         async def arm(at: int) -> None:
             identity = (self._installation, self.database.scope.namespace, "maintenance", at)
-            for ending in _NAME_ENDINGS:
-                name = client.task_name(None, *identity, *ending)
+            for suffix in _NAME_SUFFIXES:
+                name = client.task_name(None, *identity, *suffix)
                 if await client.create(name, MAINTENANCE_PATH, MaintenanceMessage(chained=True), to_datetime(at)):
                     return
                 try:

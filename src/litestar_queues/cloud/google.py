@@ -51,18 +51,18 @@ class GoogleApi:
         self._timeout = access.api_timeout_seconds
         # A client for each call under way: one pool of many connections costs several times the CPU.
         self._idle: list[httpx.AsyncClient] = []
-        self._turns = asyncio.Semaphore(CONCURRENT_CALLS)
+        self._semaphore = asyncio.Semaphore(CONCURRENT_CALLS)
         self._answered_at = -math.inf
         self._token_lock = asyncio.Lock()
         self._token = ""
         self._renew_token_at = -math.inf
 
     async def call(self, method: str, path: str, body: object = None, *, none_if: str | None = None) -> Any:
-        """Make one call, within `api_timeout` of its turn. Every failure but `none_if` is a `GoogleError`."""
+        """Make one call, within `api_timeout` of its start. Every failure but `none_if` is a `GoogleError`."""
         import httpx  # Here, so that only those who call Google pay for the import.
 
         try:
-            async with self._turn(), asyncio.timeout(self._timeout):
+            async with self._when_free(), asyncio.timeout(self._timeout):
                 headers = {"authorization": f"Bearer {await self._access_token()}"}
                 client = self._idle.pop() if self._idle else http_client(timeout=None)
                 try:
@@ -88,12 +88,12 @@ class GoogleApi:
             await self._idle.pop().aclose()
 
     @asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
+    async def _when_free(self) -> AsyncIterator[None]:
         """Wait behind other calls for as long as Google answers them. A burst is slow then, and an outage is not."""
         while True:
             try:
                 async with asyncio.timeout(self._timeout):
-                    await self._turns.acquire()
+                    await self._semaphore.acquire()
                 break
             except TimeoutError:
                 if time.monotonic() - self._answered_at >= self._timeout:
@@ -101,7 +101,7 @@ class GoogleApi:
         try:
             yield
         finally:
-            self._turns.release()
+            self._semaphore.release()
 
     async def _access_token(self) -> str:
         provider = self._access.token_provider

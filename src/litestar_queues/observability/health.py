@@ -21,7 +21,7 @@ from litestar_queues.store.db.database import Connection
 from litestar_queues.store.jobs import limit_waits
 from litestar_queues.store.processes import recovery, registry
 from litestar_queues.store.queries import health
-from litestar_queues.store.queries.health import Alike
+from litestar_queues.store.queries.health import ScheduleGroup
 from litestar_queues.store.schedules.declarations import FLIPS_FORGOTTEN_AFTER
 from litestar_queues.store.store import Store
 from litestar_queues.store.workflows import stranded
@@ -237,10 +237,10 @@ def _pending_in(queue: str) -> dict[str, str]:
     return {"status": "pending", "queue": queue}
 
 
-def _of_schedules(kind: ProblemKind, alike: Alike, predicate: str, **match: str) -> Problem:
-    if alike.size == 1:
-        return Problem(kind, alike.name, f"The schedule {alike.name!r} {predicate}")
-    return Problem(kind, None, f"{alike.size:,} schedules, such as {alike.name!r}, {predicate}", schedules=match)
+def _of_schedules(kind: ProblemKind, group: ScheduleGroup, predicate: str, **match: str) -> Problem:
+    if group.size == 1:
+        return Problem(kind, group.name, f"The schedule {group.name!r} {predicate}")
+    return Problem(kind, None, f"{group.size:,} schedules, such as {group.name!r}, {predicate}", schedules=match)
 
 
 def _stranded(job: JobRow) -> Problem:
@@ -251,10 +251,10 @@ def _stranded(job: JobRow) -> Problem:
     return Problem(ProblemKind.WORKFLOW_STRANDED, str(job.id), message, {"search": f"#{job.id}"})
 
 
-def _failing(alike: Alike) -> Problem:
-    times = alike.figure if alike.size == 1 else f"at least {_FAILURES_IN_A_ROW}"
+def _failing(group: ScheduleGroup) -> Problem:
+    times = group.figure if group.size == 1 else f"at least {_FAILURES_IN_A_ROW}"
     predicate = f"failed {times} times in a row. The latest job shows the cause."
-    return _of_schedules(ProblemKind.SCHEDULE_FAILING, alike, predicate, task=alike.shared, state="failing")
+    return _of_schedules(ProblemKind.SCHEDULE_FAILING, group, predicate, task=group.shared, state="failing")
 
 
 def _fault_in(timing: str) -> str | None:

@@ -31,6 +31,7 @@ class FollowUps(Follower):
             return
         stored = await self._stored({stored_options.QUEUE, *(job.task_name for job in failed)})
         alert = self._alert.name if self._alert else RunOptions.stored(stored.get(stored_options.QUEUE)).on_failure
+        # The task to enqueue, its payload, and the failed job. An alert's one argument is that job's id.
         wanted: list[tuple[str, str | None, JobRow]] = []
         for job in (job for job in failed if job.task_name != alert):
             if name := self._follow_up_of(job, stored.get(job.task_name)):

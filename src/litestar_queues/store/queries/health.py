@@ -20,7 +20,7 @@ _SAMPLE = 1000
 _DECLARED = and_(in_namespace(schedules), schedules.c.declared)
 
 
-class Alike(NamedTuple):
+class ScheduleGroup(NamedTuple):
     """Schedules with one problem. ``name`` is the first one's. Each statement says what ``figure`` means."""
 
     shared: str
@@ -71,25 +71,25 @@ def find_timings(sql: Dialect) -> Any:
     return select(schedules.c.timing).where(NEEDS_OCCURRENCE).distinct()
 
 
-def _alike(shared: Any, figure: Any, *conditions: ColumnElement[bool]) -> Any:
+def _grouped_by(shared: Any, figure: Any, *conditions: ColumnElement[bool]) -> Any:
     found = select(shared, func.count(), func.min(schedules.c.name), figure)
     return found.where(NEEDS_OCCURRENCE, *conditions).group_by(shared)
 
 
-@statement(Alike)
+@statement(ScheduleGroup)
 def find_with_timings(sql: Dialect, *, timings: list[str]) -> Any:
-    return _alike(schedules.c.timing, constant(0), as_filter(schedules.c.timing.in_(sql.values(timings))))
+    return _grouped_by(schedules.c.timing, constant(0), as_filter(schedules.c.timing.in_(sql.values(timings))))
 
 
-@statement(Alike)
+@statement(ScheduleGroup)
 def find_orphaned(sql: Dialect, *, known_tasks: list[str]) -> Any:
-    return _alike(schedules.c.task_name, constant(0), schedules.c.task_name.not_in(sql.values(known_tasks)))
+    return _grouped_by(schedules.c.task_name, constant(0), schedules.c.task_name.not_in(sql.values(known_tasks)))
 
 
-@statement(Alike)
+@statement(ScheduleGroup)
 def find_failing(sql: Dialect, *, streak: int) -> Any:
     """By task, with the sum of their failures in a row."""
-    return _alike(schedules.c.task_name, total(schedules.c.failure_streak), schedules.c.failure_streak >= streak)
+    return _grouped_by(schedules.c.task_name, total(schedules.c.failure_streak), schedules.c.failure_streak >= streak)
 
 
 @statement(tuple[str, int])
@@ -105,7 +105,7 @@ def find_declared(sql: Dialect, *, names: list[str], limit: int) -> Any:
     return select(schedules.c.name).where(_DECLARED, sql.among(schedules.c.name, sql.values(names))).limit(limit)
 
 
-@statement(Alike)
+@statement(ScheduleGroup)
 def find_overdue(
     sql: Dialect, *, before: int, tasks: list[str], except_queues: list[str], except_timings: list[str], full: list[str]
 ) -> Any:
@@ -113,7 +113,7 @@ def find_overdue(
     excused = [constant(each) for each in ("running", "waiting", BLOCKED)]
     should_start = or_(status_under_limit(sql).not_in(excused), is_lost(sql))
     is_late = and_(jobs.c.scheduled_at <= before, jobs.c.queue.not_in(sql.values(except_queues)))
-    return _alike(
+    return _grouped_by(
         func.coalesce(jobs.c.queue, constant("")),
         func.min(func.coalesce(jobs.c.scheduled_at, schedules.c.slot)),
         schedules.c.slot <= before,

@@ -125,9 +125,9 @@ def _select_entries(sql: Dialect, *, ids: list[int]) -> Any:
 
 @statement(int)
 def _count_ancestors(sql: Dialect, *, job: int) -> Any:
-    line = select(cast(job, BigInteger).label("id")).cte("line", recursive=True)
-    parent = select(jobs.c.parent_id).where(sql.looked_up(jobs.c.id, line.c.id), jobs.c.parent_step.is_not(None))
-    return select(func.count() - constant(1)).select_from(line.union_all(parent))
+    chain = select(cast(job, BigInteger).label("id")).cte("chain", recursive=True)
+    parent = select(jobs.c.parent_id).where(sql.looked_up(jobs.c.id, chain.c.id), jobs.c.parent_step.is_not(None))
+    return select(func.count() - constant(1)).select_from(chain.union_all(parent))
 
 
 @statement()
