@@ -156,9 +156,10 @@ class _HealthCheck:
         ]
 
     async def _unreadable(self, db: Connection) -> list[Problem]:
-        self._broken = list(islice(filter(_fault_in, await health.find_timings(db)), 1000))
+        broken = list(islice((each for each in await health.find_timings(db) if _fault_in(each.shared)), 1000))
+        self._broken = [each.shared for each in broken]
         by_fault = defaultdict(list)
-        for each in await health.find_with_timings(db, timings=self._broken) if self._broken else ():
+        for each in broken:
             by_fault[_fault_in(each.shared)].append(each)
         return [
             _of_schedules(

@@ -66,19 +66,14 @@ def find_a_failure(sql: Dialect, *, since: int) -> Any:
     return failed.order_by(jobs.c.finished_at).limit(1)
 
 
-@statement(str)
-def find_timings(sql: Dialect) -> Any:
-    return select(schedules.c.timing).where(NEEDS_OCCURRENCE).distinct()
-
-
 def _grouped_by(shared: Any, figure: Any, *conditions: ColumnElement[bool]) -> Any:
     found = select(shared, func.count(), func.min(schedules.c.name), figure)
     return found.where(NEEDS_OCCURRENCE, *conditions).group_by(shared)
 
 
 @statement(ScheduleGroup)
-def find_with_timings(sql: Dialect, *, timings: list[str]) -> Any:
-    return _grouped_by(schedules.c.timing, constant(0), as_filter(schedules.c.timing.in_(sql.values(timings))))
+def find_timings(sql: Dialect) -> Any:
+    return _grouped_by(schedules.c.timing, constant(0))
 
 
 @statement(ScheduleGroup)
