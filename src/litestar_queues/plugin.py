@@ -45,8 +45,8 @@ class QueuePlugin(InitPlugin, CLIPlugin):
         self.config = self.service.config
         self._runs_worker = self.config.runs_worker_in_app
         self._opened = AsyncExitStack()
+        self._serving = AsyncExitStack()
         self._worker = AsyncExitStack()
-        self._own_worker = AsyncExitStack()
         self._endpoints: Endpoints | None = None
 
     def on_app_init(self, app_config: AppConfig) -> AppConfig:
@@ -86,7 +86,7 @@ class QueuePlugin(InitPlugin, CLIPlugin):
 
     async def stop_worker(self) -> None:
         """Stop the worker inside the running app, if there is one. The app goes on."""
-        await self._own_worker.aclose()
+        await self._worker.aclose()
 
     def _add_last_hooks(self, app_config: AppConfig) -> None:
         signature_namespace.update({each.__name__: each for each in app_config.signature_types})
@@ -106,8 +106,8 @@ class QueuePlugin(InitPlugin, CLIPlugin):
             router = dashboard_router(self.service, dashboard)
             app_config.route_handlers = [*app_config.route_handlers, router]
         app_config.on_startup.append(self._start)
-        app_config.lifespan.append(self._stop_worker)
-        app_config.on_shutdown.append(self._close_service)
+        app_config.lifespan.append(self._serving)
+        app_config.on_shutdown.append(self._opened.aclose)
 
     async def _provide_service(self) -> QueueService:
         return self.service
@@ -130,28 +130,20 @@ class QueuePlugin(InitPlugin, CLIPlugin):
     async def _start(self, app: Litestar) -> None:
         # The server ends the lifespan only after its last request, and an event stream may never finish.
         loop, watchers = self.service.loop, self.service.store.watchers
-        self._worker.enter_context(StopSignals(lambda _: loop.call_soon_threadsafe(watchers.end_streams)))
+        self._serving.enter_context(StopSignals(lambda _: loop.call_soon_threadsafe(watchers.end_streams)))
         if self._endpoints:
-            await self._worker.enter_async_context(self._endpoints.serving(app))
+            await self._serving.enter_async_context(self._endpoints.serving(app))
         if self.service.dispatcher:
             await self.service.dispatcher.arm_maintenance()
         if self._runs_worker:
-            self._worker.push_async_callback(self.stop_worker)
+            self._serving.push_async_callback(self.stop_worker)
             worker = Worker(self.service, app=app)
-            self._own_worker.enter_context(StopSignals(lambda _: loop.call_soon_threadsafe(worker.stop))).guard()
-            await self._own_worker.enter_async_context(worker)
+            self._worker.enter_context(StopSignals(lambda _: loop.call_soon_threadsafe(worker.stop))).guard()
+            await self._worker.enter_async_context(worker)
             return
         Injector(self.service, app).check(self.service.tasks.by_name.values())
         logger.info("The queue is in %s.", self.service.store.database.label)
         await self.service.declare_at_start()
-
-    @asynccontextmanager
-    async def _stop_worker(self, app: Litestar) -> AsyncIterator[None]:
-        async with self._worker:
-            yield
-
-    async def _close_service(self) -> None:
-        await self._opened.aclose()
 
 
 class _Later(InitPlugin):

@@ -33,7 +33,7 @@ SECRET_VARIABLE = "LITESTAR_QUEUES_SIGNING_SECRET"
 
 
 class _OneJob:
-    """Stands in a worker's place, for a single job."""
+    """Runs a single job. ``WorkerProcess`` starts and stops it as it does a worker."""
 
     def __init__(self, job_id: int, app: Litestar) -> None:
         self._job_id, self._service, self._app = job_id, plugin_of(app).service, app
@@ -111,7 +111,8 @@ _HINTS = {
 
 def _secret() -> str:
     endpoints = plugin_of(current_app()).config.endpoints
-    given = validation.words(os.environ.get(SECRET_VARIABLE), SECRET_VARIABLE)
-    for secret in (*given, *(endpoints.signing_secrets if endpoints else ())):
-        return secret
+    if given := validation.words(os.environ.get(SECRET_VARIABLE), SECRET_VARIABLE):
+        return given[0]
+    if endpoints and endpoints.signing_secrets:
+        return endpoints.signing_secrets[0]
     raise WrongUse(f"There is no secret to sign with. Set ${SECRET_VARIABLE}, or EndpointConfig(signing_secrets=).")

@@ -54,6 +54,11 @@ def shared_options(*each: Decorator) -> Decorator:
     return lambda command: reduce(lambda decorated, option: option(decorated), reversed(each), command)
 
 
+def without_none(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that were given."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def environment() -> Any:
     """Return what Litestar's own command found: the ``app``, its ``app_path``, and ``is_app_factory``."""
     context = get_current_context()

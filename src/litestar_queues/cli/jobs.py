@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import rich_click as click
 
-from litestar_queues.cli.context import Failure, WrongUse, cli, shared_options, with_service
+from litestar_queues.cli.context import Failure, WrongUse, cli, shared_options, with_service, without_none
 from litestar_queues.cli.output import Output, details, progress, state, table
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import clock, suggestion
@@ -59,7 +59,7 @@ async def enqueue(
 ) -> None:
     """Store a job. Each argument is VALUE or NAME=VALUE, as text or JSON."""
     options["run_at"] = parsing.moment(options.pop("at"), "--at")
-    found = service.tasks.resolve(task).using(**{name: each for name, each in options.items() if each is not None})
+    found = service.tasks.resolve(task).using(**without_none(options))
     args, kwargs = call_of(found, arguments)
     job = await service.enqueue(found, *args, **kwargs)
     if not wait:
@@ -130,7 +130,8 @@ async def show(service: QueueService, output: Output, job_id: str) -> None:
 async def signal(service: QueueService, output: Output, job_id: str, name: str, value: str) -> None:
     """Send a workflow a signal. VALUE is JSON, or else text."""
     job, sent = await _require(service, job_id), value
-    if not any((each.name, each.expects) == (name.strip(), "str") for each in job.waiting_for) or value[:1] == '"':
+    expects_text = any((each.name, each.expects) == (name.strip(), "str") for each in job.waiting_for)
+    if not expects_text or value.startswith('"'):
         with suppress(msgspec.DecodeError):
             sent = msgspec.json.decode(value)
     if not await service.send_signal(job.id, name, sent):
@@ -186,8 +187,7 @@ async def _change(
 
 
 def _match(given: dict[str, str | None]) -> JobFilter:
-    typed = {name: text for name, text in given.items() if text is not None}
-    match, mistakes = read_filter(typed, lambda name: f"--{name.replace('_', '-')}")
+    match, mistakes = read_filter(without_none(given), lambda name: f"--{name.replace('_', '-')}")
     if mistakes:
         raise ConfigurationError("\n".join(mistakes.values()))
     return match

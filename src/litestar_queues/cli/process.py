@@ -58,7 +58,7 @@ class WorkerProcess:
             try:
                 async with self._plugin.without_worker(self._app):
                     self._start_up = None
-                    # Once more, to go ahead of the handlers that start-up hooks have installed.
+                    # Start-up hooks may have installed signal handlers of their own, so ours go in front again.
                     cleanup.enter_context(StopSignals(self._on_signal)).guard()
                     await self._work()
             except asyncio.CancelledError:

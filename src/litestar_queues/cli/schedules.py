@@ -10,7 +10,7 @@ import rich_click as click
 from rich.segment import Segment, Segments
 
 from litestar_queues import validation
-from litestar_queues.cli.context import Failure, WrongUse, cli, shared_options, with_output, with_service
+from litestar_queues.cli.context import Failure, WrongUse, cli, shared_options, with_output, with_service, without_none
 from litestar_queues.cli.output import Output, details, progress, state, table
 from litestar_queues.formatting import clock, in_words, plural, suggestion
 from litestar_queues.jobs.display import zone_shown
@@ -106,7 +106,7 @@ async def preview(
             f"  {'-' if each.outcome != 'runs' else ' '} {each.time:%a} {clock(each.time, zone)}  {each.note}"
             for each in planned
         ),
-        "No runs are left after that." if 0 < len(runs) < count else None if runs else "No runs are left.",
+        f"No runs are left{' after that' if runs else ''}." if len(runs) < count else None,
     )
 
 
@@ -148,7 +148,7 @@ async def create(
     service: QueueService, output: Output, name: str, task: str, arguments: Sequence[str], **given: Any
 ) -> None:
     """Create a schedule, or replace the one of this name. Each argument is VALUE or NAME=VALUE."""
-    found = service.tasks.resolve(task).using(**_without_none({"queue": given.pop("queue")}))
+    found = service.tasks.resolve(task).using(**without_none({"queue": given.pop("queue")}))
     args, kwargs = call_of(found, arguments)
     schedule = await service.register_schedule(name, found, args=args, kwargs=kwargs, **_timing(given))
     await _show(service, output, schedule)
@@ -238,18 +238,17 @@ async def backfill(service: QueueService, output: Output, name: str, start: str,
 async def _require(service: QueueService, name: str) -> ScheduleInfo:
     if found := await service.get_schedule(name):
         return found
-    if (declaring := service.tasks.by_name.get(name.strip())) and declaring.schedule:
+    if service.tasks.declared_schedule(name.strip()):
         raise Failure(
-            f"The schedule {declaring.name!r} is declared but not stored. "
+            f"The schedule {name.strip()!r} is declared but not stored. "
             "If it is new, run `litestar queues schedules sync`; if it was deleted, resume it."
         )
     return (await service.insights.schedule(name, runs=0)).info  # That raises, and suggests a name.
 
 
 async def _stored_or_declared(service: QueueService, name: str) -> ScheduleInfo | ScheduleConfig:
-    declaring = service.tasks.by_name.get(name.strip())
-    if declaring and declaring.schedule and not await service.get_schedule(name):
-        return declaring.schedule
+    if (declared := service.tasks.declared_schedule(name.strip())) and not await service.get_schedule(name):
+        return declared
     schedule = await _require(service, name)
     if schedule.config is None:
         raise Failure(schedule.describe())
@@ -265,11 +264,7 @@ def _timing(given: dict[str, Any]) -> dict[str, Any]:
         "end_at": parsing.moment(given["end_at"], "--end-at", zone, end_of_day=True),
         "exclude": validation.words(given["exclude"], "--exclude") or None,
     }
-    return _without_none(given | read)
-
-
-def _without_none(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+    return without_none(given | read)
 
 
 def _next_run(schedule: ScheduleInfo) -> str | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from litestar_queues import validation
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 
 class ServiceCore:
-    """Opens and closes the store and what hangs on it."""
+    """Opens and closes the store, the dispatcher and the metrics."""
 
     def __init__(self, config: QueueConfig | None = None) -> None:
         self.config = QueueConfig() if config is None else config
@@ -47,7 +47,7 @@ class ServiceCore:
         self._stored_options: dict[str, tuple[float, dict[str, Any]]] = {}
         self.on_close: set[Callable[[], None]] = set()
         self.hooks: list[AttemptHook] = [*self.config.hooks]
-        self.trace_step: Callable[[str], AbstractContextManager[object]] | None = None
+        self.trace_step: Callable[[str], AbstractContextManager[object]] = nullcontext
         self.carry_trace: Callable[[Task[..., Any]], Task[..., Any]] = lambda task: task
         self.replays_steps = False
         """Set by ``QueueTester``: whether a workflow starts again from the top after each step."""

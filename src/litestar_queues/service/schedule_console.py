@@ -78,7 +78,7 @@ class ScheduleConsole:
     async def create(self, name: str, task_name: str, timing: Mapping[str, Any], arguments: Sequence[str]) -> None:
         """Store a new schedule. Creating the same one again changes nothing."""
         task = self._resolve(task_name)
-        if (namesake := self._service.tasks.by_name.get(name)) and namesake.schedule:
+        if self._service.tasks.declared_schedule(name):
             raise NameTakenError(str(catalog.name_is_declared(name)))
         args, kwargs = call_of(task, _unmasked(arguments))
         definition = task.define_schedule(name, {**timing, "args": args, "kwargs": kwargs})

@@ -82,7 +82,7 @@ class ScheduleCalls(ServiceCore):
             for name, options in schedules.items()
         ]
         for definition in definitions:
-            if (namesake := self.tasks.by_name.get(definition.name)) and namesake.schedule:
+            if self.tasks.declared_schedule(definition.name):
                 raise catalog.name_is_declared(definition.name)
         if not definitions:
             return []
@@ -139,8 +139,7 @@ class ScheduleCalls(ServiceCore):
 
     async def _declare(self, policy: OverridePolicy | None, *, with_schedules: bool = True) -> list[QueuedTaskRecord]:
         found = await self.store.schedule_sync.declare(policy, with_jobs=True, with_schedules=with_schedules)
-        tasks = self.tasks.by_name
-        return [QueuedTaskRecord(row, found.now, tasks.get(row.task_name)) for row in found.occurrences]
+        return [self.record_of(row, found.now) for row in found.occurrences]
 
     async def _on_schedule(self, operation: "Operation[[str], R]", name: str, session: object = None) -> R:
         checked = _schedule_name(name)

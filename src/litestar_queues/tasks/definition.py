@@ -54,6 +54,7 @@ class TaskOptions(JobOptions, LimitOptions, ScheduleOptions, total=False):
 imported_tasks: dict[Declaration, "Task[..., Any]"] = {}
 """Every task of this process, oldest first. Importing a module again replaces its tasks."""
 _declared_as: defaultdict[str, WeakSet[Declaration]] = defaultdict(WeakSet)
+"""The declarations of each name, so that declaring a task does not scan all the others."""
 
 
 class Task(Generic[P, R]):

@@ -1,7 +1,6 @@
 """What a task raises to steer its own job, and what its steps and children raise in it."""
 
-from datetime import timedelta
-
+from litestar_queues.jobs.options import delay_in_seconds
 from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.times import Duration
 from litestar_queues.validation import seconds
@@ -23,9 +22,7 @@ class Snooze(Exception):
     delay: float
 
     def __init__(self, delay: Duration) -> None:
-        amount = delay.total_seconds() if isinstance(delay, timedelta) else delay
-        # A delay is often a time less now, and that time may have passed.
-        self.delay = 0.0 if isinstance(amount, int | float) and amount < 0 else seconds(delay, "delay")
+        self.delay = delay_in_seconds(delay, "delay")
         super().__init__(self.delay)
 
 

@@ -12,6 +12,7 @@ from litestar_queues import validation
 from litestar_queues.encoding.signature import innermost
 from litestar_queues.errors import ConfigurationError, UnknownTaskError
 from litestar_queues.formatting import brief, suggestion
+from litestar_queues.schedules.config import ScheduleConfig
 from litestar_queues.tasks.definition import Task, imported_tasks
 
 TaskSource: TypeAlias = "Task[..., Any] | ModuleType | str"
@@ -52,6 +53,10 @@ class TaskRegistry:
         """Return the task of this name from the service's own, or else from any that is imported."""
         self._follow_imports()
         return self._tasks.get(name) or self._imported.get(name)
+
+    def declared_schedule(self, name: str) -> ScheduleConfig | None:
+        """Return the schedule of this name, if one of the service's tasks declares it."""
+        return task.schedule if (task := self.by_name.get(name)) else None
 
     def resolve(self, task: "Task[..., Any] | str") -> Task[..., Any]:
         """Return the task to enqueue. A process without tasks cannot check a name, so it takes any."""

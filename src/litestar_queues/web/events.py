@@ -48,7 +48,10 @@ def job_events(job: TaskResult[Any] | QueuedTaskRecord, *, result: bool = False)
 
 
 class _JobEvents(ServerSentEvent):
-    """Litestar's own iterator and stream hold 60 more objects each time, which every full collection must visit."""
+    """Does without Litestar's own iterator and stream, which hold 60 more objects for each open response.
+
+    Every full garbage collection visits those, and with 5,000 responses one takes 0.4 s even without them.
+    """
 
     def __init__(self, messages: AsyncIterator[bytes]) -> None:
         super().__init__(messages)

@@ -151,7 +151,7 @@ class CallbackHandler:
             await self._database.write(lines.promote_rated)
 
     async def _start_execution(self, job: JobRow, worker: WorkerSpec) -> bool:
-        """An execution is dear, so none is started for a job that its limits would hold."""
+        """An execution is costly, so none is started for a job that its limits would hold."""
         of_task = worker.tasks.get(job.task_name)
         held = None
         if of_task and (of_task.restrict_starts or job.partition_key):

@@ -118,7 +118,7 @@ class QueueMaintenanceService:
             summary.changed += await store.change(lambda db: clock_repair.rewind(db, ahead))
         keys = await store.change(lambda db: lines.promote_all(db, self._promoted_up_to, _BATCH))
         self._promoted_up_to = keys[-1] if len(keys) == _BATCH else ""
-        # New code may have raised a limit, so the first pass is hurried. Later ones take a batch of lines in each run.
+        # New code may have raised a limit, so the first pass covers every line at once. Later ones do a batch a run.
         self._is_first_pass &= bool(self._promoted_up_to)
         return self._is_first_pass or len(ahead) == _BATCH
 

@@ -20,7 +20,7 @@ Work: TypeAlias = Callable[[Callable[[], None]], None]
 """What a child runs. It calls its argument once its start-up has succeeded."""
 
 _TICK = 0.05
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 10.0
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 10.0
 # Beyond the shutdown grace, for the app's own shutdown hooks.
 _TIME_TO_EXIT = 10.0
 # A forked child would share the parent's connections, and lack its logging thread.
@@ -33,7 +33,7 @@ class _Position:
 
     child: BaseProcess | None = None
     starts_at: float = 0
-    pause: float = _FIRST_PAUSE
+    backoff: float = _FIRST_BACKOFF
 
 
 class Supervisor:
@@ -43,7 +43,7 @@ class Supervisor:
         self._positions = [_Position() for _ in range(count)]
         self._restart = restart
         self._stop_timeout = grace + _TIME_TO_EXIT
-        self._has_worked = _spawning.RawValue(c_bool, False)
+        self._has_started = _spawning.RawValue(c_bool, False)
         self._stopping = self._failed = False
 
     def run(self) -> int:
@@ -66,7 +66,7 @@ class Supervisor:
         now = time.monotonic()
         if position.child is None:
             if now >= position.starts_at:
-                child = _spawning.Process(target=_run_child, args=(self._work, self._has_worked, self._stop_timeout))
+                child = _spawning.Process(target=_run_child, args=(self._work, self._has_started, self._stop_timeout))
                 child.start()
                 position.child, position.starts_at = child, now
                 logger.info("Started worker process %d.", child.pid)
@@ -77,13 +77,14 @@ class Supervisor:
                 self._positions.remove(position)
                 self._failed |= code != 0
                 logger.log(logging.ERROR if code else logging.INFO, "Worker process %d %s.", position.child.pid, how)
-            elif code > 0 and not self._has_worked.value:
+            elif code > 0 and not self._has_started.value:
                 self._stopping = self._failed = True
                 logger.error("Worker process %d %s during start-up. Giving up.", position.child.pid, how)
             else:
-                pause = _FIRST_PAUSE if now - position.starts_at > _LONGEST_PAUSE else position.pause
-                logger.warning("Worker process %d %s. Another starts in %g s.", position.child.pid, how, pause)
-                position.child, position.starts_at, position.pause = None, now + pause, min(2 * pause, _LONGEST_PAUSE)
+                backoff = _FIRST_BACKOFF if now - position.starts_at > _LONGEST_BACKOFF else position.backoff
+                logger.warning("Worker process %d %s. Another starts in %g s.", position.child.pid, how, backoff)
+                position.child, position.starts_at = None, now + backoff
+                position.backoff = min(2 * backoff, _LONGEST_BACKOFF)
 
     def _stop_children(self) -> None:
         children = [position.child for position in self._positions if position.child]
@@ -99,10 +100,10 @@ class Supervisor:
                 child.join()
 
 
-def _run_child(work: Work, has_worked: c_bool, stop_timeout: float) -> None:
+def _run_child(work: Work, has_started: c_bool, stop_timeout: float) -> None:
     if parent := multiprocessing.parent_process():
         threading.Thread(target=_end_with, args=(parent, stop_timeout), daemon=True).start()
-    work(lambda: setattr(has_worked, "value", True))
+    work(lambda: setattr(has_started, "value", True))
 
 
 def _end_with(parent: BaseProcess, stop_timeout: float) -> None:

@@ -103,7 +103,7 @@ class RequestContext:
         return action
 
     def url(self, page: str = "", /, **query: object) -> str:
-        return (self._home + self.page(page, **query)) if page else (self._home or "/") + self.page("", **query)
+        return self.page(self._home + page or "/", **query)
 
     def page(self, page: str, /, **query: object) -> str:
         """Return an address within the dashboard."""

@@ -86,7 +86,8 @@ class Month:
         for day, start, end in self._days(after, last):
             planned = info.plan(start, count=_IN_A_DAY + 1, until=end)
             self.entries[day] += map(_entry, planned[:_IN_A_DAY])
-            self.entries[day] += [Entry("more", "and more")] * (len(planned) > _IN_A_DAY)
+            if len(planned) > _IN_A_DAY:
+                self.entries[day].append(Entry("more", "and more"))
 
     def _days(self, after: datetime, last: datetime) -> Iterator[tuple[date, datetime, datetime]]:
         """Yield each of the month's days within a span, with its part of that. A span leaves out its start."""

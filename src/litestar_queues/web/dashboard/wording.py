@@ -1,16 +1,13 @@
 """The dashboard's notices, and the filters of its templates."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import msgspec
 
 from litestar_queues.formatting import as_json, clock, duration, plural, relative, storable
 from litestar_queues.jobs.display import as_call
-from litestar_queues.jobs.schedule_reports import ScheduleInfo
 from litestar_queues.jobs.selections import Changes
-from litestar_queues.schedules.config import ScheduleConfig
 
 _LONGEST_VALUE = 50_000
 _CHANGED = {"retry": "retried", "cancel": "cancelled"}
@@ -45,15 +42,8 @@ def figures_of(changes: Changes) -> str:
     return ".".join(map(str, msgspec.structs.astuple(changes)))
 
 
-def in_words(schedule: ScheduleInfo) -> str:
-    return _describe(schedule.config) if schedule.config else schedule.describe()
-
-
-_describe = lru_cache(maxsize=1024)(ScheduleConfig.describe)
-
-
 FILTERS: dict[str, Callable[..., Any]] = {
-    **{each.__name__: each for each in (plural, duration, relative, clock, in_words, as_call)},
+    **{each.__name__: each for each in (plural, duration, relative, clock, as_call)},
     "number": "{:,}".format,
     "as_json": lambda value: storable(as_json(value), _LONGEST_VALUE),
 }

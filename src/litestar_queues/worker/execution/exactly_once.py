@@ -48,7 +48,7 @@ class Committer:
         if not ours:
             return
         attempt.check_in_time()
-        # As one that is stopping already, it is not interrupted in mid-commit, nor taken for stolen once it has ended.
+        # An attempt with a stop reason is neither interrupted in mid-commit nor taken for lost once its job has ended.
         earlier, attempt.stop_reason = attempt.stop_reason, OutcomeKind.RELEASED
         self._limit_wait(attempt)
         try:

@@ -14,8 +14,8 @@ from litestar_queues.worker.workflows.awaiting import is_any_busy
 
 # More turns of the loop than a result needs to pass through nested task groups.
 _TURNS = 12
-_LOOK_EVERY = 0.02
-_SHARE_OF_TIME_FOR_LOOKS = 0.1
+_CHECK_INTERVAL = 0.02
+_SHARE_OF_TIME_FOR_CHECKS = 0.1
 
 
 class Branches:
@@ -62,11 +62,11 @@ class Branches:
         """Whether another branch is on its way to a step or a wait, or to its end."""
         return is_any_busy({self.main, *self._known}, self._idle | {asyncio.current_task()})
 
-    async def park(self, wait: Wait, look_again_in: float) -> None:
+    async def park(self, wait: Wait, seconds: float) -> None:
         """Return after that many seconds, unless the attempt is suspended first."""
         loop = self.main.get_loop()
         self._parked[parked := loop.create_future()] = wait
-        timer = loop.call_later(min(look_again_in, 86_400), _resolve, parked)
+        timer = loop.call_later(min(seconds, 86_400), _resolve, parked)
         try:
             await self._rest(parked)
         finally:
@@ -80,7 +80,7 @@ class Branches:
 
     async def pause(self) -> None:
         """Give the other branches a moment, during which the attempt is not suspended."""
-        self.main.get_loop().call_later(_LOOK_EVERY, _resolve, over := self.main.get_loop().create_future())
+        self.main.get_loop().call_later(_CHECK_INTERVAL, _resolve, over := self.main.get_loop().create_future())
         with self:
             await self._rest(over)
 
@@ -121,7 +121,7 @@ class Branches:
                 if not (any(each.done() for each in self._parked) or self.is_any_busy()):
                     self._suspend(list(self._parked.values()))
                     return
-                await asyncio.sleep(max(_LOOK_EVERY, (monotonic() - began) / _SHARE_OF_TIME_FOR_LOOKS))
+                await asyncio.sleep(max(_CHECK_INTERVAL, (monotonic() - began) / _SHARE_OF_TIME_FOR_CHECKS))
 
 
 def _resolve(future: asyncio.Future[None]) -> None:

@@ -17,7 +17,7 @@ from litestar_queues.store.workflows.children import Child
 from litestar_queues.tasks.definition import Task
 from litestar_queues.tasks.exceptions import ChildFailed
 from litestar_queues.worker.workflows.arguments import meaning
-from litestar_queues.worker.workflows.journal import LOOK_AGAIN_AFTER, Journal
+from litestar_queues.worker.workflows.journal import POLL_INTERVAL, Journal
 
 _Failures = dict[int, tuple[str, str | None]]
 """The status and error of each child that did not complete, by id. They stand even if the child is retried later."""
@@ -89,7 +89,7 @@ class Call:
         journal = self._journal
         read = partial(journal.database.read, children.if_all_ended, journal.job.id, entry.number)
         while (found := await journal.persist(read)) is None:
-            await journal.branches.park(Wait("children", entry.name, None, entry.number), LOOK_AGAIN_AFTER)
+            await journal.branches.park(Wait("children", entry.name, None, entry.number), POLL_INTERVAL)
         failures = {each.id: (each.status, each.error) for each in found if each.status != "completed"}
         entry.state = "failed" if failures and not return_exceptions else "completed"
         entry.result = msgspec.json.encode(failures).decode()

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-LOOK_AGAIN_AFTER = 1.0
+POLL_INTERVAL = 1.0
 """While other branches keep the attempt going, a parked one asks the store this often."""
 _LONGEST_PAUSE = 1.0
 
@@ -92,7 +92,10 @@ class Journal:
         self.branches.note(branch)
 
     def recall(self, kind: EntryKind, name: str, arguments: str) -> Entry | None:
-        """Begin a step or a wait, and return its entry, stored or new, if that is plain to see."""
+        """Begin a step or a wait. Return its entry, stored or new, or ``None`` if ``find`` has to load or search.
+
+        This is apart from ``find`` because a replayed step takes 5.1 µs without that ``await``, and 5.8 with it.
+        """
         self.enter()
         if self._replay is None:
             return None
@@ -137,8 +140,7 @@ class Journal:
         return tuple(number for raised, number in self._raised if id(raised) in involved)
 
     async def save(self, entry: Entry) -> None:
-        if self.attempt.sessions:
-            await self.check_own_session()
+        await self.check_own_session()
         slots = self._slots
         has_lent = slots and self.branches.is_alone and slots.lend(self.attempt)
         if not await self.persist(partial(self.service.store.step_writes.join, entries.Write(self.job, entry))):
@@ -151,15 +153,14 @@ class Journal:
 
     async def write(self, work: Callable[[], Awaitable[T]]) -> T:
         """Do work that begins with ``entries.hold``, and so puts the job in a tree."""
-        if self.attempt.sessions:
-            await self.check_own_session()
+        await self.check_own_session()
         result = await self.persist(work)
         self.job.root_id = self.job.root_id or self.job.id
         return result
 
     async def check_own_session(self) -> None:
         """Fail the job if its own writes hold SQLite's only lock, for which a step would wait in vain."""
-        if isinstance(self.database, SqliteDatabase):
+        if self.attempt.sessions and isinstance(self.database, SqliteDatabase):
             with self.branches:
                 if await self._has_own_writes(self.service.store.sessions.has_writes):
                     await self.fail(_OWN_WRITES)
@@ -213,7 +214,7 @@ class Journal:
             while self._replay is None:
                 stored = await self.persist(lambda: self.database.read(entries.load, job=self.job.id))
                 if any(entry.undo_state == "running" for entry in stored):
-                    await self.branches.park(Wait("undo"), LOOK_AGAIN_AFTER)
+                    await self.branches.park(Wait("undo"), POLL_INTERVAL)
                     continue
                 self._replay = Replay(stored)
                 self._last_number = stored[-1].number if stored else 0

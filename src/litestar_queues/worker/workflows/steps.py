@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -28,8 +27,6 @@ from litestar_queues.worker.workflows.journal import Journal, running_step
 from litestar_queues.workflows.steps import Step
 
 logger = logging.getLogger(__name__)
-
-_NO_SPAN = nullcontext()
 
 
 class StepRun:
@@ -73,7 +70,7 @@ class StepRun:
             await journal.check_own_session()
         token = running_step.set(step.name)
         try:
-            with journal.service.trace_step(step.name) if journal.service.trace_step else _NO_SPAN:
+            with journal.service.trace_step(step.name):
                 if step.signature.dependencies:
                     await self._injector.call(step.signature.dependencies, self._call, self._commit)
                 else:
@@ -88,7 +85,7 @@ class StepRun:
         if dependencies:
             call = step.signature.with_dependencies(args, kwargs, dependencies)
             args, kwargs = list(call.args), call.kwargs
-        if not step.options.timeout:
+        if not step.options.timeout:  # Even `asyncio.timeout(None)` takes 4 µs, and a whole step may take 60.
             result = await self._invoke(args, kwargs)
         else:
             try:

@@ -1,15 +1,14 @@
 """What a task's steps, waits and calls do: return what is stored, or else bring it about."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cache, cached_property, lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import msgspec
 
 from litestar_queues import validation
 from litestar_queues.encoding.codec import Codec
-from litestar_queues.encoding.signature import Signature
 from litestar_queues.errors import PayloadError
 from litestar_queues.formatting import in_words
 from litestar_queues.jobs.journal import Entry, Wait
@@ -23,7 +22,7 @@ from litestar_queues.worker.execution.threads import TaskThreads
 from litestar_queues.worker.workflows import stored_errors
 from litestar_queues.worker.workflows.arguments import meaning
 from litestar_queues.worker.workflows.calls import Call
-from litestar_queues.worker.workflows.journal import LOOK_AGAIN_AFTER, Journal
+from litestar_queues.worker.workflows.journal import POLL_INTERVAL, Journal
 from litestar_queues.worker.workflows.steps import StepRun
 from litestar_queues.workflows.steps import Step
 
@@ -34,6 +33,7 @@ class Workflow:
     def __init__(self, journal: Journal, injector: Injector, threads: TaskThreads) -> None:
         self.journal = journal
         self._run = partial(StepRun, journal, injector, threads)
+        self._meaning = cache(meaning)
 
     async def step(self, step: Step[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         journal, signature = self.journal, step.signature
@@ -61,7 +61,8 @@ class Workflow:
         entry = journal.recall("sleep", "", arguments) or await journal.find("sleep", "", arguments)
         if entry.state == "open":
             if entry.due_at is None:
-                entry.due_at = amount + await journal.read_clock() * (not is_moment)
+                now = await journal.read_clock()
+                entry.due_at = amount if is_moment else now + amount
                 await journal.save(entry)
             await journal.wait_until(entry.due_at, entry)
             entry.state = "completed"
@@ -81,7 +82,7 @@ class Workflow:
             if entry.state == "open":
                 expects = kind.__name__ if kind in signals.SIMPLE_TYPES.values() else None
                 wait = Wait("signal", name, to_datetime_or_none(entry.due_at), entry.number, expects)
-                await journal.branches.park(wait, LOOK_AGAIN_AFTER)
+                await journal.branches.park(wait, POLL_INTERVAL)
         if entry.state == "failed" and entry.result is None:
             journal.raise_from(entry, TimeoutError(f"No signal {name!r} came within {in_words(timeout or 0)}."))
         if entry.state == "failed":
@@ -98,10 +99,6 @@ class Workflow:
         waits = msgspec.json.encode(journal.waits).decode()
         return Outcome(journal.job, OutcomeKind.SUSPENDED, waiting_for=waits, wake_at=min(times, default=None))
 
-    @cached_property
-    def _meaning(self) -> Callable[[Signature, str], bytes | str]:
-        return cache(meaning)
-
     async def _find_step(self, step: Step[..., Any], arguments: str) -> Entry:
         async def is_same(entry: Entry) -> bool:
             return self._meaning(step.signature, entry.arguments) == self._meaning(step.signature, arguments)
@@ -109,6 +106,6 @@ class Workflow:
         return await self.journal.find("step", step.name, arguments, is_same)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)  # Making one takes 0.1 to 0.3 ms, and each replay reaches every receive again.
 def _codec_of_signal(name: str, kind: Any) -> Codec:
     return Codec(kind, f"The signal {name!r}")

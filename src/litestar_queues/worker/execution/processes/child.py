@@ -20,7 +20,7 @@ from litestar_queues.worker.execution.processes.group import ProcessGroup, descr
 from litestar_queues.worker.execution.processes.pickling import Pickling
 
 _TIME_TO_IMPORT = 120.0
-_TIME_TO_READ_LAST_WORDS = 1.0
+_TIME_TO_READ_LAST_MESSAGES = 1.0
 
 
 class ChildProcess(asyncio.Protocol):
@@ -177,7 +177,7 @@ class ChildProcess(asyncio.Protocol):
         try:
             transport, _ = await self._loop.create_unix_connection(lambda: self, sock=ours)
             self.kill(describe_exit(await asyncio.shield(self._exit_code)))
-            await asyncio.wait([self._hung_up], timeout=_TIME_TO_READ_LAST_WORDS)
+            await asyncio.wait([self._hung_up], timeout=_TIME_TO_READ_LAST_MESSAGES)
         finally:
             self.kill("was killed as its worker ended")
             (transport or ours).close()

@@ -24,7 +24,7 @@ from litestar_queues.worker.execution.processes.pickling import Pickling
 from litestar_queues.worker.execution.processes.recipes import recipe_for
 
 _IDLE_SECONDS = 300
-# Starting is all computation, and meanwhile a child that is already there may come free.
+# Starting a child is CPU-bound, so more at once would be no quicker. Meanwhile a busy child may come free.
 _STARTED_AT_ONCE = max(1, (os.cpu_count() or 1) // 2)
 
 
