@@ -2,9 +2,11 @@ import asyncio
 import re
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, generate_latest
+import pytest
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from litestar_queues import MetricsConfig, QueueConfig, QueueService, Worker, task
+from litestar_queues.tasks.context import open_services
 from tests.support.queue import drain, until
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -71,6 +73,16 @@ async def test_made_up_queue_names_do_not_grow_the_labels():
         await until(lambda: value("jobs", queue="(other)", status="pending") == 0)
     assert value("wait_seconds_count", queue="(other)") == 30
     assert len({each.labels.get("queue") for family in value.registry.collect() for each in family.samples}) == 102
+
+
+async def test_a_service_whose_metrics_cannot_start_is_left_closed():
+    value = Scraper()
+    Gauge("litestar_queues_jobs", "The app's own.", registry=value.registry)
+    service = QueueService(QueueConfig(queue_backend="memory", metrics=value.config))
+    with pytest.raises(ValueError, match="litestar_queues_jobs"):
+        await service.__aenter__()
+    assert not service.is_open
+    assert service not in open_services
 
 
 async def test_an_outage_shows_and_clears_no_other_problem(own_postgres):

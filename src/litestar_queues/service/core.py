@@ -68,14 +68,18 @@ class ServiceCore:
         if self._platform:
             self._platform.check(self.tasks.by_name.values())
         self._store = await Store.open(self.config, self.tasks)
-        if self._platform:
-            self.dispatcher = Dispatcher(self._store, self._platform, self.tasks)
-        if self.config.metrics:
-            from litestar_queues.observability.metrics import Metrics
-
-            self._metrics = Metrics(self.config.metrics, self._store.database, self.tasks.by_name, self.health)
-            self.hooks.append(self._metrics.around_attempt)
         open_services.append(cast("Enqueuer", self))
+        try:
+            if self._platform:
+                self.dispatcher = Dispatcher(self._store, self._platform, self.tasks)
+            if self.config.metrics:
+                from litestar_queues.observability.metrics import Metrics
+
+                self._metrics = Metrics(self.config.metrics, self._store.database, self.tasks.by_name, self.health)
+                self.hooks.append(self._metrics.around_attempt)
+        except BaseException:
+            await self.__aexit__()
+            raise
         return self
 
     async def __aexit__(self, *error: object) -> None:
