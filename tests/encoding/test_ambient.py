@@ -216,3 +216,17 @@ async def test_an_attribute_from_the_settings_is_not_stored_and_follows_a_deploy
     assert SECRET not in str(run_sql(url, "SELECT payload FROM litestar_queues_jobs"))
     monkeypatch.setenv("BUCKET", "new")
     assert [job.result for job in await queue.run_due()] == ["new"]
+
+
+@pytest.mark.parametrize("slots", [True, False])
+async def test_a_cached_hash_is_worked_out_afresh(queue, slots):
+    @attrs.frozen(cache_hash=True, slots=slots)
+    class Tag:
+        name: str
+
+    @task
+    async def is_among(tag: Tag, tags: set[Tag]) -> bool:
+        return tag in tags and Tag("a") in tags
+
+    await is_among.enqueue(Tag("a"), {Tag("a"), Tag("b")})
+    assert [job.result for job in await queue.run_due()] == [True]

@@ -16,7 +16,9 @@ from litestar_queues.encoding.sameness import SCALARS, declared, fields_of, same
 
 _MISSING = object()
 _BY_IDENTITY: object = object.__eq__
-_OF_LIBRARIES = ("__orig_class__", "__pydantic_private__")
+CACHED_HASH = "_attrs_cached_hash"
+"""Where ``cache_hash=True`` keeps it. attrs has a public way to tell such a class only from 25.4."""
+_OF_LIBRARIES = ("__orig_class__", "__pydantic_private__", CACHED_HASH)
 _SIGNS_OF_FIELDS = ("__struct_fields__", "__dataclass_fields__", "__attrs_attrs__", "_fields")
 
 

@@ -10,6 +10,7 @@ import msgspec
 from typing_extensions import is_typeddict
 
 from litestar_queues.encoding.ambient import is_ambient
+from litestar_queues.encoding.attributes import CACHED_HASH
 from litestar_queues.encoding.forms import MAPPINGS, MISFITS, Form, Nearest, altered, at, bare, expected
 from litestar_queues.encoding.plain import MADE, Misfit, mark_of, marked, one, subclasses
 from litestar_queues.encoding.sameness import declared, same, same_as_json
@@ -81,10 +82,14 @@ class Record(ClassForm):
         self.parts = [*self.parts, field.form]
 
     @property
-    def restores_fields(self) -> bool:
-        """Whether a field is set after ``__post_init__``. msgspec would set it before, and so lose what was stored."""
+    def needs_constructor(self) -> bool:
+        """Whether msgspec, which calls no ``__init__``, would make it wrongly.
+
+        It would leave out a cached hash, and let ``__post_init__`` overwrite a stored field that has ``init=False``.
+        """
         has_hook = hasattr(self.kind, "__post_init__") or hasattr(self.kind, "__attrs_post_init__")
-        return has_hook and None in self._keywords.values()
+        hashing = getattr(self.kind.__hash__, "__code__", None)
+        return (has_hook and None in self._keywords.values()) or bool(hashing and CACHED_HASH in hashing.co_names)
 
     def load(self, data: Any) -> Any:
         if mark_of(data) == MADE:

@@ -54,11 +54,11 @@ class Codec:
         self.decoder: msgspec.json.Decoder[Any] | None = None
         """What ``read`` uses, where msgspec reads the values by itself."""
         self._shortcut: Shortcut | None = None
-        restores_fields = any(isinstance(each, Record) and each.restores_fields for each in form.within)
+        needs_constructor = any(isinstance(each, Record) and each.needs_constructor for each in form.within)
         # msgspec takes no union whose members look alike in JSON, and no type whose values are of another class.
         # Nor does it know the names in `signature_namespace`.
         with suppress(TypeError, NameError):
-            if not (restores_fields or isinstance(form, Model) or form.holds(Adapted, AdaptedMoment)):
+            if not (needs_constructor or isinstance(form, Model) or form.holds(Adapted, AdaptedMoment)):
                 form_of = cache(forms.of)
                 self.decoder = msgspec.json.Decoder(annotation, dec_hook=lambda kind, data: form_of(kind).load(data))
                 self.read = self.decoder.decode
