@@ -258,18 +258,17 @@ async def test_a_schedule_that_lost_its_job_or_cannot_be_read(open_service, url)
     @task
     async def report(): ...
 
-    service = await open_service(worker=STEADY)
-    async with Worker(service):
-        await (await service.enqueue(report)).wait()
-        await service.register_schedule("lost", report, interval=60)
-        await service.register_schedule("martian", report, interval=60, timezone="Europe/Berlin")
-        to_mars = "UPDATE litestar_queues_schedules SET timing = replace(timing, 'Europe/Berlin', 'Mars/Gale')"
-        await asyncio.to_thread(run_sql, url, to_mars)
-        assert await found(service) == [("schedule_unreadable", "martian")]
+    service = await open_service()
+    await register_worker(service, [report.name])  # A real one's first maintenance could restore the job.
+    await service.register_schedule("lost", report, interval=60)
+    await service.register_schedule("martian", report, interval=60, timezone="Europe/Berlin")
+    to_mars = "UPDATE litestar_queues_schedules SET timing = replace(timing, 'Europe/Berlin', 'Mars/Gale')"
+    await asyncio.to_thread(run_sql, url, to_mars)
+    assert await found(service) == [("schedule_unreadable", "martian")]
 
-        await asyncio.to_thread(run_sql, url, "DELETE FROM litestar_queues_jobs")
-        advance(service, 10)
-        unreadable, overdue = (await service.health()).problems
+    await asyncio.to_thread(run_sql, url, "DELETE FROM litestar_queues_jobs")
+    advance(service, 10)
+    unreadable, overdue = (await service.health()).problems
     assert "Mars/Gale" in unreadable.message
     assert (overdue.kind, overdue.subject) == ("schedule_overdue", "lost")
     assert "--phase schedules" in overdue.message

@@ -168,7 +168,7 @@ class _Pool:
 
 
 class PostgresDatabase(DirectDatabase):
-    needs_gil = False
+    is_embedded = False
 
     def __init__(self, scope: Scope, connector: Connector, *, is_for_heartbeat: bool = False) -> None:
         super().__init__(connector.source.label, scope)
