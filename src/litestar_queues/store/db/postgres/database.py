@@ -88,8 +88,8 @@ class _PostgresConnection(Connection):
         self._watchdog = Watchdog(raw.terminate)
 
     def execute(self, compiled: Compiled, params: dict[str, Any]) -> Coroutine[Any, Any, Rows]:
-        args = tuple(map(params.__getitem__, compiled.names))
-        rows = max(map(len, filter(list.__instancecheck__, args)), default=0)
+        args = [params[name] for name in compiled.names]
+        rows = max([len(each) for each in args if type(each) is list], default=0)
         return self.answer(self.raw.fetch(compiled.sql, *args), rows)
 
     async def has_table(self, name: str) -> bool:
@@ -226,12 +226,12 @@ class PostgresDatabase(DirectDatabase):
         pool = self._reports if access is Access.REPORT else self._general
         tries_left, asked_at = _DEADLOCK_TRIES, time.monotonic()
         while True:
-            await pool.free.acquire()
             try:
-                # Or each call in line would wait out the timeouts of all those before it.
-                if pool.timed_out_at - asked_at > pool.timeout:
-                    raise connection_failure(self.label, TimeoutError())
-                return await self._run_once(pool, work, _BEGINNINGS.get(access))
+                async with pool.free:
+                    # Or each call in line would wait out the timeouts of all those before it.
+                    if pool.timed_out_at - asked_at > pool.timeout:
+                        raise connection_failure(self.label, TimeoutError())
+                    return await self._run_once(pool, work, _BEGINNINGS.get(access))
             except (StoreError, *FAILURES) as error:
                 if (self._connector.only_loop or loop) is not loop:  # Connecting has just failed for want of it.
                     break
@@ -244,8 +244,6 @@ class PostgresDatabase(DirectDatabase):
                 if isinstance(error, TimeoutError):
                     pool.timed_out_at = time.monotonic()
                 raise work_failure(self.label, error) from None
-            finally:
-                pool.free.release()
         return await self.run(work, access)
 
     async def _run_once(self, pool: _Pool, work: Callable[[_PostgresConnection], Awaitable[T]], begin: str | None) -> T:
