@@ -118,8 +118,7 @@ class Completer:
                 self.unsent.extend(self._refused)
                 self._refused, retry_at = OutcomeBatch([], []), loop.time() + _LONGEST_PAUSE
             try:
-                # With one writer they would only queue behind the claim under way, so they share the next one's commit.
-                if self.unsent.size and not (self._in_flight and self._store.database.is_embedded):
+                if self.unsent.size:
                     await self.send(self.write)
             except Exception as error:
                 self._report("It cannot store outcomes.", error)

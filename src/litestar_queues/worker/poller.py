@@ -186,7 +186,7 @@ class Poller:
         if hands_over := may_hand_over and handover.can_hand_over(self.active.worker, completer.unsent):
             self._claim_at = claim_at
             claim = await completer.send(partial(self._hand_over, request))
-        elif request.is_prefetch and self._has_backlog and not self._store.database.is_embedded:
+        elif request.is_prefetch and self._has_backlog:
             # The completer sends the outcomes beside this claim, and the database does both at once.
             claim = await self._complete_and_claim(request, OutcomeBatch([], []))
         else:
@@ -218,7 +218,7 @@ class Poller:
         bookmarks = (
             self._bookmarks if self._bookmarks.is_in_use and (self._has_backlog or not request.promote) else None
         )
-        if not database.is_embedded and any(each.job.limit_key or each.job.partition_key for each in batch.others):
+        if any(each.job.limit_key or each.job.partition_key for each in batch.others):
             # Both take the locks of limits, each in its own order, so in one transaction they could deadlock.
             await self.active.completer.write(batch)
             batch = OutcomeBatch([], [])

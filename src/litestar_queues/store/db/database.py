@@ -113,8 +113,8 @@ class Database(ABC):
 
     is_private = False
     """Whether no other process or connection can reach it, as with SQLite in memory."""
-    is_embedded = True
-    """Whether it runs in this process: one write at a time, which stops while other Python code runs."""
+    needs_gil = True
+    """Whether its work stops while this process runs other Python code."""
 
     def __init__(self, label: str, scope: Scope) -> None:
         self.label = label

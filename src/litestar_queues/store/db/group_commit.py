@@ -103,7 +103,7 @@ class GroupCommit(Generic[J, T]):
         make two groups of them, so that a server works for one while the other runs, which is an eighth faster.
         """
         even = (len(self._waiting) + self._last_count + 1) // 2
-        most = _MOST_ITEMS if self._database.is_embedded else min(max(even, _FEWEST_SPLIT), _MOST_ITEMS)
+        most = _MOST_ITEMS if self._database.needs_gil else min(max(even, _FEWEST_SPLIT), _MOST_ITEMS)
         sizes = accumulate(item.size for item, _ in self._waiting[:most])
         count = bisect(list(sizes), TEXT_PER_STATEMENT // 2) or 1
         batch, self._waiting = self._waiting[:count], self._waiting[count:]

@@ -36,7 +36,7 @@ class Outbox(Database):
     def __init__(self, inner: Database) -> None:
         super().__init__(inner.label, inner.scope)
         self._inner = inner
-        self.is_embedded = inner.is_embedded
+        self.needs_gil = inner.needs_gil
         self._sending: set[asyncio.Task[Any]] = set()
 
     async def run(self, work: Work[T], access: Access) -> T:

@@ -168,7 +168,7 @@ class _Pool:
 
 
 class PostgresDatabase(DirectDatabase):
-    is_embedded = False
+    needs_gil = False
 
     def __init__(self, scope: Scope, connector: Connector, *, is_for_heartbeat: bool = False) -> None:
         super().__init__(connector.source.label, scope)
