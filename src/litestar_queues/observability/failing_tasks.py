@@ -12,7 +12,7 @@ from litestar_queues.formatting import in_words
 from litestar_queues.jobs.reports import AtLeast
 from litestar_queues.observability.problems import Problem, ProblemKind
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.queries import health, lists, retrying, rollups, search
+from litestar_queues.store.queries import health, matching, retrying, rollups, search
 from litestar_queues.times import SECOND
 from litestar_queues.validation import MAX_BIG_INTEGER
 
@@ -66,7 +66,7 @@ async def _confirm(db: Connection, name: str, candidate: _Candidate, now: int) -
     if failing > to_retry:
         failed = await search.newest_ids(db, jobs | {"finished_since": since}, MAX_BIG_INTEGER, _SAMPLE)
     ids = failed + [job_id for job_id, _ in to_be_retried]
-    if len(ids) < _LEAST_FAILURES or not (groups := await lists.group_failures(db, ids, has_more=False)):
+    if len(ids) < _LEAST_FAILURES or not (groups := await matching.group_failures(db, ids, has_more=False)):
         return None
     if len(to_be_retried) > len(failed):
         [(jobs["status"], _)] = Counter(status for _, status in to_be_retried).most_common(1)

@@ -11,7 +11,7 @@ from litestar_queues.jobs.reports import AtLeast
 from litestar_queues.jobs.text_matches import fits_error, is_found
 from litestar_queues.service.core import ServiceCore
 from litestar_queues.store.jobs import job_rows
-from litestar_queues.store.queries import lists, search
+from litestar_queues.store.queries import matching, search
 from litestar_queues.validation import MAX_BIG_INTEGER, job_id
 
 SEARCH_SECONDS = 0.75
@@ -69,19 +69,19 @@ class JobFinder:
     async def count(self) -> int:
         if self._judged_at_once:
             return len((await self.find(MAX_BIG_INTEGER)).ids)
-        return await self._database.report(lists.count, self._narrowing)
+        return await self._database.report(matching.count, self._narrowing)
 
     async def count_up_to(self, cap: int, *, seconds: float) -> int:
         """Return the number of matches, as an ``AtLeast`` if counting stopped early."""
         if not self._judged_at_once and search.own_index(search.Shape.of(self.match)):
-            return await self._database.report(lists.count, self._narrowing, cap)
+            return await self._database.report(matching.count, self._narrowing, cap)
         most = min(cap, _MOST_JUDGED) if self._judged_at_once else cap
         ids, next_before = self._counted = await self.find(most, seconds=seconds)
         return AtLeast(len(ids)) if next_before else len(ids)
 
     async def _judge(self, ids: list[int]) -> list[int]:
         if ids and self.match.keys() & OF_FAILURES:
-            errors = await self._database.report(lists.get_errors, ids=ids)
+            errors = await self._database.report(matching.get_errors, ids=ids)
             ids = [each.id for each in errors if fits_error(each.error, self.match)]
         if ids and "search" in self.match:
             records = (self._service.record_of(*each) for each in await self._database.report(job_rows.get_jobs, ids))

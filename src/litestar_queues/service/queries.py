@@ -10,9 +10,11 @@ from litestar_queues.observability import reasons, task_statistics
 from litestar_queues.observability.insights import COUNT_CAP
 from litestar_queues.service.core import ServiceCore
 from litestar_queues.service.finder import SEARCH_SECONDS, JobFinder
-from litestar_queues.store.queries import counts, lists, partitions
+from litestar_queues.store.queries import counts, matching, partitions
 
 _FAILURES_GROUPED = 2000
+
+_LARGEST_PAGE = 10_000
 
 
 class QueryCalls(ServiceCore):
@@ -24,7 +26,7 @@ class QueryCalls(ServiceCore):
         With ``search`` it answers within about a second. The page may then be short, or empty, and still have a
         ``next_before``, which is how far back it looked.
         """
-        return await JobFinder(self, match).page(validation.integer(limit, "limit", 1, lists.MAX_PAGE), before)
+        return await JobFinder(self, match).page(validation.integer(limit, "limit", 1, _LARGEST_PAGE), before)
 
     async def count_jobs(self, **match: Unpack[JobFilter]) -> int:
         return await JobFinder(self, match).count()
@@ -33,7 +35,7 @@ class QueryCalls(ServiceCore):
         """Group the newest 2,000 matching failures by task and cause, largest group first."""
         finder = JobFinder(self, {**match, "status": "failed"})
         ids, next_before = await finder.find(_FAILURES_GROUPED, seconds=SEARCH_SECONDS / 8)
-        return await self.store.database.report(lists.group_failures, ids, has_more=next_before is not None)
+        return await self.store.database.report(matching.group_failures, ids, has_more=next_before is not None)
 
     async def explain_job(self, job_id: int | str) -> list[Reason]:
         """Return why a job is not running. There is no reason for one that runs, has ended or does not exist."""

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping
 from time import monotonic
 from typing import Any, Unpack
 
-from sqlalchemy import Text, cast, column, func, select, table
+from sqlalchemy import func, select
 
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.claiming.requests import WorkerParams, WorkerSpec, is_served
-from litestar_queues.store.claiming.turns import OCCURRENCES
+from litestar_queues.store.claiming.turns import OCCURRENCES, flow_of_job
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, constant, statement
 from litestar_queues.store.db.tables import jobs
@@ -43,7 +43,7 @@ class Bookmarks:
         self._last_sweep_took = 0.0
 
     async def sweep(self, db: Connection, worker: WorkerSpec) -> None:
-        """Come into use, or stay so, if one transaction has been open since the last call. Only for PostgreSQL."""
+        """Come into use, or stay so, if one transaction has been open since the last call."""
         before, self._horizon = self._horizon, await _select_horizon(db)
         self.is_in_use, self.positions = False, {}
         if not before or before != self._horizon:
@@ -71,7 +71,7 @@ class Bookmarks:
     def go_back_to(self, held: Iterable[JobRow]) -> None:
         """Have claims see whatever is pending in these jobs' places, or after them."""
         for job in held if self.is_in_use else ():
-            self.put((job.priority, OCCURRENCES if job.schedule_name else job.queue), (job.scheduled_at, job.id))
+            self.put(flow_of_job(job), (job.scheduled_at, job.id))
 
     def note_caught_up(self, taken: Iterable[JobRow]) -> None:
         """Note a claim that has left nothing behind."""
@@ -80,12 +80,7 @@ class Bookmarks:
 
 @statement(str)
 def _select_horizon(sql: Dialect) -> Any:
-    """The oldest transaction id that a session's snapshot still needs, unless nothing has been written since."""
-    session = table("pg_stat_activity", column("backend_xmin"), column("datname"), column("usesysid")).c
-    age, here = func.age(session.backend_xmin), func.current_database()
-    # Autovacuum has no user, and keeps no dead rows. A standby's sender has no database, and may.
-    counts = session.usesysid.is_not(None) & (func.coalesce(session.datname, here) == here)
-    return select(cast(session.backend_xmin, Text)).where(counts, age > constant(0)).order_by(age.desc()).limit(1)
+    return sql.horizon
 
 
 @statement(int)

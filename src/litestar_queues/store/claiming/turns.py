@@ -25,6 +25,11 @@ def flow_of(table: FromClause) -> ColumnElement[str]:
     return case((table.c.schedule_name.is_(None), table.c.queue), else_=constant(OCCURRENCES))
 
 
+def flow_of_job(job: JobRow) -> tuple[int, str]:
+    """With its priority."""
+    return job.priority, OCCURRENCES if job.schedule_name else job.queue
+
+
 def in_turns(table: FromClause) -> tuple[ColumnElement[Any], ...]:
     return table.c.priority.desc(), flow_of(table), table.c.scheduled_at, table.c.id
 
@@ -42,4 +47,4 @@ def note(turns: dict[int, str], taken: Iterable[JobRow]) -> None:
     """Remember the last flow of each priority that one pass over the order reached."""
     if len(turns) > _MOST_PRIORITIES:
         turns.clear()
-    turns.update(sorted({(job.priority, OCCURRENCES if job.schedule_name else job.queue) for job in taken}))
+    turns.update(sorted(set(map(flow_of_job, taken))))

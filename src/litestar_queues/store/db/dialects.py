@@ -4,9 +4,22 @@ import time
 from typing import Any
 
 import msgspec
-from sqlalchemy import BigInteger, ColumnElement, FromClause, Select, Table, any_, cast, func, literal_column, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    FromClause,
+    Select,
+    Table,
+    Text,
+    any_,
+    cast,
+    func,
+    literal_column,
+    select,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
+from sqlalchemy.sql import expression
 
 from litestar_queues.store.db.statements import NAMESPACE, ColumnType, Dialect, constant, param
 from litestar_queues.times import SECOND
@@ -23,6 +36,14 @@ def _on_our_clock(moment: Any) -> ColumnElement[int]:
     return _in_micros(moment) + param("clock")
 
 
+def _select_horizon() -> Select[Any]:
+    session = expression.table("pg_stat_activity", *map(expression.column, ("backend_xmin", "datname", "usesysid"))).c
+    age, here = func.age(session.backend_xmin), func.current_database()
+    # Autovacuum has no user, and keeps no dead rows. A standby's sender has no database, and may.
+    counts = session.usesysid.is_not(None) & (func.coalesce(session.datname, here) == here)
+    return select(cast(session.backend_xmin, Text)).where(counts, age > constant(0)).order_by(age.desc()).limit(1)
+
+
 class PostgresDialect(Dialect):
     core = PGDialect_asyncpg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
     insert = staticmethod(postgresql.insert)
@@ -36,6 +57,7 @@ class PostgresDialect(Dialect):
         "(SELECT extract(epoch FROM stats_reset) FROM pg_stat_bgwriter), "
         "(SELECT to_jsonb(d) ->> 'sessions_killed' FROM pg_stat_database d WHERE datname = current_database()))"
     )
+    horizon = _select_horizon()
     database_name = select(func.current_database())
     has_locks = groups_quickly = True
     wake_for_one_row = func.pg_notify(constant(WAKE_CHANNEL), NAMESPACE).is_(None)

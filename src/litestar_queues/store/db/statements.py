@@ -40,6 +40,7 @@ from sqlalchemy import (
     Text,
     Update,
     bindparam,
+    false,
     func,
     literal_column,
     null,
@@ -114,6 +115,8 @@ class Dialect(ABC):
     """How long the statement has run, where dead rows can make it slow."""
     epoch: ColumnElement[str] = constant("file")
     """Changes whenever the server ends sessions of its own accord."""
+    horizon: Select[Any] = select(null()).where(false())
+    """The oldest transaction id that a session's snapshot still needs, unless nothing has been written since."""
     database_name: Select[Any]
     has_locks = False
     """Whether writers overlap, so that ``lock`` does anything."""

@@ -74,7 +74,7 @@ def finds_any(query: Select[Any]) -> ColumnElement[bool]:
 
 
 def has_no_rival(table: FromClause) -> ColumnElement[bool]:
-    return as_filter(or_(~holds_key(table), ~shares_key(key_of(table), table.c.task_name, besides=table.c.id)))
+    return or_(~holds_key(table), ~shares_key(key_of(table), table.c.task_name, besides=table.c.id))
 
 
 def in_play(table: FromClause, partition_key: Any, status: str, up_to: str | None = None) -> ColumnElement[bool]:

@@ -18,7 +18,6 @@ from litestar_queues.store.queries import search
 from litestar_queues.store.queries.search import Shape
 from litestar_queues.times import to_datetime
 
-MAX_PAGE = 10_000
 _LONGEST_ERROR = 2000
 _IN_NO_HISTORY = [constant("pending"), constant("running")]
 
