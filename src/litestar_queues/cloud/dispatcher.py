@@ -1,8 +1,8 @@
 """Asking Google for a callback: reserve a number in the job's row, call Google, and record what came of it.
 
-Each commit that leaves a job pending or scheduled is followed by a dispatch for the job's due time, in ``_make``, unless
-the job is due in a paused queue. One whose job still waits at its ``check_time`` is asked after by maintenance, and
-made again if it is gone.
+Each commit that leaves a job pending or scheduled is followed by a dispatch for the job's due time, in ``_make``,
+unless the job is due in a paused queue. One whose job still waits at its ``check_time`` is asked after by maintenance,
+and made again if it is gone.
 """
 
 import asyncio

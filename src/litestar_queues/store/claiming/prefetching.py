@@ -1,8 +1,8 @@
 """What makes it safe to claim jobs ahead of free slots.
 
 A claim is leave to start its jobs within ``START_WINDOW``, and no later. So a pause or a cancel that waits that long
-after its commit has outlasted every claim that did not see it. A job that misses its window is released. If it already has
-a slot, it is looked up again first, and kept if it ``may_start_late``.
+after its commit has outlasted every claim that did not see it. A job that misses its window is released. If it already
+has a slot, it is looked up again first, and kept if it ``may_start_late``.
 """
 
 import asyncio
