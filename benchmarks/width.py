@@ -70,14 +70,18 @@ async def round_trip(bench, runs, what, count, argument=lambda number: number):
     return [one, bulk, *figures]
 
 
+async def drain_backlog(bench, runs, what, count):
+    async with bench.service(what, settings="default") as service:
+        await fill(service, what, count)
+        return await drain_rate(service, runs, count)
+
+
 async def against_plain(bench, runs, drain, at_least, unit="jobs/s"):
     """The rate of `drain(bench, count)` and its share of workload D's, as medians of interleaved rounds."""
     noop, count = runs.task(), bench.scaled(20_000, least=20)
 
     async def drain_plain(bench, count):
-        async with bench.service(noop, settings="default") as service:
-            await fill(service, noop, count)
-            return await drain_rate(service, runs, count)
+        return await drain_backlog(bench, runs, noop, count)
 
     rounds = [[await each(await bench.another(), count) for each in (drain_plain, drain)] for _ in range(3)]
     plain_rate, rate = map(statistics.median, zip(*rounds, strict=True))
@@ -124,7 +128,10 @@ async def sync_tasks(bench):
     def blocking(number: int) -> None:
         runs.note()
 
-    for figure in await round_trip(bench, runs, blocking, bench.scaled(10_000, least=10)):
+    async def drain(bench, count):
+        return await drain_backlog(bench, runs, blocking, count)
+
+    for figure in await against_plain(bench, runs, drain, at_least=60):
         yield figure
 
 
@@ -486,30 +493,43 @@ async def cli(bench):
 
 
 async def web(bench):
-    """A trivial request's latency while its own process is idle, and while it drains 100,000 jobs."""
+    """A trivial request's latency while its process is idle, while it drains 100,000 jobs, and while another does.
+
+    The last is the floor: what the cores that a drain takes cost a request, with no worker on its loop.
+    """
     noop, count, quiet = Runs().task(), bench.scaled(100_000, least=5_000), bench.scaled(1_000, least=50)
+
+    async def timed_request(server):
+        await asyncio.sleep(0.002)
+        return await seconds(server.count_runs()) * 1e3
+
+    async def during_drain(service, draining, asked):
+        await service.pause_queue("default")
+        await fill(service, noop, count)
+        before = await draining.count_runs()
+        await service.resume_queue("default")
+        while await draining.count_runs() == before:
+            await asyncio.sleep(0.002)
+        drained = asyncio.create_task(until_count(draining.count_runs, before + count, pause=0.05))
+        times = [await timed_request(asked)]
+        while not drained.done():
+            times.append(await timed_request(asked))
+        await drained
+        return times
+
     for settings in SETTINGS:
         fresh = await bench.another()
-        async with fresh.service(noop) as service, serve(fresh, "queued", settings) as server:
-            times = []
-
-            async def timed_request(times=times):
-                began = time.perf_counter()
-                runs = await server.count_runs()
-                times.append((runs, (time.perf_counter() - began) * 1e3))
-                return runs
-
-            for _ in range(quiet):
-                await timed_request()
-                await asyncio.sleep(0.002)
-            figures = percentiles(f"{settings}, idle", [taken for _, taken in times[1:]])
-            await service.pause_queue("default")
-            await fill(service, noop, count)
-            await service.resume_queue("default")
-            await until_count(timed_request, count)
-            figures += percentiles(f"{settings}, draining", [taken for runs, taken in times if runs])
+        async with (
+            fresh.service(noop) as service,
+            serve(fresh, "queued", settings) as server,
+            serve(fresh, "plain") as bystander,
+        ):
+            await bystander.count_runs()
+            figures = percentiles(f"{settings}, idle", [await timed_request(server) for _ in range(quiet)][1:])
+            figures += percentiles(f"{settings}, draining", await during_drain(service, server, server))
+            figures += percentiles(f"{settings}, beside a drain", await during_drain(service, server, bystander))
             posts = [await seconds(server.client.post("/jobs")) * 1e3 for _ in range(quiet)]
-            await until_count(server.count_runs, count + quiet)
+            await until_count(server.count_runs, 2 * count + quiet)
         for figure in figures + percentiles(f"{settings}, a request that enqueues", posts):
             yield figure
 
