@@ -87,6 +87,38 @@ async def test_the_ending_and_all_that_follows_it_commit_with_the_writes(start, 
     assert caplog.messages == []
 
 
+@pytest.mark.parametrize("first", ["savepoint", "with", "create"])
+async def test_a_failed_attempt_leaves_nothing_however_its_first_write_is_spelt(start, ledger, first):
+    @task(retries=1, retry_backoff=0)
+    async def book(db_session: NamedDependency[AsyncSession]) -> None:
+        if first == "savepoint":
+            async with db_session.begin_nested():
+                await db_session.execute(BOOK)
+        elif first == "with":
+            await db_session.execute(text("/* Once. */ with one AS (SELECT 1) insert INTO ledger SELECT * FROM one"))
+        else:
+            await db_session.execute(text("CREATE TABLE accounts (name text)"))
+            await db_session.execute(BOOK)
+        if current_job().attempt == 1:
+            raise ConnectionError
+
+    queue = await start()
+    job = await book.enqueue()
+    await queue.run_due()
+    assert ((await job.refresh()).status, job.record.retry_count, ledger()) == ("completed", 1, [1])
+
+
+async def test_a_task_that_only_reads_keeps_no_writer_waiting(start, url, ledger):
+    @task
+    async def look(db_session: NamedDependency[AsyncSession]) -> None:
+        await db_session.execute(text("WITH one AS (SELECT replace('delete', 'd', '')) SELECT * FROM one -- UPDATE"))
+        run_sql(url, "INSERT INTO ledger VALUES (2)")
+
+    queue = await start()
+    await look.enqueue()
+    assert ([job.status for job in await queue.run_due()], ledger()) == (["completed"], [2])
+
+
 async def test_a_sync_session_does_the_same(start, url, ledger, endings):
     @task
     def book(db_session: NamedDependency[Session]) -> None:

@@ -66,6 +66,35 @@ async def test_a_job_exists_exactly_when_the_callers_rows_do(open_service, sessi
     assert {each.name for each in await service.list_schedules()} == orders()
 
 
+async def test_a_rollback_undoes_a_savepoint_that_came_first(engine, orders, echo):
+    async with QueueService(QueueConfig(queue_backend=engine)) as service, AsyncSession(engine) as session:
+        async with session.begin_nested():
+            await session.execute(ADD_ORDER, {"name": "rolled back"})
+            await service.enqueue(echo.using(session=session), "rolled back")
+        await session.rollback()
+        assert (orders(), await stored(service)) == (set(), [])
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+async def test_a_savepoint_in_autocommit_mode_still_commits(url, orders):
+    engine = create_async_engine(async_url(url), isolation_level="AUTOCOMMIT")
+    async with QueueService(QueueConfig(queue_backend=engine)), AsyncSession(engine) as session:
+        async with session.begin_nested():
+            await session.execute(ADD_ORDER, {"name": "kept"})
+        assert orders() == {"kept"}
+    await engine.dispose()
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+async def test_a_session_that_cannot_get_the_file_says_so(open_service, url, engine, orders, echo):
+    service, impatient = await open_service(), create_async_engine(async_url(url), connect_args={"timeout": 0.05})
+    async with AsyncSession(engine) as writer, AsyncSession(impatient) as session:
+        await writer.execute(ADD_ORDER, {"name": "slow"})
+        with pytest.raises(StoreBusyError, match="Roll it back and run it again"):
+            await service.enqueue(echo.using(session=session), "late")
+    await impatient.dispose()
+
+
 async def test_a_job_that_is_the_only_write_rolls_back_too(open_service, engine, echo):
     service = await open_service()
     async with AsyncSession(engine) as session:

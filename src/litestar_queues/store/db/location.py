@@ -1,9 +1,10 @@
 """From ``queue_backend``, in any of its forms, to a database."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
-from sqlalchemy import URL
+from sqlalchemy import URL, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from litestar_queues.config.app_folder import file_of_app
@@ -49,6 +50,14 @@ def open_database(backend: QueueBackend, scope: Scope) -> DirectDatabase:
     if path and isinstance(engine, AsyncEngine):
         guard_engine(engine.dialect, path)
     return SqliteDatabase(scope, path, lock_timeout)
+
+
+def guard_if_shared(engine: object, database: DirectDatabase) -> None:
+    """Guard an app's engine before its first statement, if its URL names the queue's file."""
+    if isinstance(database, SqliteDatabase) and isinstance(engine, Engine | AsyncEngine) and engine.name == "sqlite":
+        with suppress(ConfigurationError):  # The queue could not have been given that URL.
+            if isinstance(path := _find(engine.url), Path) and path.resolve() == database.path:
+                guard_engine(engine.dialect, path.resolve())
 
 
 def _find(backend: object) -> Source | Path | None:

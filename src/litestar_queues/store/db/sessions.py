@@ -7,6 +7,7 @@ from functools import partial
 from inspect import iscoroutinefunction
 from math import ceil
 from pathlib import Path
+from sqlite3 import SQLITE_BUSY
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -114,7 +115,17 @@ class Sessions:
         return await asyncio.to_thread(call, session)
 
     def _run(self, session: Session, work: Work[T]) -> T:
-        core = _writing_connection(session)
+        try:
+            return self._run_on(session, _writing_connection(session), work)
+        except OperationalError as error:
+            if getattr(error.orig, "sqlite_errorcode", 0) & 0xFF != SQLITE_BUSY:
+                raise
+            raise StoreBusyError(
+                f"Another writer kept {self._database.label} from this transaction. Roll it back and run it again. "
+                "If that is frequent, keep the other transactions short, or raise the engine's timeout."
+            ) from error
+
+    def _run_on(self, session: Session, core: CoreConnection, work: Work[T]) -> T:
         if not self._is_on_our_database(core):
             is_private = self._database.is_private
             remedy = "a SQLite file or PostgreSQL that both use" if is_private else "the session's engine or config"

@@ -7,6 +7,8 @@ from sqlalchemy import Connection, event, func, select
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
+from litestar_queues.store.db.sqlite.begins import include_schema_changes
+
 _CONNECTIONS = "litestar_queues.connections"
 
 
@@ -32,6 +34,7 @@ def _listen() -> None:
 
 def _note(session: Session, transaction: object, connection: Connection) -> None:
     if (taken := session.info.get(_CONNECTIONS)) is not None:
+        include_schema_changes(connection)
         taken[:] = [connection, *(each for each in taken if each is not connection and not each.closed)]
 
 

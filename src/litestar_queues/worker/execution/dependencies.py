@@ -22,6 +22,7 @@ from litestar_queues.encoding.needs import Need, need_of
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import suggestion
 from litestar_queues.service import QueueService
+from litestar_queues.store.db.location import guard_if_shared
 from litestar_queues.store.db.sessions import call_on
 from litestar_queues.store.workflows.uncommitted import follow_connections
 from litestar_queues.tasks.definition import Task
@@ -39,6 +40,7 @@ class Injector:
     """Gives a task what a handler with the same parameters would get."""
 
     def __init__(self, service: QueueService, app: Litestar | None) -> None:
+        self._service = service
         self._app = app
         self._given: dict[str, Any] = {"queue_service": service} | ({"state": app.state} if app else {})
         self._providers = providers_of(app) if app else {}
@@ -125,6 +127,7 @@ class Injector:
             own_scope: dict[str, Any] = {"scope": {}} if "scope" in arguments else {}
             session = await provider(**arguments | own_scope)
             cleanup.sessions.append(session)
+            guard_if_shared(session.bind, self._service.store.direct)
             follow_connections(session)
             cleanup.closing.push_async_callback(call_on, session.close)
             return session

@@ -1,4 +1,4 @@
-"""An app's own engine on the queue's file: its write lock lasts whatever a task does, and its jobs reach the disk.
+"""An app's own engine on the queue's file: its writes can be rolled back, its lock lasts, and its jobs reach the disk.
 
 SQLAlchemy has no event for the moment after a commit or a rollback, so this wraps the engine's own dialect.
 """
@@ -17,6 +17,7 @@ from weakref import WeakSet
 
 from sqlalchemy import Connection, Dialect
 
+from litestar_queues.store.db.sqlite.begins import begin_if_needed
 from litestar_queues.store.db.sqlite.file_locks import (
     ENGINE_LOCK,
     LAST_COMMIT,
@@ -58,12 +59,20 @@ def guard_engine(dialect: Dialect, path: Path) -> None:
         wrap(locks.commit, "do_commit")
         wrap(locks.end, "do_rollback", "do_close", "do_terminate")
     wrap(_execute_with_settings, *_EXECUTES)
+    wrap(_execute_in_transaction, *_EXECUTES)
     wrap(partial(_commit_durably, f"{path}{WAL}", dialect.is_async), "do_commit")
 
 
 def make_commit_durable(connection: Connection) -> None:
     """Have a guarded engine's next commit on this connection reach the disk before it returns."""
     connection.info[_MUST_BE_DURABLE] = True
+
+
+def _execute_in_transaction(
+    execute: Callable[..., None], cursor: Any, statement: str, *args: Any, **kwargs: Any
+) -> None:
+    begin_if_needed(cursor, statement, _context(args, kwargs))
+    execute(cursor, statement, *args, **kwargs)
 
 
 def _execute_with_settings(
