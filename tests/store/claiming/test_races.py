@@ -11,6 +11,7 @@ from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.store.claiming import claims
 from litestar_queues.store.claiming.requests import ClaimRequest, Placer, WorkerSpec
 from litestar_queues.store.jobs.transitions import apply_outcomes
+from litestar_queues.testing import QueueTester
 from tests.support.queue import async_url, run_sql, until
 
 
@@ -103,6 +104,22 @@ async def test_a_job_that_is_locked_when_its_turn_comes_starts_once_it_is_free(p
         await until(
             lambda: not run_sql(postgres_url, "SELECT FROM litestar_queues_rate_windows WHERE kind <> 'starts'")
         )
+
+
+async def test_an_ordered_partition_goes_on_when_its_first_job_moves_out_during_a_claim(postgres_url):
+    @task(partition=Partition("owner", ordered=True))
+    async def sync(owner: str) -> None: ...
+
+    engine, debounced = create_async_engine(async_url(postgres_url)), sync.using(key="ticket", debounce=600)
+    async with QueueTester(QueueService(QueueConfig(queue_backend=postgres_url))) as queue:
+        await debounced.enqueue("ann")
+        async with AsyncSession(engine) as session:
+            await debounced.using(session=session).enqueue("bob")
+            behind = await sync.enqueue("ann")
+            assert await queue.run_due() == []
+            await session.commit()
+        assert [job.id for job in await queue.advance(1)] == [behind.id]
+    await engine.dispose()
 
 
 async def test_a_locked_job_does_not_hold_up_the_rest_of_its_tasks_line(postgres_url):

@@ -105,9 +105,17 @@ class FreedPlaces(transitions.Follower):
         freed = {key: count for key, count in of_tasks.items() if windows[key].frees_at is None} | of_partitions
         await lines.promote(self.db, await lines.first_jobs(self.db, freed, "blocked"), freed)
 
-    async def make_way(self, jobs: Sequence[JobRow]) -> None:
-        of_tasks = {job.task_name for job in jobs if job.limit_key == job.task_name}
-        await lines.promote_first(self.db, of_tasks | {job.partition_key for job in jobs if job.partition_key})
+    async def make_way(self, were: Sequence[JobRow], jobs: Sequence[JobRow]) -> None:
+        left = [
+            was
+            for was, job in zip(were, jobs, strict=True)
+            if was.status != JobStatus.SCHEDULED or was.partition_key != job.partition_key
+        ]
+        keys = {job.task_name for job in left if job.limit_key == job.task_name}
+        keys |= {job.partition_key for job in left if job.partition_key}
+        await lines.promote_first(self.db, keys)
+        if self.db.dialect.has_locks:  # Until this commits, a claim can still block a job behind these.
+            await lines.remind(self.db, keys)
 
 
 class _Limit(msgspec.Struct, gc=False):

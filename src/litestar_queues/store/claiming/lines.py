@@ -82,7 +82,7 @@ async def first_jobs(
     """
     lines = await _read(db, counts, wanted, unattended, skips_locked=False)
     if locked := [job for line in lines.values() for job in line if job.is_locked]:
-        await _remind(db, {job.key for job in locked if job.status == BLOCKED})
+        await remind(db, {job.key for job in locked if job.status == BLOCKED})
         again = {job.key: counts[job.key] for job in locked}
         lines = {name: line for name, line in lines.items() if name[0] not in again}
         lines |= await _read(db, again, wanted, unattended, skips_locked=True)
@@ -120,6 +120,11 @@ async def promote_all(db: Connection, after: str, most: int) -> list[str]:
     return keys
 
 
+async def remind(db: Connection, keys: set[str]) -> None:
+    if keys:  # Its kind makes each reminder a new row, which no other transaction can have locked.
+        await _insert_reminders(db, keys=list(keys), kind=f"reminder {uuid4().hex}")
+
+
 async def _read(
     db: Connection, counts: Mapping[str, int], wanted: Wanted, unattended: Container[str], *, skips_locked: bool
 ) -> Lines:
@@ -140,13 +145,8 @@ async def _read(
 async def _promote(db: Connection, keys_by_id: Mapping[int, str]) -> bool:
     promoted = await transitions.unblock(db, list(keys_by_id))
     if len(promoted) < len(keys_by_id):
-        await _remind(db, {keys_by_id[job_id] for job_id in keys_by_id.keys() - promoted})
+        await remind(db, {keys_by_id[job_id] for job_id in keys_by_id.keys() - promoted})
     return bool(promoted)
-
-
-async def _remind(db: Connection, keys: set[str]) -> None:
-    if keys:  # Its kind makes each reminder a new row, which no other transaction can have locked.
-        await _insert_reminders(db, keys=list(keys), kind=f"reminder {uuid4().hex}")
 
 
 def _is_in_a_line(table: FromClause) -> ColumnElement[bool]:

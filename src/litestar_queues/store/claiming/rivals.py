@@ -47,9 +47,9 @@ class FreedKeys(transitions.Follower):
     """Promotes the rival that waits behind a job that has changed."""
 
     async def follow(self, jobs: Sequence[JobRow], now: int) -> None:
-        await self.make_way(jobs)
+        await self.make_way(jobs, jobs)
 
-    async def make_way(self, jobs: Sequence[JobRow]) -> None:
+    async def make_way(self, were: Sequence[JobRow], jobs: Sequence[JobRow]) -> None:
         keyed = [f"{BEHIND_JOB}{job.id}" for job in jobs if job.key and not job.is_occurrence]
         await lines.promote_first(self.db, keyed)
 

@@ -54,8 +54,8 @@ class Follower:
     async def follow_retry(self, jobs: Sequence[JobRow]) -> None:
         """Write what follows from ended jobs being active again, beside what ``follow`` does."""
 
-    async def make_way(self, jobs: Sequence[JobRow]) -> None:
-        """Let others have the places in line that these jobs had. A caller's transaction may be open: take no lock."""
+    async def make_way(self, were: Sequence[JobRow], jobs: Sequence[JobRow]) -> None:
+        """Let others have the places that replaced jobs had. A caller's transaction may be open: take no lock."""
 
 
 async def store_outcomes(db: Connection, batch: OutcomeBatch) -> None:
@@ -131,7 +131,7 @@ async def replace(db: Connection, were: Sequence[JobRow], locked: Sequence[JobRo
     await _write(db, locked)
     await _write_content(db, rows=[(job.id, job.payload, job.metadata, job.context) for job in locked])
     for follower in _followers(db):
-        await follower.make_way(were)
+        await follower.make_way(were, locked)
 
 
 async def promote_due(db: Connection) -> None:

@@ -55,11 +55,11 @@ class Trees(Follower):
         if follow_ups := _follow_ups(jobs):
             await undoing.resume(self.db, follow_ups)
 
-    async def make_way(self, jobs: Sequence[JobRow]) -> None:
+    async def make_way(self, were: Sequence[JobRow], jobs: Sequence[JobRow]) -> None:
         """A job begins afresh when a debounced request gives it new arguments."""
         # One that was since blocked, released or retried by hand has a journal, though it shows no start.
         await entries.remove_from(self.db, steps, ids=[job.id for job in jobs])
-        if begun := [job.id for job in jobs if job.started_at]:
+        if begun := [job.id for job in were if job.started_at]:
             await entries.remove_from(self.db, signals, ids=begun)
 
 
