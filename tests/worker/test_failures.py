@@ -305,6 +305,7 @@ async def charge(order: int, note: str = "") -> None: ...
         (lambda number, note="": None, "number"),
         (lambda note="", order=0: None, "another place"),
         (lambda *args: None, "order"),
+        (lambda order, note="none": None, "'note' has another default"),
     ],
 )
 def test_a_follow_up_that_cannot_take_the_arguments_is_refused(follow_up, cause):
@@ -318,7 +319,7 @@ async def test_what_else_cannot_work_is_refused():
 
     anything = task("anything")(lambda *args, **kwargs: None)
     for options, message in [
-        ({"on_failure": by_text}, "'order' is a str, not a int"),
+        ({"on_failure": by_text}, "'order' is a str, not an int"),
         ({"on_failure": charge}, "has @task"),
         ({"on_failure": anything.using(delay=1)}, "without using"),
         ({"retry_on": [ValueError("secret")]}, "exception classes.*not a ValueError"),

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol, get_type_hints
 
+from litestar_queues.encoding.plain import one
+from litestar_queues.encoding.sameness import same
 from litestar_queues.encoding.signature import Signature, innermost
 from litestar_queues.errors import ConfigurationError, PayloadError
 
@@ -64,11 +66,14 @@ def _check_pairs(
             continue
         if source != name and source in taken.parameters:
             raise TypeError(f"{source!r} is in another place")
+        default, other = given.parameters[source].default, taken.parameters[name].default
+        if default is not inspect.Parameter.empty and not (default is other or same(other, default)):
+            raise TypeError(f"{name!r} has another default, which it would get where a call leaves that out")
         ours, theirs = sent.get(source), wanted.get(name)
         if ours and theirs and theirs not in ours.__mro__ and (ours, theirs) != (int, float):
-            raise TypeError(f"{name!r} is a {theirs.__name__}, not a {ours.__name__}")
+            raise TypeError(f"{name!r} is {one(theirs)}, not {one(ours)}")
         if ours and theirs and theirs is not object and (lost := _annotated_names(ours) - _annotated_names(theirs)):
-            raise TypeError(f"{name!r} is a {theirs.__name__}, which lacks the field {min(lost)!r}")
+            raise TypeError(f"{name!r} is {one(theirs)}, which lacks the field {min(lost)!r}")
 
 
 def _annotated_names(kind: type) -> set[str]:
