@@ -4,6 +4,8 @@ import datetime
 import hashlib
 import logging
 import os
+import subprocess
+import sys
 import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -126,6 +128,97 @@ async def test_post_init_still_fills_what_is_given_by_name(queue):
     user.set("ann")
     await queue.service.enqueue("echo", {"by": ""})
     assert [job.result.by for job in await queue.run_due()] == ["ann"]
+
+
+def check_ahead(at):
+    if at < datetime.datetime.now(datetime.UTC):
+        raise ValueError("That time has passed.")
+
+
+@dataclass
+class Booking:
+    at: datetime.datetime
+
+    def __post_init__(self):
+        check_ahead(self.at)
+
+
+class Seat(msgspec.Struct, frozen=True):
+    at: datetime.datetime
+
+    def __post_init__(self):
+        check_ahead(self.at)
+
+
+class Table(pydantic.BaseModel):
+    at: datetime.datetime
+
+    def model_post_init(self, context):
+        check_ahead(self.at)
+
+
+class Room(pydantic.BaseModel):
+    at: pydantic.FutureDatetime | None
+    day: pydantic.FutureDate
+
+
+async def test_an_object_arrives_though_the_time_that_it_checks_has_passed(queue, url):
+    @task
+    async def confirm(made: list[Booking | Seat | Table], room: Room, day: pydantic.FutureDate) -> list[str]:
+        return [each.at.isoformat() for each in (*made, room)]
+
+    at = datetime.datetime(2201, 1, 1, tzinfo=datetime.UTC)
+    await confirm.enqueue([Booking(at), Seat(at), Table(at=at)], Room(at=at, day=at.date()), at.date())
+    # pydantic's clock cannot be moved.
+    run_sql(url, "UPDATE litestar_queues_jobs SET payload = replace(payload, '2201', '2001')")
+    assert [job.result for job in await queue.run_due()] == [["2001-01-01T00:00:00+00:00"] * 4]
+
+
+SHARDING = """
+import sys
+from dataclasses import dataclass
+
+import pydantic
+
+from litestar_queues import QueueConfig, QueueService, task
+
+@dataclass
+class Post:
+    tags: list[str]
+
+    def __post_init__(self):
+        self.tags = list({each.lower() for each in self.tags})
+
+@dataclass
+class Key:
+    shard: int = 0
+
+    def __post_init__(self):
+        self.shard = hash("key")
+
+class Photo(pydantic.BaseModel):
+    tags: list[str]
+
+    @pydantic.field_validator("tags")
+    def unique(cls, tags):
+        return list(set(tags))
+
+@task
+def index(post: Post, key: Key, photo: Photo): ...
+
+with QueueService(QueueConfig(queue_backend=sys.argv[1])).sync as queue:
+    if not queue.count_jobs():
+        queue.enqueue(index, *(given := (Post([*"abcdef"]), Key(), Photo(tags=[*"abcdef"]))))
+        print(given)
+    else:
+        print(tuple(queue.list_jobs()[0].args))
+"""
+
+
+def test_fields_that_depend_on_the_hashes_of_a_process_arrive_as_they_were(tmp_path):
+    command = [sys.executable, "-c", SHARDING, str(tmp_path / "jobs.db")]
+    given, arrived = (subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12")
+    assert arrived == given
 
 
 def stamped_by(source):

@@ -4,9 +4,9 @@ import enum
 import json
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from functools import cached_property
 from http import HTTPStatus
@@ -30,6 +30,7 @@ T = TypeVar("T")
 BERLIN = ZoneInfo("Europe/Berlin")
 BEFORE_SPRING = datetime(2027, 3, 27, 9, tzinfo=BERLIN)
 AN_ID = UUID("0b0e7a52-3c5f-4d0b-9f43-5f3f7c1d2e9a")
+IN_WINTER = datetime(2027, 1, 4, 9, tzinfo=timezone(timedelta(hours=1), "CET"))
 SECRET = "hunter" + "2"
 UserId = NewType("UserId", UUID)
 
@@ -153,6 +154,24 @@ class Basket:
     counts: list[pydantic.PositiveInt]
 
 
+class Plan(enum.Enum):
+    FREE = "free"
+    PRO = "pro"
+
+
+class Subscription(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(use_enum_values=True)
+    plan: Plan
+    colours: list[Colour] = []
+    earlier: Plan = Plan.FREE
+
+
+class History(pydantic.BaseModel):
+    last: deque[int] = deque()
+    all: Sequence[int] = []
+    at: datetime | None = None
+
+
 def described(value):
     """`repr` shows types and zones, but not which of a model's fields are set."""
     if isinstance(value, pydantic.BaseModel):
@@ -217,6 +236,13 @@ ARRIVE = [
     (dict[str, int], Counter(a=2)),
     (Mapping[int, list[datetime]] | None, defaultdict(list, {1: [BEFORE_SPRING]})),
     (deque[int], deque([1])),
+    (Sequence[int], (1, 2)),
+    (Iterable[int] | None, {1}),
+    (Box[Sequence[int]], Box((1, 2))),
+    (datetime, IN_WINTER),
+    (list[datetime], [IN_WINTER.astimezone(timezone(timedelta(hours=-5), "Eastern Standard Time"))]),
+    (History, History(all=(1, 2), at=IN_WINTER)),
+    (Subscription, Subscription(plan="pro", colours=[Colour.RED])),
     (OrderedDict[str, int], OrderedDict(b=1, a=2)),
     (dict[str, str], {"__as__": "dict", "value": "mine"}),
 ]
@@ -423,6 +449,10 @@ async def test_payloads_are_readable_and_those_without_marks_mean_what_they_did(
         (Any, [Row(a=SECRET)], r"a Row cannot be stored.*with dict\(\).*\$\[0\]"),
         (Any, defaultdict(lambda: SECRET), r"a defaultdict cannot be stored.*with dict\(\)"),
         (Event, Event(colour="red", details={"a": Row()}), r"a Row cannot be stored.*\$\.details"),
+        (deque[int], deque([1], maxlen=3), "maxlen is not stored"),
+        (History, History.model_construct(last=deque([1], maxlen=3)), "maxlen is not stored"),
+        (float, Decimal(1), "Expected `float`, got `Decimal`"),
+        (date, datetime(2030, 1, 1, tzinfo=UTC), "Expected `date`, got `datetime`"),
         (Callable[[], None], print, "cannot be stored"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

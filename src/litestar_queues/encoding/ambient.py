@@ -1,4 +1,4 @@
-"""Which classes read the clock, the process's id or a context variable while an object of theirs is made.
+"""Which classes read something that differs in the worker, such as the clock, while an object of theirs is made.
 
 A trial trip cannot show that: ``date.today()`` gives the same twice, and another day in the worker. So their code is
 read, along with the functions and classes that it names.
@@ -10,43 +10,78 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache
+from traceback import walk_tb
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, get_args
 
 from litestar_queues.encoding.plain import is_model
 
 _HOOKS = ("__post_init__", "__attrs_post_init__", "model_post_init")
 _CLOCKS = frozenset({"today", "now", "utcnow"})
+_UNSTEADY = frozenset({"hash", "set", "frozenset", "random", "secrets", "environ", "getenv"})
 _SOURCES = (time.time, time.time_ns, time.localtime, time.gmtime, time.strftime, os.getpid, socket.gethostname)
 
 
 def _is_ambient(kind: Any, cached: str | None = None) -> bool:
     """Answer for the making of an object, or for working out its ``cached`` property of that name."""
-    code = _code_that_caches(kind, cached) if cached else _code_that_makes(kind)
+    return any(
+        _is_source(each) or (isinstance(each, FunctionType) and _names_in(each.__code__)[1] & _CLOCKS)
+        for each in _reached(kind, _code_that_caches(kind, cached) if cached else _code_that_makes(kind))
+    )
+
+
+is_ambient: Callable[..., bool] = lru_cache(maxsize=1024)(_is_ambient)
+
+
+def _is_unsteady(kind: Any) -> bool:
+    """Whether making an object again may change or refuse its fields. The order of a set differs between processes."""
+    if is_model(kind) and any(_is_in_future(each.annotation) for each in kind.model_fields.values()):
+        return True
+    names = (_names_in(each.__code__) for each in _reached(kind, _code_that_makes(kind)) if inspect.isfunction(each))
+    return is_ambient(kind) or any((variables | members) & _UNSTEADY for variables, members in names)
+
+
+is_unsteady: Callable[[Any], bool] = lru_cache(maxsize=1024)(_is_unsteady)
+
+
+def make_again(kind: type, make: Callable[..., Any], fields: Mapping[str, Any]) -> Any:
+    """Make an object that was valid once, even if its hook now objects, as to a time that has since passed.
+
+    An ambient object holds only its fields, so it is whole before its hook runs. A Struct cannot skip the hook.
+    """
+    try:
+        return make(**fields)
+    except Exception as error:
+        for frame, _ in walk_tb(error.__traceback__) if is_ambient(kind) else ():
+            if frame.f_code.co_name in _HOOKS and type(made := frame.f_locals.get("self")) is kind:
+                return made
+        raise
+
+
+def _is_in_future(annotation: Any) -> bool:
+    is_future = getattr(annotation, "__name__", None) in ("FutureDate", "FutureDatetime")
+    return is_future or any(map(_is_in_future, get_args(annotation)))
+
+
+def _reached(kind: type, code: list[Any]) -> Iterator[Any]:
+    """Yield some code and all that it names, but for the standard library's functions and classes."""
     reached, seen = [(each, kind) for each in code], set()
     for each, owner in reached:
         each = each.fget if isinstance(each, property) else each
         each = each.__func__ if isinstance(each, MethodType | classmethod | staticmethod) else each
-        if _is_source(each):
-            return True
-        if not isinstance(each, FunctionType | type) or id(each) in seen or _is_standard(each):
-            continue
-        seen.add(id(each))
-        if isinstance(each, type):
-            reached += [(code, each) for code in (vars(each).get("__init__"), *_code_that_makes(each))]
-            continue
-        variables, members = _names_in(each.__code__)
-        if members & _CLOCKS:
-            return True
-        reached += [(used, owner) for used in _used_by(each, owner, variables, members)]
-    return False
-
-
-is_ambient: Callable[..., bool] = lru_cache(maxsize=1024)(_is_ambient)
+        if not isinstance(each, FunctionType | type):
+            yield each
+        elif id(each) not in seen and not _is_standard(each):
+            seen.add(id(each))
+            yield each
+            if isinstance(each, type):
+                reached += [(code, each) for code in (vars(each).get("__init__"), *_code_that_makes(each))]
+            else:
+                reached += [(used, owner) for used in _used_by(each, owner, *_names_in(each.__code__))]
 
 
 def _code_that_makes(kind: Any) -> list[Any]:
@@ -88,6 +123,7 @@ def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
     """Return the names of the global variables that code reads, and those of members."""
     named = [each for each in dis.get_instructions(code) if each.opcode in dis.hasname]
     variables = {each.argval for each in named if each.opname == "LOAD_GLOBAL"}
+    variables |= {"set" for each in dis.get_instructions(code) if each.opname == "BUILD_SET"}
     members = {each.argval for each in named if each.opname != "LOAD_GLOBAL"}
     for inner in map(_names_in, filter(inspect.iscode, code.co_consts)):
         variables, members = variables | inner[0], members | inner[1]

@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 import typing
-from collections import OrderedDict, abc, deque
+from collections import OrderedDict, abc
 from datetime import datetime, time
 from functools import partial
 from types import NoneType, UnionType
@@ -13,13 +13,24 @@ import msgspec
 from typing_extensions import ReadOnly, is_typeddict
 
 from litestar_queues.encoding.classes import Field, Record
-from litestar_queues.encoding.forms import Checked, Choice, Entries, Form, Items, Moment, Scalar, Untyped, Wrapper
+from litestar_queues.encoding.forms import (
+    COLLECTIONS,
+    Checked,
+    Choice,
+    Entries,
+    Form,
+    Items,
+    Moment,
+    Scalar,
+    Untyped,
+    Wrapper,
+)
 from litestar_queues.encoding.models import Model, adapted, constrained
 from litestar_queues.encoding.plain import is_model, knows_pydantic
 from litestar_queues.encoding.sameness import declared
 
 _COLLECTIONS: dict[Any, type] = {
-    **{kind: kind for kind in (list, tuple, set, frozenset, deque)},
+    **{kind: kind for kind in COLLECTIONS},
     **dict.fromkeys((abc.Collection, abc.Sequence, abc.MutableSequence, abc.Iterable), list),
     **dict.fromkeys((abc.Set, abc.MutableSet), set),
 }
@@ -57,7 +68,7 @@ class Forms:
         if origin is tuple and annotation not in (tuple, typing.Tuple) and ... not in args:  # noqa: UP006
             return Items(tuple, list(map(self.of, args)), is_fixed=True)
         if origin in _COLLECTIONS:
-            return Items(_COLLECTIONS[origin], [self.of(args[0] if args else Any)])
+            return Items(_COLLECTIONS[origin], [self.of(args[0] if args else Any)], annotated=origin)
         if origin in _MAPPINGS:
             return Entries(_MAPPINGS[origin], *map(self.of, args or (Any, Any)))
         if origin in (datetime, time):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from typing_extensions import is_typeddict
 
-from litestar_queues.encoding.ambient import is_ambient
+from litestar_queues.encoding.ambient import is_unsteady, make_again
 from litestar_queues.encoding.attributes import CACHED_HASH
 from litestar_queues.encoding.forms import MAPPINGS, MISFITS, Form, Nearest, altered, at, bare, expected
 from litestar_queues.encoding.plain import MADE, Misfit, mark_of, marked, one, subclasses
@@ -102,7 +102,7 @@ class Record(ClassForm):
             arrived = self._try_building(data, explained=MISFITS)
             return data if self.kind is dict else self._dump_own(arrived)
         data = self._dump_fields({each.stored_name: getattr(value, each.name, msgspec.UNSET) for each in self.fields})
-        arrived = self._try_building(data, explained=(Misfit,), keeps_fields=is_ambient(self.kind))
+        arrived = self._try_building(data, explained=(Misfit,), keeps_fields=is_unsteady(self.kind))
         is_loose = isinstance(self._form_of(Any), Nearest) and self._form_of(Any) in self.within
         if not (same(arrived, value) or (is_loose and same_as_json(arrived, value))):
             for each in self.fields:
@@ -114,7 +114,7 @@ class Record(ClassForm):
                     raise Misfit(cause, f".{each.stored_name}")
             raise altered(value)
         tagged = [*self._tag.values(), *data.values()] if self._is_array else self._tag | data
-        return marked(MADE, tagged) if is_ambient(self.kind) else tagged
+        return marked(MADE, tagged) if is_unsteady(self.kind) else tagged
 
     def _load_own(self, data: Any) -> Any:
         return self._build(self._by_stored_name(data, is_stored=True))
@@ -164,7 +164,8 @@ class Record(ClassForm):
         later = {name: values.pop(name) for name, keyword in self._keywords.items() if not keyword and name in values}
         if keeps_fields:  # The class gets copies, since it may change them in place.
             later, values = later | values, deepcopy(values)
-        built = self.kind(**{self._keywords.get(name) or name: each for name, each in values.items()})
+        keywords = {self._keywords.get(name) or name: each for name, each in values.items()}
+        built = make_again(self.kind, self.kind, keywords) if keeps_fields else self.kind(**keywords)
         assign = msgspec.structs.force_setattr if isinstance(built, msgspec.Struct) else object.__setattr__
         for name, each in later.items():
             assign(built, name, each)

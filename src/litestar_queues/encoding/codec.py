@@ -18,7 +18,16 @@ from litestar_queues.encoding.attributes import check_attributes_kept
 from litestar_queues.encoding.classes import ClassForm, Record
 from litestar_queues.encoding.forms import MISFITS, Moment, Nearest, Recorded, Untyped, cause_of
 from litestar_queues.encoding.models import Adapted, AdaptedMoment, Model
-from litestar_queues.encoding.plain import TYPE_MARK, Misfit, encode, encoder, mark_of, marked, nearest_data
+from litestar_queues.encoding.plain import (
+    NAMED_OFFSET,
+    TYPE_MARK,
+    Misfit,
+    encode,
+    encoder,
+    mark_of,
+    marked,
+    nearest_data,
+)
 from litestar_queues.encoding.sameness import SCALARS
 from litestar_queues.encoding.shortcuts import Shortcut
 from litestar_queues.encoding.surplus import check_nothing_dropped
@@ -31,7 +40,7 @@ _MARK_IN_BYTES = TYPE_MARK.encode()
 _DEPTH_CHANGE = dict(zip(b"[{]}", (1, 1, -1, -1), strict=True))
 _ALL_BUT_MARKS = bytes(set(range(256)) - set(b'[{]}"'))
 _QUOTED_VALUE = re.compile(r"""(?<=value) (['"].*['"]|-?[0-9]+)""")
-_ZONED_TIME = re.compile(r':[0-9.]+\[[\w/+-]+\]"')
+_ZONED_TIME = re.compile(rf':[0-9.]+\[([\w/+-]+\]"|{NAMED_OFFSET})')
 _UNKEPT = "unkept result"
 _UNKEPT_START = f'{{"{TYPE_MARK}":"{_UNKEPT}"'
 

@@ -39,6 +39,8 @@ from litestar_queues.encoding.sameness import SCALARS, same
 MISFITS = (msgspec.MsgspecError, TypeError, ValueError, OverflowError)
 """What msgspec, a form or a class's own constructor raises for a value that does not fit."""
 
+COLLECTIONS = (list, tuple, set, frozenset, deque)
+
 _MAPPING_NAMES: dict[tuple[type, object], str] = {
     **{(kind, None): f"collections.{kind.__name__}" for kind in (OrderedDict, Counter, defaultdict)},
     **{(defaultdict, each): f"collections.defaultdict({each.__name__})" for each in (int, float, str, list, set, dict)},
@@ -124,7 +126,12 @@ class Scalar(Form):
             return value
         if self.kind is float and isinstance(value, float) and not math.isfinite(value):
             return marked("float", str(value))
-        arrived = self._decode(encode(value))
+        try:
+            arrived = self._decode(encode(value))
+        except msgspec.ValidationError:
+            if isinstance(value, Decimal | UUID | date | time | timedelta) and type(value) is not self.kind:
+                raise expected(self.kind.__name__, value) from None  # msgspec would blame the text that it became.
+            raise
         if not (same(arrived, value) or self._spells(value, arrived)):
             raise expected(type(arrived).__name__, value) if type(arrived) is not type(value) else altered(value)
         return nearest_json(arrived)
@@ -166,24 +173,37 @@ class Moment(Scalar):
 
 
 class Items(Form):
-    """A list, a set, a deque or a tuple. A tuple of fixed length has a form for each item."""
+    """A list, a set, a deque or a tuple. A tuple of fixed length has a form for each item.
 
-    def __init__(self, kind: type, parts: Sequence[Form], *, is_fixed: bool = False) -> None:
+    An ``annotated`` class such as ``Sequence`` takes several of those. Any but ``kind`` is then marked.
+    """
+
+    def __init__(
+        self, kind: type, parts: Sequence[Form], *, is_fixed: bool = False, annotated: type | None = None
+    ) -> None:
         self.kind, self.parts, self.is_fixed = kind, parts, is_fixed
+        others = (each for each in COLLECTIONS if each is not kind and issubclass(each, annotated or kind))
+        self._others: dict[str | None, type] = {each.__name__: each for each in others}
 
     def dump(self, value: Any) -> Any:
-        if not isinstance(value, list | tuple | set | frozenset | deque):
+        if not isinstance(value, COLLECTIONS):
             raise expected(self.kind.__name__, value)
-        data = [at(f"[{index}]", form.dump, each) for index, (form, each) in enumerate(self._paired(value))]
-        is_shortened = self.kind in (set, frozenset) and len(self.load(data)) < len(data)
-        if is_shortened or (self.kind is deque and getattr(value, "maxlen", None) is not None):
+        data: Any = [at(f"[{index}]", form.dump, each) for index, (form, each) in enumerate(self._paired(value))]
+        if (kind := type(value)) in self._others.values():
+            data = marked(kind.__name__, data)
+        else:
+            kind = self.kind
+        if kind is deque and getattr(value, "maxlen", None) is not None:
+            raise Misfit("a deque's maxlen is not stored; pass list(value) or deque(value)")
+        if kind in (set, frozenset) and len(self.load(data)) < len(value):
             raise altered(value)
         return data
 
     def load(self, data: Any) -> Any:
+        kind = self._others.get(mark_of(data), self.kind)
         if not isinstance(data := bare(data), list):
             raise expected("array", data)
-        return self.kind(at(f"[{index}]", form.load, each) for index, (form, each) in enumerate(self._paired(data)))
+        return kind(at(f"[{index}]", form.load, each) for index, (form, each) in enumerate(self._paired(data)))
 
     def _paired(self, items: Any) -> Iterable[tuple[Form, Any]]:
         if self.is_fixed and len(items) != len(self.parts):
@@ -314,7 +334,7 @@ class Untyped(Form):
         self._forms: dict[str, Form] = {
             **{kind.__name__: Scalar(kind) for kind in (*scalars, *IP_TYPES)},
             **{kind.__name__: Moment(kind) for kind in (datetime, time)},
-            **{kind.__name__: Items(kind, [self]) for kind in (list, tuple, set, frozenset, deque)},
+            **{kind.__name__: Items(kind, [self]) for kind in COLLECTIONS},
             "dict": Entries(dict, self, self),
         }
         self._names = {form.kind: name for name, form in self._forms.items()} | {type(Path()): "Path"}

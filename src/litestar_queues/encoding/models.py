@@ -7,14 +7,14 @@ from contextlib import suppress
 from copy import deepcopy
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
-from enum import Enum
+from enum import Enum, EnumType
 from functools import cache, cached_property, partial
 from typing import Annotated, Any
 from uuid import UUID
 
 import msgspec
 
-from litestar_queues.encoding.ambient import is_ambient
+from litestar_queues.encoding.ambient import is_unsteady, make_again
 from litestar_queues.encoding.attributes import attributes_of, check_attributes_kept, layout_of
 from litestar_queues.encoding.classes import ClassForm
 from litestar_queues.encoding.forms import (
@@ -24,6 +24,8 @@ from litestar_queues.encoding.forms import (
     Moment,
     Nearest,
     Recorded,
+    Scalar,
+    Untyped,
     altered,
     at,
     bare,
@@ -73,7 +75,7 @@ class Model(ClassForm):
             arrived = self._load_own(data)
             is_same = (not given.has_zone and arrived == value) or same(arrived, value)
             is_same = is_same and (not given.subclasses or given.subclasses == _Survey(arrived).subclasses)
-            if is_same and not given.is_ambient:
+            if is_same and not given.is_unsteady:
                 if given.has_attributes:
                     check_attributes_kept(arrived, value)
                 return data
@@ -116,10 +118,10 @@ class Model(ClassForm):
                 raise Misfit(f"Object missing required field `{name}`")
         kept = [name for name in stored if name in known or keeps_extra]
         fields = {name: at(f".{name}", self._field(name).load, stored[name]) for name in kept}
-        if not is_ambient(self.kind):
+        if not is_unsteady(self.kind):
             return self.kind.model_construct(_fields_set=fields.keys() - unset, **fields)
         # `model_post_init` still runs, so it gets copies.
-        model = self.kind.model_construct(**deepcopy(fields))
+        model = make_again(self.kind, self.kind.model_construct, deepcopy(fields))
         for name, each in fields.items():
             (vars(model) if name in known else model.model_extra)[name] = each
         object.__setattr__(model, "__pydantic_fields_set__", fields.keys() - unset)
@@ -134,7 +136,10 @@ class Model(ClassForm):
         for name, field in self.kind.model_fields.items():
             # A validator function expects the input, and the field holds its output.
             constraints = [each for each in field.metadata if not hasattr(each, "func")]
-            forms[name] = self._form_of(Annotated[field.annotation, *constraints] if constraints else field.annotation)
+            form = self._form_of(Annotated[field.annotation, *constraints] if constraints else field.annotation)
+            has_enum = any(isinstance(each.kind, EnumType) for each in form.within) and not form.holds(ClassForm)
+            # Such a field holds a value if it was given, and a member if that is its default.
+            forms[name] = Untyped() if has_enum and self.kind.model_config.get("use_enum_values") else form
         return forms
 
     def _spelt_by(self, value: Any) -> Any:
@@ -167,13 +172,15 @@ class Adapted(Form):
 
 
 class AdaptedMoment(Checked):
-    """``AwareDatetime`` and its like, whose zone pydantic would drop."""
+    """``AwareDatetime`` and its like, whose zone pydantic would drop. It is checked only when it is written."""
 
 
 def adapted(kind: type) -> Form:
     adapter = _adapter(kind)
     if adapter.core_schema["type"] == "datetime":
         return AdaptedMoment(Moment(datetime), partial(_validated, "datetime", adapter.validate_python))
+    if adapter.core_schema["type"] == "date":
+        return AdaptedMoment(Scalar(date), partial(_validated, "date", adapter.validate_python))
     return Adapted(kind, adapter)
 
 
@@ -232,7 +239,7 @@ class _Survey:
     def __init__(self, model: Any) -> None:
         self.unset: list[str] = []
         """The dotted paths of the unset fields."""
-        self.has_zone = self.has_attributes = self.is_ambient = False
+        self.has_zone = self.has_attributes = self.is_unsteady = False
         self.subclasses: list[type] = []
         """The classes of the values that may equal a plain one, as a ``StrEnum`` and a ``Counter`` do."""
         self._visit(model, "")
@@ -240,7 +247,7 @@ class _Survey:
     def _visit(self, value: Any, path: str | None) -> None:
         """``path`` is ``None`` where none can lead, as inside a set."""
         parts: Iterable[tuple[Any, Any]]
-        self.is_ambient |= is_ambient(kind := type(value))
+        self.is_unsteady |= is_unsteady(kind := type(value))
         if is_model(kind):
             fields, given, extra = vars(value), value.model_fields_set, value.model_extra
             if value.__pydantic_private__:
@@ -261,6 +268,8 @@ class _Survey:
                 self.subclasses.append(kind)
             if issubclass(kind, Enum):
                 return
+            if kind is deque and value.maxlen is not None:
+                raise altered(value)
             self.has_attributes |= bool(attributes_of(value))
             if issubclass(kind, (list, tuple, deque)):
                 parts = enumerate(value)

@@ -4,7 +4,7 @@ import ipaddress
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime, time
+from datetime import datetime, time, timezone
 from fractions import Fraction
 from functools import lru_cache
 from pathlib import PurePath
@@ -29,6 +29,8 @@ IP_TYPES = (
 TEXT_TYPES = (PurePath, ZoneInfo, Fraction, complex, *IP_TYPES)
 """Types for which ``kind(str(value))`` gives the value back."""
 _SECOND_TIME = "fold"
+NAMED_OFFSET = "name="
+"""Starts the name of a fixed offset, such as the ``CET`` that ``astimezone()`` gives."""
 
 
 class Misfit(ValueError):
@@ -148,6 +150,8 @@ def zone_of(moment: datetime | time) -> str | None:
         return _SECOND_TIME if moment.fold else None
     if isinstance(zone, ZoneInfo) and zone.key:
         return zone.key
+    if type(zone) is timezone and (name := zone.tzname(None)) != timezone(zone.utcoffset(None)).tzname(None):
+        return NAMED_OFFSET + name
     # pytz binds each time to one offset, and arithmetic keeps that.
     if zone.utcoffset(None) is not None or hasattr(zone, "localize"):
         return None
@@ -161,6 +165,8 @@ def read_zoned(kind: type[datetime] | type[time], text: str) -> datetime | time:
         moment = kind.fromisoformat(written)
         if name == _SECOND_TIME:
             return moment.replace(fold=1)
+        if name.startswith(NAMED_OFFSET) and (offset := moment.utcoffset()) is not None:
+            return moment.replace(tzinfo=timezone(offset, name.removeprefix(NAMED_OFFSET)))
         zone = ZoneInfo(name)
     except (ValueError, KeyError, OSError):
         raise Misfit(f"Expected a `{kind.__name__}` in a zone that this machine knows") from None

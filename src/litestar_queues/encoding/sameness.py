@@ -24,7 +24,8 @@ def same(arrived: Any, given: Any) -> bool:
         return is_alike and zone_of(arrived) == zone_of(given)
     for kind in (list, tuple, deque):
         if isinstance(given, kind):
-            return isinstance(arrived, kind) and len(arrived) == len(given) and all(map(same, arrived, given))
+            is_alike = isinstance(arrived, kind) and _bound(arrived) == _bound(given)
+            return is_alike and len(arrived) == len(given) and all(map(same, arrived, given))
     if isinstance(given, dict):
         is_alike = isinstance(arrived, dict) and _same_members(arrived, given)
         return is_alike and all(same(arrived[key], each) for key, each in given.items())
@@ -67,6 +68,10 @@ def _declared(kind: Any) -> Any:
 
 declared: Callable[[Any], Any] = lru_cache(maxsize=1024)(_declared)
 """Returns the fields of a dataclass or an attrs class."""
+
+
+def _bound(items: object) -> int | None:
+    return getattr(items, "maxlen", None)
 
 
 def _same_members(arrived: Any, given: Any) -> bool:

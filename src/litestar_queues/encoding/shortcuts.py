@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import marshal
 import operator
+from collections import deque
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
@@ -18,11 +19,11 @@ from uuid import UUID
 
 import msgspec
 
-from litestar_queues.encoding.ambient import is_ambient
+from litestar_queues.encoding.ambient import is_unsteady
 from litestar_queues.encoding.attributes import layout_of, state_of
 from litestar_queues.encoding.classes import Field, Record
 from litestar_queues.encoding.forms import Checked, Choice, Entries, Form, Items, Moment, Nearest, Scalar, Untyped
-from litestar_queues.encoding.plain import TYPE_MARK
+from litestar_queues.encoding.plain import TYPE_MARK, zone_of
 from litestar_queues.encoding.sameness import SCALARS, declared, same
 
 _ALWAYS_KEPT = SCALARS | {UUID, Decimal, date, timedelta, bytes}
@@ -97,7 +98,7 @@ class Shortcut:
             tests = [f"len({v}) == {len(form.parts)}"]
             tests += [self._test(each, f"{v}[{index}]") for index, each in enumerate(form.parts)]
         else:
-            tests = [self._all(form.parts[0], v)]
+            tests = [self._all(form.parts[0], v), *[f"{v}.maxlen is None"] * (form.kind is deque)]
         return f"(type({v}) is {self._name(form.kind)} and {' and '.join(tests)})"
 
     def _scalar(self, form: Scalar, v: str) -> str:
@@ -126,7 +127,7 @@ class Shortcut:
         test = self._key if kind is dict else self._attribute
         tests = [f"type(v) is {self._name(kind)}", *map(test, form.fields), self._holds_no_more(form)]
         if not is_only_fields:  # This is asked late, since the functions that the class names may not exist yet.
-            tests.append(f"not {self._name(is_ambient)}(type(v))")
+            tests.append(f"not {self._name(is_unsteady)}(type(v))")
         return " and ".join(tests)
 
     def _holds_no_more(self, form: Record) -> str:
@@ -161,4 +162,5 @@ def _compares_all_fields(kind: type) -> bool:
 
 def _needs_no_zone(moment: datetime | time) -> bool:
     offset = moment.utcoffset() or timedelta()
-    return isinstance(moment.tzinfo, timezone | None) and not moment.fold and not offset % timedelta(minutes=1)
+    is_plain = isinstance(moment.tzinfo, timezone | None) and not (moment.fold or zone_of(moment))
+    return is_plain and not offset % timedelta(minutes=1)
