@@ -108,6 +108,21 @@ async def test_a_failed_attempt_leaves_nothing_however_its_first_write_is_spelt(
     assert ((await job.refresh()).status, job.record.retry_count, ledger()) == ("completed", 1, [1])
 
 
+async def test_a_commit_that_a_deferred_key_fails_is_rolled_back(start, url):
+    @task(retries=1, retry_backoff=0)
+    async def hire(db_session: NamedDependency[AsyncSession]) -> None:
+        if url.startswith("sqlite"):
+            await db_session.execute(text("PRAGMA foreign_keys = ON"))
+        await db_session.execute(text("INSERT INTO staff VALUES (:id, 2)"), {"id": current_job().attempt})
+
+    run_sql(url, "CREATE TABLE staff (id int PRIMARY KEY, boss int REFERENCES staff DEFERRABLE INITIALLY DEFERRED)")
+    queue = await start()
+    job = await hire.enqueue()
+    await queue.run_due()
+    assert ((await job.refresh()).status, job.record.retry_count) == ("completed", 1)
+    assert [tuple(row) for row in run_sql(url, "SELECT * FROM staff")] == [(2, 2)]
+
+
 async def test_a_task_that_only_reads_keeps_no_writer_waiting(start, url, ledger):
     @task
     async def look(db_session: NamedDependency[AsyncSession]) -> None:

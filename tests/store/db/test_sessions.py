@@ -7,6 +7,7 @@ from uuid import uuid4
 import pytest
 from advanced_alchemy.extensions.litestar import SQLAlchemyAsyncConfig
 from sqlalchemy import create_engine, make_url, text
+from sqlalchemy.exc import IntegrityError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
@@ -93,6 +94,20 @@ async def test_a_session_that_cannot_get_the_file_says_so(open_service, url, eng
         with pytest.raises(StoreBusyError, match="Roll it back and run it again"):
             await service.enqueue(echo.using(session=session), "late")
     await impatient.dispose()
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+async def test_a_failed_commit_takes_its_job_away_and_frees_the_file(open_service, url, engine, echo):
+    run_sql(url, "CREATE TABLE staff (id int PRIMARY KEY, boss int REFERENCES staff DEFERRABLE INITIALLY DEFERRED)")
+    service = await open_service()
+    async with AsyncSession(engine) as session:
+        await session.execute(text("PRAGMA foreign_keys = ON"))
+        await session.execute(text("INSERT INTO staff VALUES (1, 2)"))
+        await service.enqueue(echo.using(session=session), "failed")
+        with pytest.raises(IntegrityError):
+            await session.commit()
+    await service.enqueue(echo, "later")
+    assert await stored(service) == ["later"]
 
 
 async def test_a_job_that_is_the_only_write_rolls_back_too(open_service, engine, echo):

@@ -129,7 +129,7 @@ class Injector:
             cleanup.sessions.append(session)
             guard_if_shared(session.bind, self._service.store.direct)
             follow_connections(session)
-            cleanup.closing.push_async_callback(call_on, session.close)
+            cleanup.closing.push_async_exit(partial(_close, session))
             return session
         value = await provider(**arguments)
         if not (provider.has_async_generator_dependency or provider.has_sync_generator_dependency):
@@ -182,6 +182,14 @@ async def _resume(
             raised.__traceback__ = traceback
         elif not isinstance(raised, StopIteration | StopAsyncIteration):
             raise
+
+
+async def _close(session: Any, kind: type[BaseException] | None, *_: object) -> None:
+    try:
+        if kind and not session.is_active:  # After a failed commit, closing alone leaves SQLite's transaction open.
+            await call_on(session.rollback)
+    finally:
+        await call_on(session.close)
 
 
 async def _commit_each(sessions: Sequence[Any], result: object) -> None:

@@ -58,6 +58,7 @@ def guard_engine(dialect: Dialect, path: Path) -> None:
         wrap(locks.execute, *_EXECUTES)
         wrap(locks.commit, "do_commit")
         wrap(locks.end, "do_rollback", "do_close", "do_terminate")
+    wrap(partial(_commit_or_roll_back, dialect), "do_commit")
     wrap(_execute_with_settings, *_EXECUTES)
     wrap(_execute_in_transaction, *_EXECUTES)
     wrap(partial(_commit_durably, f"{path}{WAL}", dialect.is_async), "do_commit")
@@ -96,6 +97,15 @@ def _apply_settings(pooled: Any) -> int:
         if level < _NORMAL:
             cursor.execute("PRAGMA synchronous = NORMAL")
     return level
+
+
+def _commit_or_roll_back(dialect: Dialect, commit: Callable[[Any], None], pooled: Any) -> None:
+    """When a deferred key fails a commit, SQLite keeps the transaction open, and the pool would hand it on."""
+    try:
+        commit(pooled)
+    except sqlite3.Error:
+        dialect.do_rollback(pooled)
+        raise
 
 
 def _commit_durably(wal_name: str, is_async: bool, commit: Callable[[Any], None], pooled: Any) -> None:
