@@ -5,6 +5,8 @@ import logging
 import traceback
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Literal
+from uuid import UUID
 
 import pytest
 from litestar import Litestar
@@ -311,6 +313,20 @@ async def charge(order: int, note: str = "") -> None: ...
 def test_a_follow_up_that_cannot_take_the_arguments_is_refused(follow_up, cause):
     with pytest.raises(ConfigurationError, match=rf"'refund' gets the arguments of charge\(order, note\).*{cause}"):
         task(on_failure=task("refund")(follow_up))(charge)
+
+
+def by_plain_list(ids: list, note=""): ...
+
+
+@pytest.mark.parametrize("follow_up", [lambda ids, note="": None, lambda *args, **kwargs: None, by_plain_list])
+def test_a_follow_up_that_would_get_plain_json_is_refused(follow_up):
+    async def ship(ids: list[UUID], note: Literal["", "rush"] | dict[str, list[float]] = "") -> None: ...
+
+    async def restock(ids: list[UUID], note="") -> None: ...
+
+    with pytest.raises(ConfigurationError, match=r"type of 'ids'.*same annotations"):
+        task(on_failure=task("refund")(follow_up))(ship)
+    assert task(on_failure=task(restock))(ship).on_failure.name == "restock"
 
 
 async def test_what_else_cannot_work_is_refused():

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from litestar_queues.encoding.annotations import Forms
 from litestar_queues.encoding.attributes import check_attributes_kept
 from litestar_queues.encoding.classes import ClassForm, Record
-from litestar_queues.encoding.forms import MISFITS, Moment, Nearest, Recorded, Untyped, cause_of
+from litestar_queues.encoding.forms import MISFITS, Entries, Form, Moment, Nearest, Recorded, Scalar, Untyped, cause_of
 from litestar_queues.encoding.models import Adapted, AdaptedMoment, Model
 from litestar_queues.encoding.plain import (
     NAMED_OFFSET,
@@ -85,6 +85,10 @@ class Codec:
         """Whether a value can be written as it is. Whatever this or the writing raises, ``check`` words."""
         if self._shortcut and not self._shortcut.needs_trial:
             self.is_plain = self._shortcut.is_open
+
+    def can_read(self, other: "Codec") -> bool:
+        """Whether what another annotation wrote arrives whole. JSON alone does not say that some text is a UUID."""
+        return not self._is_untyped or all(map(_is_told_by_json, other._form.within))
 
     def check(self, value: Any) -> Any:
         """Return what to write for a value, or raise if it would not arrive as it was given."""
@@ -211,6 +215,14 @@ class ResultCodec(Codec):
             if plain == value or not self._form.holds(ClassForm, Adapted):
                 return UNTYPED.encode(plain), None
         return encode(marked(_UNKEPT, reason.encode(errors="replace").decode())).decode(), reason
+
+
+def _is_told_by_json(form: Form) -> bool:
+    if isinstance(form, Entries):
+        return form.kind is dict and form.parts[0].kind in (str, None)
+    if isinstance(form, Scalar) and form.kind is object:  # A `Literal`.
+        return SCALARS.issuperset(map(type, get_args(form.annotation)))
+    return form.kind in (*SCALARS, float, list, None)
 
 
 def why_unkept(stored: str) -> str | None:

@@ -157,6 +157,11 @@ class Signature:
     def annotation_of(self, parameter: str) -> Any:
         return self._hints.get(parameter, Any)
 
+    def can_read(self, parameter: str, other: "Signature", source: str) -> bool:
+        """Whether a parameter gets what was stored for one of another signature as that one would."""
+        is_alike = self.annotation_of(parameter) == other.annotation_of(source)
+        return is_alike or self._codecs[parameter].can_read(other._codecs[source])
+
     def codecs(self, count: int, *keywords: str) -> tuple[list[Codec], dict[str, Codec]]:
         """Return what carries each argument of a call with so many positional ones and these keywords."""
         return self._shape(count, *keywords)[:2]

@@ -34,10 +34,11 @@ def check_takes_same_arguments(task: _Task, follow_up: _Task, option: str = "on_
         for args, kwargs in _extreme_calls(given):
             taken.bind(*args, **kwargs)
         _check_pairs(given, taken, _classes(task), _classes(follow_up))
+        _check_annotations(task.signature, follow_up.signature)
     except TypeError as error:
         raise ConfigurationError(
             f"The {option} task {follow_up.name!r} gets the arguments of {task.name}({', '.join(given.parameters)}) "
-            f"and cannot take them: {error}. Give it the same parameters, or *args and **kwargs."
+            f"and cannot take them: {error}. Give it the same parameters, with the same annotations."
         ) from None
 
 
@@ -74,6 +75,22 @@ def _check_pairs(
             raise TypeError(f"{name!r} is {one(theirs)}, not {one(ours)}")
         if ours and theirs and theirs is not object and (lost := _annotated_names(ours) - _annotated_names(theirs)):
             raise TypeError(f"{name!r} is {one(theirs)}, which lacks the field {min(lost)!r}")
+
+
+def _check_annotations(given: Signature, taken: Signature) -> None:
+    """Raise if an argument would arrive as its stored JSON, for lack of an annotation."""
+    rest = {each.kind: name for name, each in taken.parameters.items()}
+    pairs = [
+        (rest[each.kind], name)
+        for name, each in given.parameters.items()
+        if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    for args, kwargs in _extreme_calls(given.given):
+        for name, sources in taken.by_name(args, kwargs).items():
+            pairs += [(name, source) for source in ([sources] if isinstance(sources, str) else sources)]
+    for name, source in pairs:
+        if not taken.can_read(name, given, source):
+            raise TypeError(f"{name!r} does not name the type of {source!r}, and would get its plain JSON")
 
 
 def _annotated_names(kind: type) -> set[str]:
