@@ -157,6 +157,16 @@ class Table(pydantic.BaseModel):
         check_ahead(self.at)
 
 
+@attrs.define
+class Court:
+    at: datetime.datetime = attrs.field(validator=lambda court, field, at: check_ahead(at))
+
+
+@pydantic.dataclasses.dataclass
+class Desk:
+    at: pydantic.FutureDatetime
+
+
 class Room(pydantic.BaseModel):
     at: pydantic.FutureDatetime | None
     day: pydantic.FutureDate
@@ -164,14 +174,15 @@ class Room(pydantic.BaseModel):
 
 async def test_an_object_arrives_though_the_time_that_it_checks_has_passed(queue, url):
     @task
-    async def confirm(made: list[Booking | Seat | Table], room: Room, day: pydantic.FutureDate) -> list[str]:
+    async def confirm(made: list[Booking | Seat | Table | Court | Desk], room: Room, day: pydantic.FutureDate) -> list:
         return [each.at.isoformat() for each in (*made, room)]
 
     at = datetime.datetime(2201, 1, 1, tzinfo=datetime.UTC)
-    await confirm.enqueue([Booking(at), Seat(at), Table(at=at)], Room(at=at, day=at.date()), at.date())
+    made = [Booking(at), Seat(at), Table(at=at), Court(at), Desk(at)]
+    await confirm.enqueue(made, Room(at=at, day=at.date()), at.date())
     # pydantic's clock cannot be moved.
     run_sql(url, "UPDATE litestar_queues_jobs SET payload = replace(payload, '2201', '2001')")
-    assert [job.result for job in await queue.run_due()] == [["2001-01-01T00:00:00+00:00"] * 4]
+    assert [job.result for job in await queue.run_due()] == [["2001-01-01T00:00:00+00:00"] * 6]
 
 
 SHARDING = """

@@ -20,6 +20,7 @@ import attrs
 import msgspec
 import pydantic
 import pytest
+from asyncpg.pgproto import pgproto
 from dateutil import tz
 
 from litestar_queues import PayloadError, current_job, step, task
@@ -166,6 +167,10 @@ class Subscription(pydantic.BaseModel):
     earlier: Plan = Plan.FREE
 
 
+class Tags(pydantic.BaseModel):
+    names: Annotated[list[str], pydantic.BeforeValidator(lambda text: text.split(","))]
+
+
 class History(pydantic.BaseModel):
     last: deque[int] = deque()
     all: Sequence[int] = []
@@ -236,6 +241,8 @@ ARRIVE = [
     (dict[str, int], Counter(a=2)),
     (Mapping[int, list[datetime]] | None, defaultdict(list, {1: [BEFORE_SPRING]})),
     (deque[int], deque([1])),
+    (Counter[str], Counter(a=2)),
+    (Tags, Tags(names="a,b")),
     (Sequence[int], (1, 2)),
     (Iterable[int] | None, {1}),
     (Box[Sequence[int]], Box((1, 2))),
@@ -287,6 +294,7 @@ async def test_a_signal_arrives_as_an_argument_would():
         (Form, {"token": AN_ID, "at": BEFORE_SPRING}, Form(token=AN_ID, at=BEFORE_SPRING)),
         (Page[datetime], Page(item=BEFORE_SPRING), Page[datetime](item=BEFORE_SPRING)),
         (Path, "a/b", Path("a/b")),
+        (Counter[str], {"a": 2}, Counter(a=2)),
         (pydantic.HttpUrl, "https://example.com", pydantic.HttpUrl("https://example.com")),
     ],
 )
@@ -316,6 +324,16 @@ async def test_untyped_arguments_and_metadata_keep_the_standard_types(queue):
     [job] = await queue.run_due()
     assert job.result == repr(job.metadata) == repr(given)
     assert job.to_dict()["metadata"]["id"] == job.to_dict()["arguments"]["value"]["id"] == str(AN_ID)
+
+
+async def test_the_uuid_of_a_row_that_asyncpg_read_needs_no_annotation(queue):
+    @task
+    async def look(details: dict[str, Any]) -> str:
+        return repr([details, current_job().record.metadata])
+
+    details = {"id": pgproto.UUID(str(AN_ID))}
+    await look.using(metadata=details).enqueue(details)
+    assert [job.result for job in await queue.run_due()] == [repr([{"id": AN_ID}] * 2)]
 
 
 async def test_subclasses_of_plain_types_keep_their_class_where_nothing_names_it(queue):

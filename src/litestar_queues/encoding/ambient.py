@@ -10,7 +10,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache
@@ -28,6 +28,8 @@ _SOURCES = (time.time, time.time_ns, time.localtime, time.gmtime, time.strftime,
 
 def _is_ambient(kind: Any, cached: str | None = None) -> bool:
     """Answer for the making of an object, or for working out its ``cached`` property of that name."""
+    if not (cached or is_model(kind)) and _wants_future(kind):  # Only a model can be made without its checks.
+        return True
     return any(
         _is_source(each) or (isinstance(each, FunctionType) and _names_in(each.__code__)[1] & _CLOCKS)
         for each in _reached(kind, _code_that_caches(kind, cached) if cached else _code_that_makes(kind))
@@ -39,27 +41,36 @@ is_ambient: Callable[..., bool] = lru_cache(maxsize=1024)(_is_ambient)
 
 def _is_unsteady(kind: Any) -> bool:
     """Whether making an object again may change or refuse its fields. The order of a set differs between processes."""
-    if is_model(kind) and any(_is_in_future(each.annotation) for each in kind.model_fields.values()):
-        return True
     names = (_names_in(each.__code__) for each in _reached(kind, _code_that_makes(kind)) if inspect.isfunction(each))
-    return is_ambient(kind) or any((variables | members) & _UNSTEADY for variables, members in names)
+    is_named = any((variables | members) & _UNSTEADY for variables, members in names)
+    return is_named or is_ambient(kind) or _wants_future(kind)
 
 
 is_unsteady: Callable[[Any], bool] = lru_cache(maxsize=1024)(_is_unsteady)
 
 
 def make_again(kind: type, make: Callable[..., Any], fields: Mapping[str, Any]) -> Any:
-    """Make an object that was valid once, even if its hook now objects, as to a time that has since passed.
+    """Make an object that was valid once, even if its checks now object, as to a time that has since passed.
 
-    An ambient object holds only its fields, so it is whole before its hook runs. A Struct cannot skip the hook.
+    An ambient object holds only its fields, which the caller then assigns. A Struct cannot be made without its hook, so
+    the object is taken from the code that raised.
     """
     try:
         return make(**fields)
     except Exception as error:
         for frame, _ in walk_tb(error.__traceback__) if is_ambient(kind) else ():
-            if frame.f_code.co_name in _HOOKS and type(made := frame.f_locals.get("self")) is kind:
+            if type(made := frame.f_locals.get(next(iter(frame.f_code.co_varnames), ""))) is kind:
                 return made
         raise
+
+
+def _wants_future(kind: Any) -> bool:
+    return any(_is_in_future(each.annotation) for each in _pydantic_fields(kind))
+
+
+def _pydantic_fields(kind: Any) -> Iterable[Any]:
+    """Those of a model, or of one of pydantic's dataclasses."""
+    return dict(kind.model_fields if is_model(kind) else getattr(kind, "__pydantic_fields__", {})).values()
 
 
 def _is_in_future(annotation: Any) -> bool:
@@ -86,12 +97,13 @@ def _reached(kind: type, code: list[Any]) -> Iterator[Any]:
 
 def _code_that_makes(kind: Any) -> list[Any]:
     found = [vars(base).get(name) for base in kind.__mro__ for name in _HOOKS]
-    if is_model(kind):
-        declared = kind.__pydantic_decorators__
-        marks = [mark for field in kind.model_fields.values() for mark in field.metadata]
+    for field in getattr(kind, "__attrs_attrs__", ()):
+        found += [field.validator, field.converter]
+    if declared := getattr(kind, "__pydantic_decorators__", None):
+        marks = [mark for field in _pydantic_fields(kind) for mark in field.metadata]
         validators = [*declared.model_validators.values(), *declared.field_validators.values(), *marks]
         found += [getattr(each, "func", None) for each in validators]
-        found += [each.default_factory for each in kind.__private_attributes__.values()]
+        found += [each.default_factory for each in getattr(kind, "__private_attributes__", {}).values()]
     return found
 
 

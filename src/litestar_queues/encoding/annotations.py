@@ -3,7 +3,7 @@
 import dataclasses
 import sys
 import typing
-from collections import OrderedDict, abc
+from collections import Counter, OrderedDict, abc
 from datetime import datetime, time
 from functools import partial
 from types import NoneType, UnionType
@@ -69,6 +69,8 @@ class Forms:
             return Items(tuple, list(map(self.of, args)), is_fixed=True)
         if origin in _COLLECTIONS:
             return Items(_COLLECTIONS[origin], [self.of(args[0] if args else Any)], annotated=origin)
+        if origin is Counter:
+            return Entries(Counter, self.of(args[0] if args else Any), self.of(int))
         if origin in _MAPPINGS:
             return Entries(_MAPPINGS[origin], *map(self.of, args or (Any, Any)))
         if origin in (datetime, time):

@@ -243,7 +243,7 @@ class Entries(Form):
             raise expected("object", data)
         keys, values = self.parts
         pairs, load_key = (data["value"], keys.load) if mark_of(data) == "dict" else (data.items(), self._load_key)
-        return self.kind((at("[key]", load_key, key), at("[...]", values.load, each)) for key, each in pairs)
+        return self.kind({at("[key]", load_key, key): at("[...]", values.load, each) for key, each in pairs})
 
     def _load_key(self, text: str) -> Any:
         try:
@@ -342,7 +342,7 @@ class Untyped(Form):
     def dump(self, value: Any) -> Any:
         if (kind := type(value)) in SCALARS:
             return value
-        if name := self._names.get(kind):
+        if name := self._names.get(UUID if isinstance(value, UUID) else kind):  # asyncpg has a UUID of its own.
             data = self._forms[name].dump(value)
             return data if kind in (float, list, dict) else marked(name, data)
         if isinstance(value, Enum):

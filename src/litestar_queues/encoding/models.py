@@ -18,7 +18,6 @@ from litestar_queues.encoding.ambient import is_unsteady, make_again
 from litestar_queues.encoding.attributes import attributes_of, check_attributes_kept, layout_of
 from litestar_queues.encoding.classes import ClassForm
 from litestar_queues.encoding.forms import (
-    MISFITS,
     Checked,
     Form,
     Moment,
@@ -68,7 +67,7 @@ class Model(ClassForm):
     def _dump_own(self, value: Any) -> Any:
         if type(value) is not self.kind:
             value = self._spelt_by(value)
-        with suppress(*MISFITS):
+        with suppress(Exception):  # A validator may not take its own output, and can raise anything.
             data = value.model_dump(mode="json", by_alias=True, round_trip=True, warnings=False)
             given = _Survey(value)
             data = data | {UNSET_MARK: given.unset} if given.unset else data
