@@ -261,7 +261,9 @@ class ActiveJobs:
 
     def _refill(self) -> None:
         self._is_refilling = False
-        self._database.share_gil()
+        # Waiting for sync tasks' threads frees the GIL anyway, and a pause as well would cost them a quarter.
+        if not self._batches or self._service.tasks.by_name[self._batches[0].jobs[0].task_name].is_async:
+            self._database.share_gil()
         while self._batches:
             jobs, permit = self._batches[0]
             if (room := self._room) <= 0:

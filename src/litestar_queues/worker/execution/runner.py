@@ -205,7 +205,7 @@ class Runner:
                 result = await self._threads.run(attempt.thread)
             finally:
                 attempt.thread = None
-            if inspect.isawaitable(result):  # An async function under a plain decorator.
+            if result is not None and inspect.isawaitable(result):  # An async function under a plain decorator.
                 result = await result
         if attempt.stop_reason:
             attempt.check_in_time()
