@@ -465,6 +465,7 @@ async def maintenance(bench):
         await fill(service, noop.using(expires=0.001, result_ttl=0.001), count)
         yield Figure("expired", await clearing_rate("expired", "pending", 0), "jobs/s")
         check("expired jobs", (await service.get_statistics()).expired, count)
+        await asyncio.sleep(30)  # Retention leaves an ending for that long, until it has been counted.
         yield Figure("retention", await clearing_rate("retention", "expired", 0), "jobs/s")
 
 
