@@ -2,6 +2,7 @@
 
 import asyncio
 
+import httpx
 import pytest
 
 from tests.cloud.stand_in import SILENCE
@@ -52,3 +53,25 @@ async def test_the_job_of_a_cancelled_enqueue_is_still_dispatched(cloud, google,
         each.cancel()
     await until(lambda: len(google.waiting()) == 5)
     assert await service.count_jobs() == 5
+
+
+async def test_calls_under_way_share_certificates_and_no_pool(cloud, google, echo, monkeypatch):
+    google.latency, busy, shared, contexts = 0.05, [], [], set()
+
+    class Client(httpx.AsyncClient):
+        def __init__(self, **options):
+            contexts.add(options["verify"])
+            super().__init__(**options)
+
+        async def request(self, *arguments, **options):
+            shared.append(self in busy)
+            busy.append(self)
+            try:
+                return await super().request(*arguments, **options)
+            finally:
+                busy.remove(self)
+
+    service = await cloud.service()
+    monkeypatch.setattr(httpx, "AsyncClient", Client)
+    await service.enqueue_many(echo, [()] * 40)
+    assert (len(google.waiting()), set(shared), len(contexts)) == (40, {False}, 1)

@@ -396,6 +396,20 @@ async def test_a_repeated_traceback_is_stored_once_and_read_with_each_failure(qu
     assert run_sql(url, "SELECT failures FROM litestar_queues_jobs")[0][0].count("Traceback") == 3
 
 
+async def test_failures_at_one_place_have_their_stack_formatted_once(queue, monkeypatch):
+    formatted, format_tb = [], traceback.format_tb
+
+    @task(retries=5, retry_backoff=0)
+    async def call() -> None:
+        raise ConnectionError(current_job().attempt)
+
+    monkeypatch.setattr(traceback, "format_tb", lambda frames: formatted.append(frames) or format_tb(frames))
+    job = await call.enqueue()
+    await queue.run_due()
+    assert len((await job.refresh()).record.failures) == 6
+    assert len(formatted) <= 1  # None, if this test has already run on the other store.
+
+
 class Refused(Exception):
     pass
 

@@ -34,6 +34,25 @@ async def is_done(service):
     return await service.count_jobs(status="completed") == JOBS
 
 
+async def test_more_quick_workflows_wait_for_a_commit_than_there_are_slots(start_worker, note):
+    under_way = Gauge()
+
+    @task
+    async def flow(job: int) -> None:
+        under_way.add(1)
+        await note(job)
+        under_way.add(-1)
+
+    service = await start_worker(concurrency=3, lease=30)
+
+    async def has_lent():  # On a busy machine, it can take a while for jobs to prove quick.
+        for job in await service.enqueue_many(flow, [(each,) for each in range(JOBS)]):
+            await job.wait(60)
+        return under_way.most > 3
+
+    await until(has_lent)
+
+
 async def test_no_more_steps_run_than_there_are_slots_when_jobs_turn_slow(start_worker):
     running, ran = Gauge(), []
 

@@ -184,3 +184,29 @@ async def test_jobs_that_end_alike_take_less_work_to_store(url, open_service, ec
             await service.store.database.write(store_outcomes, batch)
     assert await service.count_jobs(status="completed") == 2000
     assert meter.costs["alike"] < 0.97 * meter.costs["unlike"], meter.costs
+
+
+@on_sqlite
+async def test_a_job_costs_little_more_on_a_worker_that_has_thousands_of_tasks(url, open_service):
+    costs = []
+    for count in (1, 3000):
+        tasks = [Probe(f"task{number}").task for number in range(count)]
+        service = await open_service(tasks=tasks, namespace=f"{count}", worker=QUIET)
+        meter = Meter(url, service)
+        async with Worker(service):
+            await (await service.enqueue(tasks[0])).wait(20)
+            async with meter.measuring("jobs"):
+                for _ in range(50):
+                    await (await service.enqueue(tasks[0])).wait(20)
+        costs.append(meter.costs["jobs"])
+    assert costs[1] < 5 * costs[0], costs
+
+
+@on_sqlite
+async def test_statistics_count_a_backlog_without_grouping_its_jobs(url, open_service, echo):
+    service = await open_service()
+    await service.enqueue_many(echo, [()] * BULK)
+    meter = Meter(url, service)
+    async with meter.measuring("statistics"):
+        await service.get_statistics()
+    assert meter.costs["statistics"] < 0.08 * BULK  # A GROUP BY takes 13 steps a job, and a count 4.

@@ -1,7 +1,6 @@
 """Whether the rollback of a task's own session would lose writes, on whichever databases it uses."""
 
 import asyncio
-from functools import cache
 
 from sqlalchemy import Connection, event, func, select
 from sqlalchemy.ext.asyncio import AsyncSession
@@ -14,8 +13,8 @@ _CONNECTIONS = "litestar_queues.connections"
 
 def follow_connections(session: AsyncSession | Session) -> None:
     """Have a new session note the connections that it takes, of which it has no public list."""
-    _listen()
     session.info[_CONNECTIONS] = []
+    event.listen(session.sync_session if isinstance(session, AsyncSession) else session, "after_begin", _note)
 
 
 async def may_have_writes(session: AsyncSession | Session) -> bool:
@@ -26,16 +25,10 @@ async def may_have_writes(session: AsyncSession | Session) -> bool:
     return await asyncio.to_thread(_may_have_writes, session)
 
 
-@cache
-def _listen() -> None:
-    # One listener for all sessions costs a job far less than one of its own.
-    event.listen(Session, "after_begin", _note)
-
-
 def _note(session: Session, transaction: object, connection: Connection) -> None:
-    if (taken := session.info.get(_CONNECTIONS)) is not None:
-        include_schema_changes(connection)
-        taken[:] = [connection, *(each for each in taken if each is not connection and not each.closed)]
+    include_schema_changes(connection)
+    taken = session.info[_CONNECTIONS]
+    taken[:] = [connection, *(each for each in taken if each is not connection and not each.closed)]
 
 
 def _may_have_writes(session: Session) -> bool:
