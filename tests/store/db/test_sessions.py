@@ -76,6 +76,32 @@ async def test_a_rollback_undoes_a_savepoint_that_came_first(engine, orders, ech
         assert (orders(), await stored(service)) == (set(), [])
 
 
+@pytest.mark.parametrize("commits", [True, False])
+async def test_a_first_savepoint_waits_for_the_commit_on_an_engine_that_the_queue_has_not_met(
+    open_service, engine, orders, echo, commits
+):
+    service = await open_service()
+    async with AsyncSession(engine) as session:
+        async with session.begin_nested():
+            await session.execute(ADD_ORDER, {"name": "first"})
+            await service.enqueue(echo.using(session=session), "first")
+            async with session.begin_nested() as inner:
+                await service.enqueue(echo.using(session=session), "rolled back")
+                await inner.rollback()
+        assert (orders(), await stored(service)) == (set(), [])
+        await (session.commit() if commits else session.rollback())
+    assert ([*orders()], await stored(service)) == (["first"] * commits,) * 2
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+async def test_a_first_savepoint_in_autocommit_mode_commits_its_job(open_service, url, echo):
+    service, engine = await open_service(), create_async_engine(async_url(url), isolation_level="AUTOCOMMIT")
+    async with AsyncSession(engine) as session, session.begin_nested():
+        await service.enqueue(echo.using(session=session), "kept")
+    assert await stored(service) == ["kept"]
+    await engine.dispose()
+
+
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 async def test_a_savepoint_in_autocommit_mode_still_commits(url, orders):
     engine = create_async_engine(async_url(url), isolation_level="AUTOCOMMIT")

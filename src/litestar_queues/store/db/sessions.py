@@ -21,7 +21,7 @@ from litestar_queues.errors import ConfigurationError, StoreBusyError
 from litestar_queues.store.db.database import Connection, Database, Rows, Scope, Work, run_to_end
 from litestar_queues.store.db.dialects import POSTGRES, SQLITE
 from litestar_queues.store.db.migrations import read_schema
-from litestar_queues.store.db.sqlite.engines import guard_engine, make_commit_durable
+from litestar_queues.store.db.sqlite.engines import guard_commit, guard_engine
 from litestar_queues.store.db.statements import PARAMETER_PREFIX, Compiled, Dialect, statement
 from litestar_queues.store.db.tables import jobs, meta, metadata
 
@@ -134,7 +134,7 @@ class Sessions:
                 f"Give QueueConfig(queue_backend=) {remedy}, or leave session= out."
             )
         if not self._schema:
-            make_commit_durable(core)
+            guard_commit(core)
             # SQLite's driver begins only at a write, and until then what an operation has read could change.
             if not _has_begun(core):
                 core.execute(_EMPTY_WRITE, execution_options=_NO_SCHEMA_MAP)

@@ -8,7 +8,7 @@ import re
 import sqlite3
 from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, event
 
 from litestar_queues.store.db.tables import meta
 
@@ -33,6 +33,17 @@ def begin_if_needed(cursor: Any, statement: str, context: Any) -> None:
     except sqlite3.OperationalError as error:
         if "no such table" not in str(error):  # Until the queue has its tables, it has no part in any transaction.
             raise
+
+
+def outlast_savepoints(connection: Connection) -> None:
+    """Release no savepoint of a transaction that one of them may have begun. Its commit or rollback ends them all."""
+    is_autocommit = getattr(connection.connection.driver_connection, "isolation_level", None) is None
+    if not (is_autocommit or event.contains(connection, "before_cursor_execute", _skip_release)):
+        event.listen(connection, "before_cursor_execute", _skip_release, retval=True)
+
+
+def _skip_release(connection: Connection, cursor: Any, statement: str, parameters: Any, *_: Any) -> tuple[str, Any]:
+    return "SELECT 1" if statement.startswith("RELEASE SAVEPOINT ") else statement, parameters
 
 
 def _is_missed(statement: str, context: Any) -> bool:

@@ -17,7 +17,7 @@ from weakref import WeakSet
 
 from sqlalchemy import Connection, Dialect
 
-from litestar_queues.store.db.sqlite.begins import begin_if_needed
+from litestar_queues.store.db.sqlite.begins import begin_if_needed, outlast_savepoints
 from litestar_queues.store.db.sqlite.file_locks import (
     ENGINE_LOCK,
     LAST_COMMIT,
@@ -64,9 +64,11 @@ def guard_engine(dialect: Dialect, path: Path) -> None:
     wrap(partial(_commit_durably, f"{path}{WAL}", dialect.is_async), "do_commit")
 
 
-def make_commit_durable(connection: Connection) -> None:
-    """Have a guarded engine's next commit on this connection reach the disk before it returns."""
+def guard_commit(connection: Connection) -> None:
+    """Have a guarded engine's transaction last until its commit, and that reach the disk before it returns."""
     connection.info[_MUST_BE_DURABLE] = True
+    if connection.in_nested_transaction() and _SYNCS_COMMITS not in connection.info:  # It began before the guard.
+        outlast_savepoints(connection)
 
 
 def _execute_in_transaction(
