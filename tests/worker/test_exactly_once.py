@@ -123,6 +123,17 @@ async def test_a_commit_that_a_deferred_key_fails_is_rolled_back(start, url):
     assert [tuple(row) for row in run_sql(url, "SELECT * FROM staff")] == [(2, 2)]
 
 
+async def test_a_task_may_clear_its_sessions_info(start, ledger):
+    @task
+    async def book(db_session: NamedDependency[AsyncSession]) -> None:
+        db_session.info.clear()
+        await db_session.execute(BOOK)
+
+    queue = await start()
+    await book.enqueue()
+    assert ([job.status for job in await queue.run_due()], ledger()) == (["completed"], [1])
+
+
 async def test_a_task_that_only_reads_keeps_no_writer_waiting(start, url, ledger):
     @task
     async def look(db_session: NamedDependency[AsyncSession]) -> None:

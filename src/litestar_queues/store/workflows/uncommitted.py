@@ -13,7 +13,6 @@ _CONNECTIONS = "litestar_queues.connections"
 
 def follow_connections(session: AsyncSession | Session) -> None:
     """Have a new session note the connections that it takes, of which it has no public list."""
-    session.info[_CONNECTIONS] = []
     event.listen(session.sync_session if isinstance(session, AsyncSession) else session, "after_begin", _note)
 
 
@@ -27,14 +26,14 @@ async def may_have_writes(session: AsyncSession | Session) -> bool:
 
 def _note(session: Session, transaction: object, connection: Connection) -> None:
     include_schema_changes(connection)
-    taken = session.info[_CONNECTIONS]
+    taken = session.info.setdefault(_CONNECTIONS, [])
     taken[:] = [connection, *(each for each in taken if each is not connection and not each.closed)]
 
 
 def _may_have_writes(session: Session) -> bool:
     if session.new or session.deleted or any(map(session.is_modified, session.dirty)):
         return True
-    return any(_may_have_written(each) for each in session.info[_CONNECTIONS] if each.in_transaction())
+    return any(_may_have_written(each) for each in session.info.get(_CONNECTIONS, ()) if each.in_transaction())
 
 
 def _may_have_written(connection: Connection) -> bool:
