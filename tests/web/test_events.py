@@ -148,6 +148,26 @@ async def test_a_quiet_stream_sends_comments_and_goes_on(site, monkeypatch, step
         assert "data: completed" in [line async for line in lines]
 
 
+async def test_one_timer_spans_a_streams_changes(site, monkeypatch, stepper):
+    (client, service), loop, timers = site, asyncio.get_running_loop(), []
+    call_at = loop.call_at
+
+    def noted(when, *arguments, **options):
+        timers.append(when - loop.time())
+        return call_at(when, *arguments, **options)
+
+    monkeypatch.setattr("litestar_queues.web.events._KEEP_ALIVE_INTERVAL", 777)
+    monkeypatch.setattr(loop, "call_at", noted)
+    job = await service.enqueue(stepper.task)
+    async with stream(client, f"/{job.id}") as events:
+        for done in range(3):
+            stepper.report(done)
+            await next_progress(events)
+        stepper.finish()
+        assert [each async for each in events][-1] == end("completed")
+    assert sum(770 < each <= 777 for each in timers) == 1
+
+
 async def test_a_stream_keeps_its_handlers_settings_and_ends_when_the_client_leaves(url, echo):
     plugin, left = (
         QueuePlugin(QueueConfig(queue_backend=url, worker=WorkerConfig(placement="external"))),
