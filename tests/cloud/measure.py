@@ -6,9 +6,9 @@ import time
 
 from litestar_queues import WorkerConfig, task
 from tests.cloud.deployment import Deployment, serve
-from tests.cloud.round_trips import counting_relay
 from tests.cloud.stand_in import Google
 from tests.support.postgres import PostgresCluster
+from tests.support.round_trips import counting_relay
 
 FINISHED_JOBS = """
 INSERT INTO litestar_queues_jobs (namespace, task_name, queue, status, priority, created_at, scheduled_at, finished_at, payload)

@@ -8,9 +8,9 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 from litestar_queues import ConfigurationError, QueueService, Worker, WorkerConfig, current_job, task
-from tests.cloud.round_trips import counting_relay
 from tests.cloud.stand_in import INVOKER, QUEUE, SLOW_QUEUE
 from tests.support.queue import async_url, run_sql, until
+from tests.support.round_trips import counting_relay
 
 
 def job_ids(tasks):

@@ -5,9 +5,20 @@ from datetime import timedelta
 
 import pytest
 
-from litestar_queues import ConfigurationError, Fail, QueueMaintenanceService, RetentionConfig, task
+from litestar_queues import (
+    ConfigurationError,
+    Fail,
+    QueueConfig,
+    QueueMaintenanceService,
+    QueueService,
+    RetentionConfig,
+    WorkerConfig,
+    task,
+)
 from litestar_queues.testing import QueueTester
+from tests.support.probes import MINUTE, move_clock, on_postgres
 from tests.support.queue import drain, free_lost_jobs, run_sql, until
+from tests.support.round_trips import counting_relay
 
 
 @pytest.fixture
@@ -104,3 +115,31 @@ async def test_an_unknown_phase_is_refused():
     async with QueueTester() as queue:
         with pytest.raises(ConfigurationError, match=r"'schedules'.*not 'cleanup'"):
             await maintain(queue.service, "cleanup")
+
+
+@on_postgres
+async def test_a_worker_with_nothing_to_do_asks_the_database_little(url, end_as):
+    @task(cron="0 0 1 1 *")
+    async def yearly():
+        pass
+
+    settings = {"tasks": [end_as, yearly], "worker": WorkerConfig(lease=3600)}
+    async with (
+        counting_relay(url) as (relayed, counter),
+        QueueService(QueueConfig(queue_backend=relayed, **settings)) as service,
+    ):
+        await service.enqueue_many(end_as, [(True,), (False,)])
+        await drain(service)
+        move_clock(service, MINUTE)
+
+        async def trips(work):
+            # The first rounds have work to do, and prepare their statements on each connection.
+            counts = []
+            for _ in range(8):
+                counter.clear()
+                await work()
+                counts.append(counter["trips"])
+            return min(counts)
+
+        assert await trips(lambda: maintain(service)) == 7
+        assert await trips(service.store.heartbeat.renew_now) == 1

@@ -81,10 +81,13 @@ class Codec:
         plain = type(None) if annotation is None else annotation
         self.exact_types = SCALARS if plain is Any else frozenset(each for each in SCALARS if each is plain)
         """Values of these types need no look at all."""
-        self.is_plain: Callable[[Any], bool] = lambda value: type(value) in self.exact_types
+
+    @property
+    def is_plain(self) -> Callable[[Any], bool]:
         """Whether a value can be written as it is. Whatever this or the writing raises, ``check`` words."""
         if self._shortcut and not self._shortcut.needs_trial:
-            self.is_plain = self._shortcut.is_open
+            return self._shortcut.is_open
+        return lambda value: type(value) in self.exact_types
 
     def can_read(self, other: "Codec") -> bool:
         """Whether what another annotation wrote arrives whole. JSON alone does not say that some text is a UUID."""

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from functools import cached_property
 from keyword import iskeyword
 from pathlib import Path, PurePath
 from typing import Any, Literal, get_args, get_origin
@@ -47,15 +48,29 @@ class Shortcut:
         """How a trial compares what arrives with what was given."""
         self._globals: dict[str, Any] = {}
         self._functions: dict[tuple[Form, str], str] = {}
-        self.is_open: Callable[[Any], bool] = self._globals[self._function(form)]
-        self.are_open: Callable[[list[Any]], bool] = self._globals[self._function(form, _TEST_OF_ALL)]
+        self._sources: list[str] = []
+        self._names = self._function(form), self._function(form, _TEST_OF_ALL)
+
+    @cached_property
+    def is_open(self) -> Callable[[Any], bool]:
+        return self._compiled[0]
+
+    @cached_property
+    def are_open(self) -> Callable[[list[Any]], bool]:
+        return self._compiled[1]
+
+    @cached_property
+    def _compiled(self) -> list[Callable[[Any], bool]]:
+        # Compiling as the task is declared would add 0.1 ms to an app's start for each parameter and each result.
+        exec("\n".join(self._sources), self._globals)
+        return [self._globals[name] for name in self._names]
 
     def _function(self, form: Form, template: str = _TEST_OF_ONE) -> str:
-        """Compile the test of a form, and return its name."""
+        """Write the test of a form, and return its name."""
         if (form, template) not in self._functions:
             self._functions[form, template] = name = f"test_{len(self._functions)}"
             test = self._record(form) if isinstance(form, Record) else self._test(form, "v")
-            exec(template.format(name=name, test=test), self._globals)
+            self._sources.append(template.format(name=name, test=test))
         return self._functions[form, template]
 
     def _name(self, constant: object) -> str:

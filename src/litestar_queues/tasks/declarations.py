@@ -5,13 +5,15 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
 from litestar_queues.encoding.signature import innermost
 
 logger = logging.getLogger(__name__)
+
+_real_path = lru_cache(maxsize=1024)(os.path.realpath)
 
 
 class Declaration:
@@ -23,9 +25,9 @@ class Declaration:
         """Whether a service has opened with this task."""
         self._options = options
         original = innermost(function)
-        self._place = os.path.realpath(original.__code__.co_filename), original.__qualname__
+        self._place = _real_path(original.__code__.co_filename), original.__qualname__
         self._module_code, self._line = _running_module()
-        self._module_file = self._module_code and os.path.realpath(self._module_code.co_filename)
+        self._module_file = self._module_code and _real_path(self._module_code.co_filename)
 
     def __str__(self) -> str:
         path, name = self._place

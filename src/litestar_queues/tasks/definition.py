@@ -196,7 +196,7 @@ class Task(Generic[P, R]):
     @cached_property
     def declaration(self) -> ScheduleDefinition | None:
         """The schedule that the decorator declares."""
-        return self.define_schedule(self.name, self._schedule_options) if self.schedule else None
+        return self.schedule and self._define(self.name, self.schedule, self._schedule_options)
 
     def check(self) -> None:
         """Raise if the signature, the arguments of the declared schedule, or the follow-up cannot work."""
@@ -205,7 +205,10 @@ class Task(Generic[P, R]):
             check_takes_same_arguments(self, self.on_failure)
 
     def define_schedule(self, name: str, options: Mapping[str, Any]) -> ScheduleDefinition:
-        definition = define_schedule(self.template, self.signature, name, options)
+        return self._define(name, ScheduleConfig(task_name=self.name, **timing_options(options)), options)
+
+    def _define(self, name: str, config: ScheduleConfig, options: Mapping[str, Any]) -> ScheduleDefinition:
+        definition = define_schedule(self.template, self.signature, name, config, options)
         self.partition_key(definition.payload)
         return definition
 
@@ -259,8 +262,10 @@ def check_function(function: Callable[..., Any], decorator: str = "task") -> Non
         kind = brief(function) if is_plain or isinstance(function, type) else f"a {type(function).__name__}"
         raise ConfigurationError(f"@{decorator} needs a function that does not yield, not {kind}.")
     owner = original.__qualname__.rpartition(".")[0]
+    if not owner or owner.endswith("<locals>"):
+        return
     first = next(iter(inspect.signature(function if callable(function) else original).parameters), None)
-    if owner and not owner.endswith("<locals>") and first in ("self", "cls"):
+    if first in ("self", "cls"):
         raise ConfigurationError(
             f"@{decorator} cannot go on the method {original.__qualname__}, "
             f"since a worker has no `{first}` to call it on. "

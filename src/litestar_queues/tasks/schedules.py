@@ -68,9 +68,8 @@ def timing_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def define_schedule(
-    template: JobTemplate, signature: Signature, name: str, options: Mapping[str, Any]
+    template: JobTemplate, signature: Signature, name: str, config: ScheduleConfig, options: Mapping[str, Any]
 ) -> ScheduleDefinition:
-    config = ScheduleConfig(task_name=template.task_name, **timing_options(options))
     args, kwargs = options.get("args") or (), options.get("kwargs") or {}
     if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping):
         raise ConfigurationError(

@@ -18,7 +18,7 @@ from litestar_queues.store.claiming import lines, rates
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.jobs import clock_repair, retention, transitions
 from litestar_queues.store.processes import recovery, registry
-from litestar_queues.store.queries import rollups
+from litestar_queues.store.queries import chores, rollups
 from litestar_queues.store.schedules import completed_slots
 from litestar_queues.store.workflows import entries
 from litestar_queues.times import Duration, micros
@@ -99,6 +99,8 @@ class QueueMaintenanceService:
     # Each phase does one batch, and says whether there may be more.
 
     async def _schedules(self, summary: PhaseSummary) -> bool:
+        if not any(await self._service.store.database.read(chores.any_for_schedules)):
+            return False
         repaired, problems, more = await self._service.store.schedule_sync.repair()
         summary.changed += repaired
         summary.errors += problems
@@ -107,6 +109,8 @@ class QueueMaintenanceService:
     async def _stale(self, summary: PhaseSummary) -> bool:
         store = self._service.store
         await store.direct.end_frozen_transactions()
+        if not any(await store.database.read(chores.any_for_stale)):
+            return False
         stall_limit, in_cloud = micros(self._service.config.worker.longest_stall), bool(self._service.dispatcher)
         lost = await recovery.find_lost(store.direct, store.heartbeat.grace, stall_limit, in_cloud=in_cloud)
         for job in await self._apply(lost, summary):
@@ -137,6 +141,8 @@ class QueueMaintenanceService:
     async def _retention(self, summary: PhaseSummary) -> bool:
         kept = {ending: micros(each) for ending, each in self._service.config.retention.in_seconds().items()}
         database = self._service.store.database
+        if not any(await database.read(chores.any_for_retention, *kept, **kept)):
+            return False
         tallied = await rollups.roll_up(database)  # A job must be counted before it is removed.
         if tallied.is_full and tallied.rows:
             return True

@@ -401,13 +401,15 @@ async def test_a_stray_close_just_as_a_transaction_begins_lets_no_second_one_in(
 
 
 async def test_the_file_is_watched_slowly_when_idle_and_quickly_once_jobs_arrive(echo, open_service):
-    service, looks = await open_service(), []
+    service, looks, queries = await open_service(), [], []
 
     async def note_looks(db):
-        db.raw.set_trace_callback(lambda sql: "data_version" in sql and looks.append(time.monotonic()))
+        db.data_version = lambda look=db.data_version: looks.append(time.monotonic()) or look()
+        db.raw.set_trace_callback(lambda sql: "data_version" in sql and queries.append(sql))
 
     async def shortest_gap():
         looks.clear()
+        queries.clear()
         await until(lambda: len(looks) > 10)
         return min(later - earlier for earlier, later in pairwise(looks[:]))
 
@@ -419,6 +421,7 @@ async def test_the_file_is_watched_slowly_when_idle_and_quickly_once_jobs_arrive
     async with Worker(service):
         assert await shortest_gap() > 0.02
         await until(is_quick_after_a_job)
+        assert len(queries) < len(looks) or sys.platform != "linux"
 
 
 @guarded

@@ -115,7 +115,7 @@ async def promote_rated(db: Connection, *, within: int = 0) -> None:
 
 async def promote_all(db: Connection, after: str, most: int) -> list[str]:
     """Promote a job of each line past a key, which repairs a missed promotion or a raised limit. Return the keys."""
-    keys = await _select_keys(db, after=after, most=most)
+    keys = await select_keys(db, after=after, most=most)
     await promote_first(db, keys)
     return keys
 
@@ -229,7 +229,7 @@ def _take_due(sql: Dialect, *, within: int) -> Any:
 
 
 @statement(str)
-def _select_keys(sql: Dialect, *, after: str, most: int) -> Any:
+def select_keys(sql: Dialect, *, after: str, most: int) -> Any:
     """The keys under which jobs wait, found by hopping from each to the next."""
 
     def first_past(key: Any) -> Any:

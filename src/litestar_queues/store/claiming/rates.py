@@ -65,7 +65,7 @@ async def save_windows(db: Connection, kind: Kind, windows: Iterable[Window]) ->
 
 async def remove_idle(db: Connection, most: int) -> int:
     """Remove the windows of partitions that hold nothing any more, and return how many."""
-    return len(await _remove_idle(db, most=most))
+    return len(await delete_idle(db, most=most))
 
 
 def _window(key: str, spent: str, frees_at: int | None, now: int) -> Window:
@@ -91,7 +91,7 @@ def _save(sql: Dialect, *, rows: list[tuple[str, str, str, int | None, int | Non
 
 
 @statement(str)
-def _remove_idle(sql: Dialect, *, most: int) -> Any:
+def delete_idle(sql: Dialect, *, most: int) -> Any:
     def is_idle(table: FromClause) -> ColumnElement[bool]:
         return and_(table.c.frees_at.is_(None), func.coalesce(table.c.idle_at, constant(0)) < sql.now)
 

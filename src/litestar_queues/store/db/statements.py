@@ -242,9 +242,10 @@ class Fetches(Protocol):
 
 
 class Statement(Generic[P, R]):
-    """Called with a connection and its parameters, it returns its rows."""
+    """Called with a connection and its parameters, it returns its rows. ``build`` lends its SQL to another."""
 
     def __init__(self, build: Callable[Concatenate[Dialect, P], Any], row: Any) -> None:
+        self.build = build
         self._variant = cache(partial(Variant, build))
         self._read: Callable[[Any], Iterable[R]] = partial(starmap, row)
         if row is None:

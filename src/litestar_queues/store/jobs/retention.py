@@ -28,7 +28,7 @@ async def remove_old(db: Connection, retention: dict[str, int], limit: int, ende
 
     A child is kept as long as its parent, which may yet read its result or retry it.
     """
-    return await _remove_old(db, *retention, limit=limit, ended_by=ended_by, **retention)
+    return await delete_old(db, *retention, limit=limit, ended_by=ended_by, **retention)
 
 
 @statement(JobRow)
@@ -39,7 +39,7 @@ def _select_expired(sql: Dialect, *, limit: int) -> Any:
 
 
 @statement(Removed)
-def _remove_old(sql: Dialect, /, *endings: str, limit: int, ended_by: int, **kept_for: int) -> Any:
+def delete_old(sql: Dialect, /, *endings: str, limit: int, ended_by: int, **kept_for: int) -> Any:
     old = jobs.alias("old")
     own_end = old.c.finished_at + old.c.result_ttl
     kinds = [(own_end, and_(old.c.result_ttl.is_not(None), own_end <= sql.now))]

@@ -57,6 +57,7 @@ class Heartbeat:
         self._interval = self._lease / _RENEWALS_PER_LEASE
         self._records: dict[str, ProcessRecord] = {}
         self._has_life_lock: dict[str, bool] = {}
+        self._epoch: str | None = None
         self._thread: LoopThread | None = None
         self._connection: DirectDatabase | None = None
         # Held while writing, so that no late renewal brings back a record that was deregistered.
@@ -163,12 +164,20 @@ class Heartbeat:
                 self._note_success(renewal)
 
     async def _lock_and_renew(self, connection: DirectDatabase) -> Renewal:
+        """The epoch must predate the locks, so that it changes for any later cut. A renewal reads it for the next."""
+        epoch = self._epoch or await connection.read(read_epoch)
+        renewal = await self._lock_and_renew_in(epoch, connection)
+        if renewal.epoch not in (epoch, None):
+            renewal = await self._lock_and_renew_in(renewal.epoch, connection)
+        self._epoch = renewal.epoch
+        return renewal
+
+    async def _lock_and_renew_in(self, epoch: str | None, connection: DirectDatabase) -> Renewal:
         claimers = [record.id for record in self._records.values() if record.claims]
-        # The epoch is read first, so that it changes for any cut that comes after the locks are taken.
-        epoch = await connection.read(read_epoch) if claimers else None
         has_lock = {each: await connection.hold_life_lock(each, self._note_cut) for each in claimers}
         problems = [each for source, each in self.problems.copy().items() if source is not self]
-        renewal = await self._renew(connection, problems, epoch if all(has_lock.values()) else NO_LOCK)
+        lock_epoch = epoch if all(has_lock.values()) else NO_LOCK
+        renewal = await self._renew(connection, problems, lock_epoch if claimers else None)
         self._has_life_lock |= has_lock
         for record_id in self._has_life_lock:  # The renewal may have had to connect again.
             await connection.hold_life_lock(record_id, self._note_cut)

@@ -43,6 +43,7 @@ class Renewal(NamedTuple):
     has_lost_jobs: bool
     declarers: tuple[int, int]
     """A digest that changes whenever a process that declares comes or goes."""
+    epoch: str | None
 
 
 def is_live(sql: Dialect, role: _Role) -> ColumnElement[bool]:
@@ -62,8 +63,8 @@ async def renew(
     db: Connection, ids: list[str], lease: int, problem: str | None, lock_epoch: str | None = None
 ) -> Renewal:
     rows = await _renew(db, ids=ids, lease=lease, problem=problem, lock_epoch=lock_epoch)
-    _, has_lost_jobs, declarers, newest_start = rows[0] if rows else (None, False, 0, 0)
-    return Renewal({process_id for process_id, *_ in rows}, bool(has_lost_jobs), (declarers, newest_start))
+    _, has_lost_jobs, declarers, newest_start, epoch = rows[0] if rows else (None, False, 0, 0, None)
+    return Renewal({process_id for process_id, *_ in rows}, bool(has_lost_jobs), (declarers, newest_start), epoch)
 
 
 async def live_workers(db: Connection) -> list[tuple[WorkerInfo, list[str]]]:
@@ -93,7 +94,7 @@ def _upsert(sql: Dialect, *, rows: list[tuple[str, str | None, str | None, str |
     return or_replacing(insert, "lease_until", "worker", "declares")
 
 
-@statement(tuple[str, bool, int, int])
+@statement(tuple[str, bool, int, int, str])
 def _renew(sql: Dialect, *, ids: list[str], lease: int, problem: str | None, lock_epoch: str | None) -> Any:
     other = processes.alias("other")
     declarers = select().select_from(other).where(in_namespace(other), other.c.declares.is_not(None))
@@ -107,6 +108,7 @@ def _renew(sql: Dialect, *, ids: list[str], lease: int, problem: str | None, loc
             exists().where(is_lost(sql)),
             declarers.add_columns(func.count()).where(is_current(sql, other.c.lease_until)).scalar_subquery(),
             declarers.add_columns(func.max(other.c.started_at)).scalar_subquery(),
+            sql.epoch,
         )
     )
 

@@ -87,6 +87,14 @@ async def read_by_task(db: Connection, since: int) -> tuple[list[TaskRollup], in
     return stored + await _select_ended_by_task(db, start=gap_end, end=now), now - since - (gap_end - gap_start)
 
 
+def next_to_roll_up(sql: Dialect) -> list[Any]:
+    """For each ending, a query of the first job that ``roll_up`` would take."""
+    start = func.coalesce(_select_rolled_up_until.build(sql).scalar_subquery(), constant(0))
+    is_due = jobs.c.finished_at.between(sql.now - constant(KEPT), sql.now - constant(_SETTLED_AFTER))
+    first = select(jobs.c.finished_at).where(is_due, jobs.c.finished_at > start).order_by(jobs.c.finished_at).limit(1)
+    return [first.where(has_status(ending)) for ending in _ENDINGS]
+
+
 async def _read_batch(db: Connection, margin: int) -> Batch:
     now = await db.now()
     start = max([*await _select_rolled_up_until(db), now - KEPT])

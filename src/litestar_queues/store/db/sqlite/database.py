@@ -48,7 +48,7 @@ class _ConnectionThread:
         self.is_busy = False
         self._connect = connect
         self._connection: Link | None = None
-        self._data_version = None
+        self._data_version: int | None = None
         self._calls: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
         threading.Thread(target=self._serve, name="litestar-queues-sqlite", daemon=True).start()
 
@@ -98,7 +98,7 @@ class _ConnectionThread:
 
     def _watch(self) -> None:
         with suppress(sqlite3.Error, OSError, StoreError):
-            version = self.connection.raw.execute("PRAGMA data_version").fetchone()
+            version = self.connection.data_version()
             if version != self._data_version and (watcher := self.watcher):
                 self._data_version = version
                 watcher.wake()

@@ -105,6 +105,10 @@ class Link(Connection):
             self.raw.execute("BEGIN IMMEDIATE")
             return call()
 
+    def data_version(self) -> int:
+        """A number that changes when another connection commits."""
+        return int(self.raw.execute("PRAGMA data_version").fetchone()[0])
+
     def tidy(self) -> None:
         """Do what a write has left until its caller has the answer. This must follow each write."""
 
@@ -199,6 +203,7 @@ class GuardedLink(FileLink):
             undo.pop_all()
         self._turns = WriteTurns(self._index)
         self._seen: tuple[bytes, int, tuple[int, int]] = (b"", 0, (0, 0))
+        self._version = (b"", 0)
 
     def read(self, call: Callable[[], T], *, is_long: bool) -> T:
         """If SQLite's lock is dropped, a checkpoint can change pages under a read. Notice one, or keep it out."""
@@ -237,6 +242,12 @@ class GuardedLink(FileLink):
             if not self._is_wal_full:  # Or the turn lasts through the checkpoint.
                 self._turns.end()
         return result
+
+    def data_version(self) -> int:
+        # Asking SQLite at each look would cost an idle worker 0.4% of a core.
+        if (last_commit := self._header[LAST_COMMIT]) != self._version[0]:
+            self._version = (last_commit, super().data_version())
+        return self._version[1]
 
     def close(self) -> None:
         with suppress(StoreError, OSError):
