@@ -4,6 +4,7 @@ A scenario is an async function that takes a `Bench` and yields `Figure`s. Each 
 """
 
 import json
+import resource
 import statistics
 import sys
 import time
@@ -57,11 +58,14 @@ def run_suite(suite, scenarios, offered_stores=tuple(STORES), **postgres_setting
     listing = "\b\n" + "\n".join(f"{name}: {each.__doc__.splitlines()[0]}" for name, each in by_name.items())
 
     async def collect(name, bench):
-        return [asdict(figure) async for figure in by_name[name](bench)]
+        figures = [figure async for figure in by_name[name](bench)]
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return [asdict(each) for each in (*figures, Figure("peak memory", peak, "MiB"))]
 
-    def measure(name, databases, scale):
+    def measure(name, databases, scale, memory_cap):
         with databases.fresh() as url:
             arguments = ["-m", f"benchmarks.{suite}", name, "--scale", str(scale), "--inside", url]
+            arguments += ["--memory-cap", str(memory_cap)] if memory_cap else []
             return run_for_figures(sys.executable, arguments, max(TIMEOUT * scale, SHORTEST_TIMEOUT))
 
     @click.command(help=sys.modules["__main__"].__doc__, epilog=listing)
@@ -70,9 +74,12 @@ def run_suite(suite, scenarios, offered_stores=tuple(STORES), **postgres_setting
     @options.rounds(1)
     @options.scale
     @options.output
+    @click.option("--memory-cap", type=click.IntRange(1), help="The most MiB of data that each process may take.")
     @click.option("--inside", hidden=True, help="Run one scenario in this process, on this database.")
-    def main(names, stores, rounds, scale, output, inside):
+    def main(names, stores, rounds, scale, output, memory_cap, inside):
         if inside:
+            if memory_cap:
+                resource.setrlimit(resource.RLIMIT_DATA, (memory_cap * 2**20,) * 2)
             click.echo(json.dumps(uvloop.run(collect(names[0], Bench(inside, scale)))))
             return
         clean_up_on_sigterm()
@@ -83,7 +90,7 @@ def run_suite(suite, scenarios, offered_stores=tuple(STORES), **postgres_setting
             for databases, name in [(each, name) for each in opened for name in names or by_name] * rounds:
                 began = time.monotonic()
                 try:
-                    figures = measure(name, databases, scale)
+                    figures = measure(name, databases, scale, memory_cap)
                 except MeasurementFailed as failure:
                     failures.append(f"{databases.store} {name}: {str(failure).splitlines()[-1]}")
                     click.echo(f"{databases.store} {name}: failed\n{failure}", err=True)
