@@ -53,3 +53,10 @@ def test_a_wheel_built_from_the_sdist_runs_the_readmes_example(tmp_path):
 def test_the_manual_names_the_oldest_pydantic_that_is_tested():
     [tested] = re.findall(r'"pydantic>=(.*)"', (ROOT / "pyproject.toml").read_text())
     assert re.findall(r"pydantic (\S+) or later", (ROOT / "docs/tasks.md").read_text()) == [tested]
+
+
+def test_an_app_does_not_wait_for_imports_that_only_some_calls_need():
+    code = "import sys, litestar_queues; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "litestar_queues.plugin" in imported
+    assert not {"alembic", "dateutil.parser._parser", "holidays", "jinja2", "jwt", "pytimeparse2"} & set(imported)

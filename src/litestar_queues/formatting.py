@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime, timedelta
-from difflib import get_close_matches
 from itertools import dropwhile
 from reprlib import Repr
 from zoneinfo import ZoneInfo
@@ -17,11 +16,17 @@ _brief.maxstring = _brief.maxother = 80
 brief = _brief.repr
 
 
+def nearest(wrong: str, known: Iterable[str], likeness: float) -> list[str]:
+    """Return the known name that is most alike, unless none is alike enough."""
+    from difflib import get_close_matches
+
+    return get_close_matches(wrong, list(known), n=1, cutoff=likeness)
+
+
 def suggestion(wrong: str, known: Iterable[str]) -> str:
     """Return a sentence that names the nearest known name, or nothing when none is near."""
     by_lower_case = {each.lower(): each for each in known}
-    nearest = get_close_matches(wrong.lower(), by_lower_case, n=1, cutoff=0.5)
-    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+    return "".join(f" Did you mean {by_lower_case[each]!r}?" for each in nearest(wrong.lower(), by_lower_case, 0.5))
 
 
 def storable(text: str, limit: int) -> str:

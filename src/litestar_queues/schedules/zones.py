@@ -2,12 +2,11 @@
 
 import re
 from datetime import timedelta, tzinfo
-from difflib import get_close_matches
 from functools import cache
 from zoneinfo import available_timezones
 
 from litestar_queues.errors import ConfigurationError
-from litestar_queues.formatting import brief
+from litestar_queues.formatting import brief, nearest
 
 # Abbreviations with one meaning, in places whose clocks do not change.
 _SURE = {
@@ -100,8 +99,8 @@ def _likely_zones(text: str) -> list[str]:
             return zones
     names = zone_names()
     cities = {key.rpartition("/")[2]: name for key, name in sorted(names.items()) if "/" in key and "etc/" not in key}
-    nearest = [cities[each] for each in get_close_matches(text.rpartition("/")[2], cities, n=1, cutoff=0.8)]
-    return nearest or [names[each] for each in get_close_matches(text, names, n=1, cutoff=0.9)]
+    by_city = [cities[each] for each in nearest(text.rpartition("/")[2], cities, 0.8)]
+    return by_city or [names[each] for each in nearest(text, names, 0.9)]
 
 
 @cache

@@ -79,6 +79,7 @@ class ScheduleSync:
         self._registered_at = 0.0
         self._declarers_seen: tuple[int, int] | None = None
         self._is_settled = False
+        self._under_way = 0
         self._reacting: asyncio.Task[None] | None = None
         self._repaired_up_to = ""
         if heartbeat:
@@ -98,6 +99,13 @@ class ScheduleSync:
         ``with_jobs``, also finds and restores the occurrences. Otherwise that is left to ``repair``.
         Until a call is ``with_schedules``, this process declares only the options.
         """
+        self._under_way += 1
+        try:
+            return await self._declare(policy, with_jobs, with_schedules)
+        finally:
+            self._under_way -= 1
+
+    async def _declare(self, policy: OverridePolicy | None, with_jobs: bool, with_schedules: bool) -> Comparison:
         database, tasks, ours = self._database, self._tasks.by_name, self._version
         with_schedules |= bool(ours and ours.with_schedules)
         if not ours or ours.tasks is not tasks or ours.with_schedules != with_schedules:
@@ -218,7 +226,8 @@ class ScheduleSync:
     def _on_renewal(self, renewal: Renewal) -> None:
         if not self._may_recover:
             self._declarers_seen = None  # Others may have taken this process for gone.
-        is_idle = self._reacting is None or self._reacting.done()
+        # A first declaration of many schedules outlasts a renewal, and would be made twice.
+        is_idle = not self._under_way and (self._reacting is None or self._reacting.done())
         if is_idle and self._version and renewal.declarers != self._declarers_seen:
             self._reacting = self._database.loop.create_task(self._react(renewal), context=Context())
 
