@@ -15,7 +15,7 @@ from litestar_queues import QueueMaintenanceService, Worker, WorkerConfig
 from litestar_queues.jobs.outcomes import OutcomeBatch
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs.transitions import store_outcomes
-from tests.support.probes import HOUR, JOBS, Probe, on_postgres, on_sqlite
+from tests.support.probes import HOUR, JOBS, Probe, move_clock, on_postgres, on_sqlite
 from tests.support.queue import drain, run_sql
 
 QUIET = WorkerConfig(concurrency=2, lease=600, poll_interval=600, maintenance_interval=600, shutdown_grace=0)
@@ -125,6 +125,20 @@ async def test_no_call_walks_a_table_that_has_outgrown_its_statistics(url, open_
     # A worker looks over the first thousand jobs of a backlog, by design.
     budgets = {name: 0.7 * BULK if name.startswith("work") else 300 for name in meter.costs}
     assert {name: cost for name, cost in meter.costs.items() if cost > budgets[name]} == {}
+
+
+@on_sqlite
+async def test_maintenance_does_not_walk_the_jobs_that_it_has_rolled_up(url, open_service, echo):
+    service = await open_service(worker=QUIET)
+    await service.enqueue(echo)
+    await drain(service)
+    add_history(url)
+    move_clock(service, HOUR)
+    meter, maintenance = Meter(url, service), QueueMaintenanceService(service)
+    for name in ("rolling up", "again"):
+        async with meter.measuring(name):
+            await maintenance.run()
+    assert meter.costs["again"] < 30 < meter.costs["rolling up"]
 
 
 @on_postgres

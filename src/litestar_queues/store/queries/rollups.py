@@ -89,9 +89,9 @@ async def read_by_task(db: Connection, since: int) -> tuple[list[TaskRollup], in
 
 def next_to_roll_up(sql: Dialect) -> list[Any]:
     """For each ending, a query of the first job that ``roll_up`` would take."""
-    start = func.coalesce(_select_rolled_up_until.build(sql).scalar_subquery(), constant(0))
-    is_due = jobs.c.finished_at.between(sql.now - constant(KEPT), sql.now - constant(_SETTLED_AFTER))
-    first = select(jobs.c.finished_at).where(is_due, jobs.c.finished_at > start).order_by(jobs.c.finished_at).limit(1)
+    until, oldest = _select_rolled_up_until.build(sql).scalar_subquery(), sql.now - constant(KEPT)
+    start, ended = case((until > oldest, until), else_=oldest), jobs.c.finished_at
+    first = select(ended).where(ended > start, ended <= sql.now - constant(_SETTLED_AFTER)).order_by(ended).limit(1)
     return [first.where(has_status(ending)) for ending in _ENDINGS]
 
 
