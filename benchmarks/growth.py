@@ -168,7 +168,7 @@ async def registered(bench):
 async def cost_per_schedule(bench, adapter, letter, function):
     async def measure(count, analyze):
         url = (await bench.another()).url
-        trial = workloads.Trial(adapter, url, SETTINGS["default"], count, lead=3 + count / 2_500, analyze=analyze)
+        trial = workloads.Trial(adapter, url, SETTINGS["default"], count, lead=3 + count / 1_500, analyze=analyze)
         return await workloads.figures_of(await trial.spawn(function))
 
     few, many = 1_000, bench.scaled(100_000, least=2_000)
@@ -214,8 +214,8 @@ async def listings(bench):
 
 
 async def idle(bench):
-    """Statements and processor time of an app whose worker has nothing to do, over a minute."""
-    window = bench.scaled(60, least=5)
+    """Statements and processor time of an app whose worker has nothing to do, over three runs of maintenance."""
+    window = bench.scaled(120, least=5)
 
     async def count_statements():
         if not bench.on_postgres:

@@ -318,3 +318,20 @@ async def test_arguments_stay_out_of_reprs_logs_and_errors(caplog):
     assert [text for text in shown if secret in text] == []
     assert job.to_dict()["arguments"] == {"user": "ada", "password": "***", "options": {"in": [{"api_key": "***"}]}}
     assert job.args[1] == secret
+
+
+def test_declaring_a_task_compiles_nothing_and_shares_the_decoders_of_common_types(monkeypatch):
+    compiled = []
+    monkeypatch.setattr("builtins.exec", lambda *args, run=exec: compiled.append(args[0]) or run(*args))
+
+    @task
+    async def resize(width: int, height: int, tags: list[str]):
+        pass
+
+    assert not compiled
+    (width, height, _), _ = resize.signature.codecs(3)
+    assert width.decoder is height.decoder
+    for args, name in ((("1", 2, []), "'width'"), ((1, "2", []), "'height'")):
+        with pytest.raises(PayloadError, match=name):
+            resize.signature.encode(args, {})
+    assert compiled

@@ -74,14 +74,14 @@ class Signature:
         """Those that a call gives, as opposed to the app."""
         self.given = inspect.Signature(list(self.parameters.values()))
         self._codecs = {
-            name: Codec(self._hints.get(name, Any), f"The argument {name!r} of {task_name!r}")
+            name: Codec.of(self._hints.get(name, Any), f"The argument {name!r} of {task_name!r}")
             for name in self.parameters
         }
         self.decode_whole = (
             self._decode_whole if any(each.has_fields for each in self._codecs.values()) else self.decode
         )
         """Does as ``decode`` does, but raises if that drops a field. A job must not run on a part of its data."""
-        self.result = ResultCodec(self._hints.get("return", Any), f"The result of {task_name!r}")
+        self.result = ResultCodec.of(self._hints.get("return", Any), f"The result of {task_name!r}")
 
     def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
         positional, keyword, tests, _, _ = self._shape(len(args), *kwargs)

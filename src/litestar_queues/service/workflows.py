@@ -17,7 +17,7 @@ class WorkflowCalls(ServiceCore):
     ) -> bool:
         """Give a job a value for its ``receive``, now or later. Return ``False`` if it has ended, or there is none."""
         job, name = validation.job_id(job_id), validation.name(name, "A signal's name")
-        text = SignalCodec(object, f"The signal {name!r}").encode(value)
+        text = SignalCodec.of(object, f"The signal {name!r}").encode(value)
         return await self.store.change(lambda db: signals.send(db, job, name, text), session)
 
     async def list_steps(self, job_id: int | str, *, limit: int = STEPS_ON_RECORD) -> StepPage:

@@ -196,7 +196,7 @@ class Task(Generic[P, R]):
     @cached_property
     def declaration(self) -> ScheduleDefinition | None:
         """The schedule that the decorator declares."""
-        return self.schedule and self._define(self.name, self.schedule, self._schedule_options)
+        return self._define(self.name, self.schedule, self._schedule_options) if self.schedule else None
 
     def check(self) -> None:
         """Raise if the signature, the arguments of the declared schedule, or the follow-up cannot work."""

@@ -54,4 +54,4 @@ def context_without(variables: Collection[ContextVar[Any]]) -> Context:
 
 @cache
 def _codec(name: str) -> Codec:
-    return Codec(Any, f"The context variable {name!r}")
+    return Codec.of(Any, f"The context variable {name!r}")

@@ -10,7 +10,7 @@ from litestar_queues.errors import PayloadError
 from litestar_queues.tasks.definition import Task
 
 _KEYWORD = re.compile(r"([^\W\d]\w*)=(.*)", re.DOTALL)
-_TEXT = Codec(str, "An argument")
+_TEXT = Codec.of(str, "An argument")
 
 
 def call_of(task: Task[..., Any], words: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:

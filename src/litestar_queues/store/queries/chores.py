@@ -6,7 +6,7 @@ no write lock, where it would send 23.
 
 from typing import Any
 
-from sqlalchemy import Delete, or_, select
+from sqlalchemy import or_, select
 
 from litestar_queues.store.claiming import lines, rates
 from litestar_queues.store.db.statements import Dialect, constant, statement
@@ -21,7 +21,7 @@ from litestar_queues.validation import MAX_BIG_INTEGER
 
 def _touches_rows(*statements: Any) -> Any:
     """Whether any of these would select or delete a row. A subquery keeps its order and limit, and so its plan."""
-    reads = (select(each.table).where(each.whereclause) if isinstance(each, Delete) else each for each in statements)
+    reads = (select(each.table).where(each.whereclause) if each.is_delete else each for each in statements)
     return or_(*(select(constant(1)).select_from(each.subquery()).exists() for each in reads))
 
 

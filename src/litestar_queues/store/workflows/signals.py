@@ -27,7 +27,7 @@ async def send(db: Connection, job_id: int, name: str, value: str) -> bool:
         return False
     wait = next((each for each in waking.waits_of(active[0]) if each.kind == "signal" and each.name == name), None)
     if wait and wait.expects:
-        Codec(SIMPLE_TYPES[wait.expects], f"The signal {name!r}").decode(value)
+        Codec.of(SIMPLE_TYPES[wait.expects], f"The signal {name!r}").decode(value)
     [(unread, last)] = await _count_unread(db, job=job_id)
     if unread >= MAX_UNREAD_SIGNALS:
         raise WorkflowError(

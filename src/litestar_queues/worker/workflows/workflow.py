@@ -108,4 +108,4 @@ class Workflow:
 
 @lru_cache(maxsize=1024)  # Making one takes 0.1 to 0.3 ms, and each replay reaches every receive again.
 def _codec_of_signal(name: str, kind: Any) -> Codec:
-    return Codec(kind, f"The signal {name!r}")
+    return Codec.of(kind, f"The signal {name!r}")

@@ -121,7 +121,7 @@ class SqliteDatabase(DirectDatabase):
         self.is_private = path is None
         self._lock_timeout = lock_timeout
         self._files = SqliteFiles(path) if path else None
-        self._writer = _ConnectionThread(self._connect)
+        self._writer = _ConnectionThread(self._connect_writer)
         self._readers = {each: _ConnectionThread(self._connect) for each in _READS} if path else {}
         self._life_locks = LifeLocks(path)
         self._share_gil_at = 0.0
@@ -247,3 +247,9 @@ class SqliteDatabase(DirectDatabase):
 
     def _connect(self) -> Link:
         return open_link(self.scope, self._files)
+
+    def _connect_writer(self) -> Link:
+        link = self._connect()
+        # A reader keeps SQLite's 2 MB. It loses its cache at each commit, so more would only take memory.
+        link.raw.execute("PRAGMA cache_size = -6000")
+        return link

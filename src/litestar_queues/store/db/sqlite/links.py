@@ -40,7 +40,6 @@ _SETTINGS = (
     "journal_mode = WAL",
     "synchronous = FULL",
     "temp_store = MEMORY",
-    "cache_size = -8000",
     "wal_autocheckpoint = 0",
     f"journal_size_limit = {_FULL_WAL}",
 )
