@@ -251,5 +251,5 @@ class SqliteDatabase(DirectDatabase):
     def _connect_writer(self) -> Link:
         link = self._connect()
         # A reader keeps SQLite's 2 MB. It loses its cache at each commit, so more would only take memory.
-        link.raw.execute("PRAGMA cache_size = -6000")
+        link.raw.execute("PRAGMA cache_size = -8000")
         return link
