@@ -77,9 +77,10 @@ class Deployment:
                 await asyncio.sleep(0.5)
 
     async def watch_memory(self):
+        """On a busy machine a process's imports can take half of its life, and would look like a leak."""
         while True:
             for place in (*self.workers, *self.producers):
-                if place.process and place.process.exit_code is None:
+                if place.process and place.process.exit_code is None and place.process.has_started:
                     with suppress(psutil.NoSuchProcess):
                         size = psutil.Process(place.process.pid).memory_info().rss
                         self.journal.write(Memory(place.process.name, size / 1e6))

@@ -78,7 +78,7 @@ class Process:
     @property
     def has_started(self):
         with self._log.open() as log:
-            return any("Queue worker started" in line for line in log)
+            return any("Queue worker started" in line or "Producer started" in line for line in log)
 
     @property
     def left_jobs_behind(self):

@@ -37,6 +37,7 @@ class Producer:
     async def run(self):
         self._engine = app.create_engine()
         async with QueueService(app.config) as self._service:
+            print("Producer started", flush=True)
             wanted = {name: timing for name, timing in plain.schedules.items() if not is_declared(name)}
             await self._service.register_schedules(plain.registered, wanted)
             if settings.release:
