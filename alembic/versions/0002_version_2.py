@@ -11,6 +11,8 @@ INDEXES_WITH_ID = (
     *("ready", "lanes", "in_line", "running", "filed", "suspended"),
     *("by_partition", "finished_partition", "by_schedule"),
 )
+# The default method of compression takes longer than all the rest of storing a large value.
+LARGE_COLUMNS = (("steps", "arguments"), ("steps", "result"), ("signals", "value"), ("processes", "declares"))
 Name = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 
@@ -61,6 +63,10 @@ def upgrade():
     if dialect.name == "postgresql" and dialect.server_version_info >= (13,):
         for name in INDEXES_WITH_ID:
             op.execute(f"ALTER INDEX litestar_queues_jobs_{name} SET (deduplicate_items = off)")
+    has_lz4 = "SELECT 1 FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals)"
+    if dialect.name == "postgresql" and op.get_bind().scalar(sa.text(has_lz4)):
+        for table, column in LARGE_COLUMNS:
+            op.execute(f"ALTER TABLE litestar_queues_{table} ALTER {column} SET COMPRESSION lz4")
     op.execute("UPDATE litestar_queues_meta SET version = 2, oldest_compatible = 2")
 
 
