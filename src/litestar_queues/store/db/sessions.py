@@ -32,6 +32,8 @@ _NO_PRIVILEGE, _CONCURRENT_UPDATE = "42501", "40001"
 _DEADLOCK, _LOCK_TIMEOUT = "40P01", "55P03"
 _EMPTY_WRITE = update(meta).where(false()).values(version=meta.c.version)
 _NO_SCHEMA_MAP = {"schema_translate_map": None}
+TRANSACTION_ID = select(func.txid_current_if_assigned())
+"""PostgreSQL gives a transaction an id at its first write."""
 
 
 class _SessionConnection(Connection):
@@ -143,18 +145,20 @@ class Sessions:
     def _run_last(self, session: Session, work: Work[T], timeout: float) -> T:
         core = _writing_connection(session)
         # A frozen process would otherwise keep its job's row locked, and so keep the job from being recovered.
-        core.execute(select(func.set_config("idle_in_transaction_session_timeout", str(ceil(timeout * 1000)), True)))
+        core.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {ceil(timeout * 1000)}")
+        core.exec_driver_sql("SAVEPOINT litestar_queues")  # The commit releases it, which saves a round trip.
         try:
-            with core.begin_nested():
-                return self._run(session, work)
+            return self._run(session, work)
         except ConfigurationError as error:
-            raise CannotJoin(str(error)) from error
+            obstacle = str(error)
         except StatementError as error:
-            if _has_state(error, _CONCURRENT_UPDATE):
-                raise CannotJoin("Use PostgreSQL's default isolation level, READ COMMITTED.") from error
             if _has_state(error, _LOCK_TIMEOUT):
                 raise StoreBusyError("Another open transaction holds a lock that this call needs.") from error
-            raise
+            if not _has_state(error, _CONCURRENT_UPDATE):
+                raise
+            obstacle = "Use PostgreSQL's default isolation level, READ COMMITTED."
+        core.exec_driver_sql("ROLLBACK TO SAVEPOINT litestar_queues")
+        raise CannotJoin(obstacle)
 
     def _has_writes(self, session: Session) -> bool:
         session.flush()
@@ -166,7 +170,7 @@ class Sessions:
             return False
         if not self._schema:
             return _has_begun(core) and self._is_on_our_database(core) and _can_write(core)
-        if core.scalar(select(func.txid_current_if_assigned())) is None:
+        if core.scalar(TRANSACTION_ID) is None:
             return False
         try:
             with nullcontext() if core.engine in self._is_ours else core.begin_nested():

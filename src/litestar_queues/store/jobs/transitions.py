@@ -214,8 +214,10 @@ async def _complete_known(db: Connection, successes: list[Outcome]) -> list[JobR
     if unfollowed:
         await _complete_unfollowed(db, unfollowed)
     return [
-        msgspec.structs.replace(by_fence[job_id, fence], fence=fence, status="completed", finished_at=now)
-        for job_id, fence, now in (await _complete(db, True, rows=rows) if rows else ())
+        msgspec.structs.replace(
+            by_fence[job_id, fence], fence=fence, status="completed", finished_at=now, cancelled_at=at
+        )
+        for job_id, fence, now, at in (await _complete(db, True, rows=rows) if rows else ())
     ]
 
 
@@ -245,10 +247,10 @@ async def _write(db: Connection, locked: Sequence[JobRow]) -> Sequence[JobRow]:
     return locked
 
 
-@statement(tuple[int, int, int])
+@statement(tuple[int, int, int, int | None])
 def _complete(sql: Dialect, tells: bool, *, rows: list[tuple[int, int, str | None]]) -> Any:
     completion = sql.update_rows(jobs, ("id", "fence"), ["result"]).values(completing(sql))
-    return completion.returning(jobs.c.id, jobs.c.fence, jobs.c.finished_at) if tells else completion
+    return completion.returning(*jobs.c["id", "fence", "finished_at", "cancelled_at"]) if tells else completion
 
 
 @statement()

@@ -2,10 +2,11 @@
 
 import asyncio
 
-from sqlalchemy import Connection, event, func, select
+from sqlalchemy import Connection, event
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
+from litestar_queues.store.db.sessions import TRANSACTION_ID
 from litestar_queues.store.db.sqlite.begins import include_schema_changes
 
 _CONNECTIONS = "litestar_queues.connections"
@@ -38,6 +39,6 @@ def _may_have_writes(session: Session) -> bool:
 
 def _may_have_written(connection: Connection) -> bool:
     if connection.dialect.name == "postgresql":
-        return connection.scalar(select(func.txid_current_if_assigned())) is not None
+        return connection.scalar(TRANSACTION_ID) is not None
     # SQLite's driver begins only at a write. Where a database cannot tell, any open transaction counts.
     return bool(getattr(connection.connection.driver_connection, "in_transaction", True))

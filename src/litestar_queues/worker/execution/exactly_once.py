@@ -96,10 +96,8 @@ class Committer:
 
 
 async def _complete(outcome: Outcome, db: Connection) -> OutcomeKind | None:
-    job = outcome.job
-    if not await transitions.apply_outcomes(db, [outcome]):
-        return OutcomeKind.LOST
-    return _objection((await job_rows.get_states(db, [job.id]))[0], job.fence + 1)
+    ended = await transitions.apply_outcomes(db, [outcome])
+    return _objection(ended[0] if ended else None, outcome.job.fence + 1)
 
 
 def _objection(stored: JobRow | None, fence: int) -> OutcomeKind | None:
