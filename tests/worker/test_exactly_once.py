@@ -123,6 +123,18 @@ async def test_a_commit_that_a_deferred_key_fails_is_rolled_back(start, url):
     assert [tuple(row) for row in run_sql(url, "SELECT * FROM staff")] == [(2, 2)]
 
 
+async def test_a_savepoint_that_the_task_leaves_open_commits_with_the_ending(start, ledger, endings):
+    @task
+    async def book(db_session: NamedDependency[AsyncSession]) -> None:
+        await db_session.begin_nested()
+        await db_session.execute(BOOK)
+
+    queue = await start()
+    await book.enqueue()
+    await queue.run_due()
+    assert (endings, ledger()) == ([("completed", "completed")], [1])
+
+
 async def test_a_task_may_clear_its_sessions_info(start, ledger):
     @task
     async def book(db_session: NamedDependency[AsyncSession]) -> None:

@@ -187,6 +187,17 @@ async def test_an_enqueue_does_no_needless_work(url, open_service):
     assert [each for (each,) in options] == [["deduplicate_items=off"]] * 2
 
 
+@on_postgres
+async def test_a_large_signal_is_compressed_by_the_quick_method(url, open_service, echo):
+    service = await open_service()
+    if not run_sql(url, "SELECT 1 FROM pg_settings WHERE 'lz4' = ANY(enumvals)"):
+        pytest.skip("This server was built without lz4.")
+    await service.send_signal((await service.enqueue(echo)).id, "report", "a long report " * 1000)
+    assert list(map(tuple, run_sql(url, "SELECT pg_column_compression(value) FROM litestar_queues_signals"))) == [
+        ("lz4",)
+    ]
+
+
 @on_sqlite
 async def test_jobs_that_end_alike_take_less_work_to_store(url, open_service, echo):
     service = await open_service()
