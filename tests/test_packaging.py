@@ -59,4 +59,4 @@ def test_an_app_does_not_wait_for_imports_that_only_some_calls_need():
     code = "import sys, litestar_queues; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "litestar_queues.plugin" in imported
-    assert not {"alembic", "dateutil.parser._parser", "holidays", "jinja2", "jwt", "pytimeparse2"} & set(imported)
+    assert not {"alembic", "croniter", "dateutil", "holidays", "jinja2", "jwt", "pytimeparse2"} & set(imported)

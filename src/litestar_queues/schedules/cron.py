@@ -4,12 +4,14 @@ import threading
 from collections.abc import Sequence
 from datetime import date, datetime, tzinfo
 from functools import lru_cache
-
-from croniter import croniter
+from typing import TYPE_CHECKING
 
 from litestar_queues.schedules.cron_syntax import parse_cron
 from litestar_queues.schedules.wall_clock import TICK, midnight, passes, reached_at, wall_time
 from litestar_queues.times import SECOND
+
+if TYPE_CHECKING:
+    from croniter import croniter
 
 _croniter_lock = threading.Lock()
 
@@ -55,8 +57,10 @@ def _next_wall_time(text: str, after: datetime) -> datetime:
 
 
 @lru_cache(maxsize=4096)
-def _iterators(text: str) -> list[croniter]:
+def _iterators(text: str) -> list["croniter"]:
     """Each gets plain numbers and restricts one day field at most, so that the grammar is ours alone."""
+    from croniter import croniter
+
     line = parse_cron(text)
     choices = [each for each in ((line.days, None), (None, line.weekdays)) if any(each)] or [(None, None)]
     lines = [(line.minutes, line.hours, days, line.months, weekdays) for days, weekdays in choices]

@@ -15,8 +15,6 @@ from itertools import product
 from math import gcd
 from typing import NamedTuple
 
-from dateutil import rrule as dateutil
-
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.schedules.recurrence import NEVER
 from litestar_queues.schedules.rrule_syntax import RuleParts, Weekday, parse_rule
@@ -239,6 +237,8 @@ def _layout(year: int, wanted: _DayFilter) -> tuple[int, bool, bool]:
 
 @lru_cache(maxsize=2048)
 def _matching_days(wanted: _DayFilter, year: int) -> tuple[date, ...]:
+    from dateutil import rrule as dateutil
+
     layout = _layout(year, wanted)
     alike = next(each for each in range(2001, 2029) if _layout(each, wanted) == layout)
     if alike != year:
