@@ -102,7 +102,7 @@ def markdown(results):
 
 def draw_chart(results, path):
     """Draw our ratios beside their targets. Return whether there was any to draw."""
-    ours = [name for name in results["versions"] if not CONTENDERS[name].is_peer]
+    ours = [name for name in ("default", "tuned") if name in results["versions"]]  # These run every workload.
     groups = {
         f"{STORES[store]} {row.letter}: {row.workload.title}, {UNITS[row.figure]} (v. {CONTENDERS[peer].label})": [
             *(row.ratio(name, peer) for name in ours),
