@@ -160,7 +160,7 @@ async def _take_in_turn(db: Connection, worker: WorkerSpec, request: ClaimReques
         new = await _take_after(db, after_id=request.after_id, count=request.most, **_how(request, worker.params))
         return sorted(new, key=rank), len(new) == request.most
     last, taken, depth, how = request.turns, [], request.most + _IN_THE_WAY, _how(request, worker.params)
-    flows = await _select_flows(db, **worker.params) if last and request.is_prefetch else []
+    flows = await _select_flows(db, **await _params_for_head(db, worker, depth)) if last and request.is_prefetch else []
     if 1 < len(flows) <= min(_MOST_FLOWS, request.most):
         chosen = turns.give(last, [(priority, flow) for priority, flow, is_ours in flows if is_ours])
         share = request.most // len(chosen)
