@@ -18,7 +18,7 @@ from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.plugin import QueuePlugin
 from litestar_queues.service import QueueService
-from litestar_queues.store.claiming import claims, lines
+from litestar_queues.store.claiming import claims, lines, queue_head
 from litestar_queues.store.claiming.requests import ClaimRequest
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.location import URL_VARIABLE
@@ -156,7 +156,7 @@ class QueueTester:
                 ran += [record for job in claim.jobs if (record := await self.service.get_job(job.id))]
                 if claim.jobs or claim.refused or claim.more:
                     continue
-                now, due_in = await self._clock(), (await database.read(claims.peek, active.worker)).next_due_in
+                now, due_in = await self._clock(), (await database.read(queue_head.peek, active.worker)).next_due_in
             if now >= end and (due_in is None or due_in > 0):
                 return ran
             database.scope.clock_offset += max(0, end - now if due_in is None else min(due_in, end - now))

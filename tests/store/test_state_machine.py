@@ -56,6 +56,7 @@ MIXES = [
 ]
 ARGUMENTS = {
     "interval": [1, 1, 3, 3, None],
+    "skips": [False, True],
     "hours": [1, 2, 7],
     "customer": [1, 1, 2, 3],
     "debounce": [None, None, 0, 1],
@@ -276,12 +277,13 @@ class Machine(RuleBasedStateMachine):
             serving = model.enqueue(new, debounce)
             assert (stored.id, stored.created) == (serving.id, serving is new)
 
-    def claim(self, most, by_lane):
+    def claim(self, most, by_lane, skips):
         limits = {name: each.limits for name, each in self.service.tasks.by_name.items()}
         claimant, taken = WorkerSpec("worker", limits, None, 10**15), []
         by_id, ranks = {job.id: job for job in self.model.jobs}, {job: job.rank for job in self.model.jobs}
         while len(taken) < most:
             demand = ClaimRequest(most - len(taken), most - len(taken), self.turns, by_lane, promote=True)
+            demand = demand._replace(may_skip_promotion=skips and not by_lane)
             turns = dict(self.turns)
             claim = self.run(self.service.store.database.write(claims.claim_next, claimant, demand))
             for outcome in claim.refused:

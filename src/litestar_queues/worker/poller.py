@@ -14,7 +14,7 @@ import msgspec
 from litestar_queues.errors import StoreError
 from litestar_queues.jobs.outcomes import OutcomeBatch
 from litestar_queues.service import QueueService
-from litestar_queues.store.claiming import claims, handover, lines
+from litestar_queues.store.claiming import claims, handover, lines, queue_head
 from litestar_queues.store.claiming.bookmarks import Bookmarks
 from litestar_queues.store.claiming.requests import Claim, ClaimRequest, WorkerSpec
 from litestar_queues.store.db.database import Access, Connection
@@ -34,6 +34,8 @@ _BUSY_PEEK_INTERVAL = 0.1
 _BLOATED_PEEK_SPACING = 10
 # Jobs that show but cannot be taken are being claimed by another worker.
 _CONTENDED_PAUSE = 0.02
+# A claim that skips the promotion reads all the jobs that are due. After the first, only large ones are worth that.
+_FEWEST_UNPROMOTED = 100
 _LONGEST_ERROR_PAUSE = 1.0
 # A claim whose answer was lost may commit well after we gave up on it.
 _IN_DOUBT_FOR = 60.0
@@ -62,11 +64,11 @@ class Poller:
         self._lending = Lending(service.store, self.active, always=bool(caps))
         self._promoted_at = 0.0
         self._poll_interval = service.config.worker.poll_interval
-        self._head = claims.QueueHead()
+        self._head = queue_head.QueueHead()
         self._bookmarks = Bookmarks()
         self._last_peek_took = 0
-        self._is_claiming = True
-        self._is_registered = self._has_backlog = self._is_burst = False
+        self._is_claiming, self._has_seen_scheduled = True, False
+        self._is_registered = self._has_backlog = self._has_skipped_promotion = self._is_burst = False
         self._claim_at = self._promote_at = self._peek_at = self._peeked_at = self._in_doubt_until = 0.0
         self._claimed_with: OutcomeBatch | None = None
 
@@ -181,6 +183,9 @@ class Poller:
             after_id=None if promote or self._has_backlog or not self._head.is_bloated else self._head.last_id,
         )
         request = self.active.places.allow(request, self.active.worker)
+        if promote and self._promoted_at and not (by_lane or request.sharing):
+            goes_on = self._has_skipped_promotion and wanted >= _FEWEST_UNPROMOTED
+            request = request._replace(may_skip_promotion=goes_on or not is_crowded)
         # A handover keeps the slot, so whatever else is due must have another.
         may_hand_over = not is_due or self.active.free > 1
         if hands_over := may_hand_over and handover.can_hand_over(self.active.worker, completer.unsent):
@@ -229,10 +234,12 @@ class Poller:
 
         request = request._replace(is_atomic=True) if batch.others else request
         claim = await database.run(complete_and_claim, Access.TRANSACTION if request.is_atomic else Access.STATEMENTS)
-        self._has_backlog = claim.more
+        self._has_backlog, self._has_skipped_promotion = claim.more, claim.has_skipped_promotion
         if claim.more and not bookmarks:
             self._bookmarks.go_back_to(claim.jobs)
-        if request.promote:
+        if claim.has_skipped_promotion and (claim.more or request.is_prefetch):
+            self._peeked_at = monotonic()  # It may have left jobs that are due, so the next claim sees to those.
+        elif request.promote:
             self._promote_at = math.inf
             self._peeked_at = self._promoted_at = monotonic()
         if claim.more or request.is_prefetch:  # A prefetch leaves out the jobs that need a free slot.
@@ -257,11 +264,11 @@ class Poller:
             interval = max(interval, self._head.took / SECOND * _BLOATED_PEEK_SPACING)
         self._peek_at = min(self._peek_at, self._peeked_at + interval)
 
-    async def _read_head(self, db: Connection) -> claims.QueueHead:
+    async def _read_head(self, db: Connection) -> queue_head.QueueHead:
         bookmarks, worker = self._bookmarks, self._worker
         is_due = monotonic() >= bookmarks.sweep_at
         if not bookmarks.is_in_use:
-            head = await claims.peek(db, worker)
+            head = await queue_head.peek(db, worker)
             if head.is_slow and is_due and not self._caps:
                 await bookmarks.sweep(db, worker)
             if not bookmarks.is_in_use:
@@ -271,7 +278,7 @@ class Poller:
         else:
             self._peek_at = min(self._peek_at, bookmarks.sweep_at)
         return await (
-            claims.peek_by_bookmarks(db, worker, bookmarks) if bookmarks.is_in_use else claims.peek(db, worker)
+            queue_head.peek_by_bookmarks(db, worker, bookmarks) if bookmarks.is_in_use else queue_head.peek(db, worker)
         )
 
     async def _peek(self) -> None:
@@ -290,3 +297,6 @@ class Poller:
         if self._promote_at < self._promoted_at - _CONTENDED_PAUSE:
             # The last promotion passed that job over, so an open transaction may hold it.
             self._promote_at = self._promoted_at + _CONTENDED_PAUSE
+        if head.next_job_in is not None and not (self._has_seen_scheduled or head.seen or self._is_burst):
+            self._has_seen_scheduled = True
+            await self._store.database.write_each(claims.warm_up_for_scheduled, self._worker)

@@ -1,4 +1,4 @@
-"""The claims, "the next N" and "this id", and the peek that tells a worker when to make one."""
+"""The claims: "the next N" and "this id"."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Unpack
@@ -18,7 +18,6 @@ from sqlalchemy import (
     or_,
     select,
     tuple_,
-    union_all,
     update,
 )
 
@@ -27,6 +26,7 @@ from litestar_queues.jobs.states import BLOCKED
 from litestar_queues.store.claiming import candidates, lines, long_turns, turns
 from litestar_queues.store.claiming.bookmarks import Bookmarks
 from litestar_queues.store.claiming.prefetching import is_prefetchable
+from litestar_queues.store.claiming.queue_head import IN_THE_WAY, QueueHead, params_for_head, pending_in_order
 from litestar_queues.store.claiming.requests import (
     Claim,
     ClaimRequest,
@@ -41,48 +41,24 @@ from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, param, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import transitions
-from litestar_queues.store.jobs.job_rows import CLAIMED, has_no_rival, has_status, in_order, rank
+from litestar_queues.store.jobs.job_rows import (
+    CLAIMED,
+    due_by_time,
+    finds_any,
+    has_no_rival,
+    has_status,
+    in_order,
+    rank,
+)
 from litestar_queues.store.jobs.lanes import in_lane
-from litestar_queues.times import micros
 
-_PEEKED, _IN_THE_WAY = 1000, 500
 _MOST_FLOWS = 100
-_SLOW_PEEK = micros(0.002)
 _PREFETCH = param("prefetch", Boolean)
 
 
 class _How(WorkerParams):
     prefetch: bool
     is_atomic: bool
-
-
-class QueueHead(NamedTuple):
-    """The first pending jobs, as one worker sees them."""
-
-    seen: int = 0
-    served: int = 0
-    next_due_in: int | None = None
-    last_id: int | None = None
-    took: int = 0
-    next_job_in: int | None = None
-    """As ``next_due_in``, but without rates and reminders."""
-
-    @property
-    def is_slow(self) -> bool:
-        return self.took > _SLOW_PEEK
-
-    @property
-    def is_bloated(self) -> bool:
-        """Whether it took long to find nothing.
-
-        Until it vacuums, PostgreSQL keeps an index entry for each job that has been claimed, and all of them lie at the
-        head of the order. Newer jobs can still be found quickly, by their ids. See also ``bookmarks``.
-        """
-        return self.is_slow and not self.served and not self.is_obstructed
-
-    @property
-    def is_obstructed(self) -> bool:
-        return self.seen - self.served >= _IN_THE_WAY
 
 
 class _Ahead(NamedTuple):
@@ -96,11 +72,16 @@ async def claim_next(
     db: Connection, worker: WorkerSpec, request: ClaimRequest, bookmarks: Bookmarks | None = None
 ) -> Claim:
     """Take the next jobs. If the worker has tasks with limits, this needs a transaction."""
-    if request.promote:
-        await transitions.promote_due(db)
-    taken, more = await (_take_with_lines if request.sharing else _take_pending)(db, worker, request, bookmarks)
+    due = await _take_unpromoted(db, worker, request) if request.may_skip_promotion and not bookmarks else []
+    if due:
+        taken, more = due, len(due) == request.most
+    else:
+        if request.promote:
+            await transitions.promote_due(db)
+        taken, more = await (_take_with_lines if request.sharing else _take_pending)(db, worker, request, bookmarks)
     claim = await check_starts(db, worker, taken, request, is_atomic=request.is_atomic)
     claim.more |= more
+    claim.has_skipped_promotion = bool(due)
     return claim
 
 
@@ -121,6 +102,14 @@ async def claim_awaited(db: Connection, worker: WorkerSpec, ids: list[int]) -> C
     """Take one of the jobs that a task waits for, even from the middle of a line. This needs a transaction."""
     taken = await _take_awaited(db, ids=ids, is_atomic=True, **worker.params)
     return await check_starts(db, worker, taken, is_atomic=True, jumps_line=True)
+
+
+async def _take_unpromoted(db: Connection, worker: WorkerSpec, request: ClaimRequest) -> list[JobRow]:
+    """Take scheduled jobs that are due, if promoting them first would give the same ones. That spares each a write."""
+    how = _how(request, await params_for_head(db, worker, request.most + IN_THE_WAY, "scheduled"))
+    taken = await _take_scheduled(db, count=request.most, **how)
+    turns.note(request.turns, taken)
+    return sorted(taken, key=rank)
 
 
 async def _take_pending(
@@ -159,8 +148,8 @@ async def _take_in_turn(db: Connection, worker: WorkerSpec, request: ClaimReques
     if request.after_id is not None:
         new = await _take_after(db, after_id=request.after_id, count=request.most, **_how(request, worker.params))
         return sorted(new, key=rank), len(new) == request.most
-    last, taken, depth, how = request.turns, [], request.most + _IN_THE_WAY, _how(request, worker.params)
-    flows = await _select_flows(db, **await _params_for_head(db, worker, depth)) if last and request.is_prefetch else []
+    last, taken, depth, how = request.turns, [], request.most + IN_THE_WAY, _how(request, worker.params)
+    flows = await _select_flows(db, **await params_for_head(db, worker, depth)) if last and request.is_prefetch else []
     if 1 < len(flows) <= min(_MOST_FLOWS, request.most):
         chosen = turns.give(last, [(priority, flow) for priority, flow, is_ours in flows if is_ours])
         share = request.most // len(chosen)
@@ -177,7 +166,7 @@ async def _take_in_turn(db: Connection, worker: WorkerSpec, request: ClaimReques
             turns.note(last, in_turn)
             taken += sorted(in_turn, key=rank)
     if len(taken) < request.most:
-        how = _how(request, await _params_for_head(db, worker, depth))
+        how = _how(request, await params_for_head(db, worker, depth))
         from_start = await _take_first(db, count=request.most - len(taken), **how)
         turns.note(last, from_start)
         taken += sorted(from_start, key=rank)
@@ -233,34 +222,15 @@ def _how(request: ClaimRequest, worker: WorkerParams) -> _How:
     return {"prefetch": request.is_prefetch, "is_atomic": request.is_atomic, **worker}
 
 
-async def peek(db: Connection, worker: WorkerSpec) -> QueueHead:
-    return (await _peek(db, _PEEKED, **await _params_for_head(db, worker, _PEEKED)))[0]
-
-
-async def peek_by_bookmarks(db: Connection, worker: WorkerSpec, bookmarks: Bookmarks) -> QueueHead:
-    """Read only when jobs fall due. Each bookmark counts as a pending job."""
-    [head] = await _peek(db, 0, **worker.narrowed_to(()).params)
-    return head._replace(seen=len(bookmarks.positions), served=len(bookmarks.positions))
-
-
 async def warm_up(db: Connection, worker: WorkerSpec) -> None:
     """Compile and plan the statements that only a backlog needs. Left until then, each makes those jobs 10 ms later."""
     await _select_flows(db, **worker.params)
     await _look_ahead(db, rows=[(0, turns.OCCURRENCES)], depth=0, **worker.params)
 
 
-async def _params_for_head(db: Connection, worker: WorkerSpec, depth: int) -> WorkerParams:
-    """A statement pays for each task that it names. Past a point, it is cheaper to ask which ones are in question.
-
-    With 10,000 tasks, a job's round trip on PostgreSQL then takes 3.5 ms and not 29.
-    """
-    if len(worker.tasks) > 2 * depth:
-        worker = worker.narrowed_to(await _select_first_tasks(db, depth=depth))
-    return worker.params
-
-
-def _head() -> Select[Any]:
-    return select(jobs.c.task_name, jobs.c.queue).where(has_status("pending")).order_by(*turns.in_turns(jobs))
+async def warm_up_for_scheduled(db: Connection, worker: WorkerSpec) -> None:
+    """The same for jobs that are about to fall due. It is a write that changes nothing."""
+    await _take_scheduled(db, count=0, prefetch=False, is_atomic=False, **worker.narrowed_to(()).params)
 
 
 def _take(sql: Dialect, is_chosen: ColumnElement[bool], prefetch: Any) -> Any:
@@ -286,6 +256,17 @@ def _first_served(sql: Dialect, job: FromClause, column: str = "id") -> Select[A
 def _take_first(sql: Dialect, *, count: int, **how: Unpack[_How]) -> Any:
     job = jobs.alias("job")
     return _take_some(sql, job, _first_served(sql, job), count)
+
+
+@statement(JobRow)
+def _take_scheduled(sql: Dialect, *, count: int, **how: Unpack[_How]) -> Any:
+    """They are in order by due time alone if no job is pending, and all that are due have one priority and flow."""
+    job, most = jobs.alias("job"), constant(transitions.PROMOTED_AT_ONCE)
+    seen = due_by_time(sql, jobs).with_only_columns(jobs.c.priority, turns.flow_of(jobs)).limit(most).subquery()
+    are_alike = select(and_(func.count() < most, *(func.min(each) == func.max(each) for each in seen.c)))
+    has_pending = finds_any(pending_in_order().with_only_columns(jobs.c.id).correlate(None))
+    is_in_order = case((has_pending, false()), else_=are_alike.scalar_subquery())
+    return _take_some(sql, job, due_by_time(sql, job).where(is_in_order, is_served(sql, job)).order_by(job.c.id), count)
 
 
 @statement(JobRow)
@@ -399,21 +380,5 @@ def _look_ahead(sql: Dialect, *, rows: list[tuple[int, str]], depth: int, **work
     top = select(_first_served(sql, jobs.alias("job"), "priority").limit(1).cte("top")).scalar_subquery()
     last = sql.rows(priority=Integer, flow=Text)
     flow = select(last.c.flow).where(last.c.priority == top).scalar_subquery()
-    seen = _head().where(jobs.c.priority == top, turns.flow_of(jobs) > flow).limit(depth).subquery()
+    seen = pending_in_order().where(jobs.c.priority == top, turns.flow_of(jobs) > flow).limit(depth).subquery()
     return select(top, func.count(), func.count().filter(is_served(sql, seen))).select_from(seen)
-
-
-@statement(str)
-def _select_first_tasks(sql: Dialect, *, depth: int) -> Any:
-    return _head().limit(depth)
-
-
-@statement(QueueHead)
-def _peek(sql: Dialect, depth: int, /, **worker: Unpack[WorkerParams]) -> Any:
-    seen = _head().limit(depth).subquery()
-    next_job = select(jobs.c.scheduled_at.label("at")).where(has_status("scheduled")).order_by(jobs.c.scheduled_at)
-    times = union_all(*(select(each.limit(1).subquery()) for each in (next_job, lines.RATES_FREE_AT))).subquery()
-    next_due_in = select(func.min(times.c.at)).scalar_subquery() - sql.now
-    served, last_id = func.count().filter(is_served(sql, seen)), select(func.max(jobs.c.id)).scalar_subquery()
-    next_job_in = next_job.limit(1).scalar_subquery() - sql.now
-    return select(func.count(), served, next_due_in, last_id, sql.elapsed, next_job_in).select_from(seen)

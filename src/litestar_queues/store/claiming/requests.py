@@ -112,6 +112,8 @@ class ClaimRequest(NamedTuple):
     """Tasks that the worker has yet to run. Their jobs may share places too, if none is running."""
     calm_for: int = 0
     """While partitions take turns: for how long no scheduled job has fallen due. See ``long_turns``."""
+    may_skip_promotion: bool = False
+    """Whether to try for the jobs that have fallen due while they are still scheduled."""
 
     @property
     def is_prefetch(self) -> bool:
@@ -133,6 +135,7 @@ class Claim:
     """Whether more jobs wait under the cap of one of these, which a prefetch could take."""
     has_turns: bool = False
     """Whether any job came from a partition's backlog."""
+    has_skipped_promotion: bool = False
 
 
 def is_served(sql: Dialect, table: FromClause) -> ColumnElement[bool]:

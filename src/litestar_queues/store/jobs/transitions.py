@@ -29,7 +29,7 @@ _RETRIED = ("id", "fence", "status", "scheduled_at", "retry_count", "error", "fa
 _retried_fields = attrgetter(*_RETRIED)
 _NEXT_FENCE = {"fence": jobs.c.fence + constant(1)}
 _DUE = func.coalesce(jobs.c.due_at, jobs.c.scheduled_at)
-_PROMOTED_AT_ONCE = 5000
+PROMOTED_AT_ONCE = 5000
 
 
 class Follower:
@@ -275,8 +275,8 @@ def _rewrite(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
 @statement()
 def _promote_due(sql: Dialect) -> Any:
     later = jobs.alias("later")
-    due = select(sql.address(later)).where(job_rows.has_status("scheduled", later), later.c.scheduled_at <= sql.now)
-    batch = due.order_by(later.c.scheduled_at).limit(_PROMOTED_AT_ONCE).with_for_update(skip_locked=True)
+    due = job_rows.due_by_time(sql, later).with_only_columns(sql.address(later))
+    batch = due.limit(PROMOTED_AT_ONCE).with_for_update(skip_locked=True)
     promotion = update(jobs).where(sql.among(sql.address(jobs), batch))
     return promotion.values(status=constant("pending"), waiting_for=null()).returning(sql.wake)
 
