@@ -41,7 +41,8 @@ class OutcomeKind(StrEnum):
         return self in _ENDINGS
 
 
-_COMPLETED = OutcomeKind.COMPLETED  # Every job is tested for it, and Python 3.11 is slow to look up a member.
+# Jobs are tested for these by the thousand, and Python 3.11 is slow to look up a member.
+_COMPLETED, _RETRY = OutcomeKind.COMPLETED, OutcomeKind.RETRY
 _ENDINGS = frozenset(each for each in OutcomeKind if each.name in JobStatus.__members__)
 _FAILURES = frozenset((OutcomeKind.FAILED, OutcomeKind.RETRY, OutcomeKind.LOST))
 _read_failures = msgspec.json.Decoder(list[msgspec.Raw]).decode
@@ -90,34 +91,32 @@ class Outcome(msgspec.Struct, gc=False):
         job.progress = self.progress or job.progress
         if self.error and kind in _FAILURES:
             _add_failure(job, Failure(job.retry_count + 1, to_datetime(now), self.error, self.traceback))
-        if kind.is_ending:
+        if kind is _RETRY:
+            job.retry_count, job.error = job.retry_count + 1, self.error
+            _wait_after_attempt(job, now + self.delay, now)
+        elif kind.is_ending:
             job.end(JobStatus(kind.value), now, self.error)
             job.result = self.result
             if kind is OutcomeKind.EXPIRED:
                 job.started_at, job.error = None, _EXPIRY_AFTER_LOSS if job.lost_count else self.error
-            return
-        if kind is OutcomeKind.SUSPENDED:
-            self._suspend(job, now)
-            return
-        if kind in (OutcomeKind.RETRY, OutcomeKind.SNOOZED) or self.was_started:
-            job.expires_at = None
-        if kind is OutcomeKind.RETRY:
-            job.retry_count, job.lost_count, job.unfit_count = job.retry_count + 1, 0, None
-            job.scheduled_at, job.error = now + self.delay, self.error
         elif kind is OutcomeKind.SNOOZED:
-            job.scheduled_at, job.lost_count, job.unfit_count = now + self.delay, 0, None
-        elif kind is OutcomeKind.LOST and (self.was_started or self.error):
-            job.lost_count += 1
+            _wait_after_attempt(job, now + self.delay, now)
+        elif kind is OutcomeKind.SUSPENDED:
+            self._suspend(job, now)
         else:
-            self._put_back(job, now)
-        job.was_admitted = kind is not OutcomeKind.SKIP
-        job.wait(now)
+            if self.was_started:
+                job.expires_at = None
+            if kind is OutcomeKind.LOST and (self.was_started or self.error):
+                job.lost_count += 1
+            else:
+                self._put_back(job, now)
+            job.was_admitted = kind is not OutcomeKind.SKIP
+            job.wait(now)
 
     def _suspend(self, job: JobRow, now: int) -> None:
         """A wait with an end is stored as scheduled, so that it falls due and is dispatched like any other job."""
-        job.expires_at, job.lost_count, job.unfit_count, job.was_admitted = None, 0, None, True
-        job.root_id, job.scheduled_at = job.root_id or job.id, self.wake_at or now
-        job.wait(now)
+        job.root_id = job.root_id or job.id
+        _wait_after_attempt(job, self.wake_at or now, now)
         if self.wake_at is None:
             job.status = JobStatus.WAITING.value
         if job.status != JobStatus.PENDING:
@@ -175,6 +174,12 @@ class OutcomeBatch(NamedTuple):
 def unfit_wait(times_unfit: int) -> float | None:
     """Return how long a job that does not fit its task waits for other code, or ``None`` once that makes a day."""
     return min(0.25 * 1.5**times_unfit, 300) if times_unfit < 305 else None
+
+
+def _wait_after_attempt(job: JobRow, until: int, now: int) -> None:
+    """The attempt ended in good order, so the job can no longer expire, and is neither lost nor unfit."""
+    job.scheduled_at, job.expires_at, job.lost_count, job.unfit_count, job.was_admitted = until, None, 0, None, True
+    job.wait(now)
 
 
 def _add_failure(job: JobRow, failure: Failure) -> None:

@@ -92,4 +92,4 @@ class JobRow(msgspec.Struct, gc=False, array_like=True):
 
     def wait(self, now: int) -> None:
         """Have it wait for ``scheduled_at``."""
-        self.status = (JobStatus.SCHEDULED if self.scheduled_at > now else JobStatus.PENDING).value
+        self.status = "scheduled" if self.scheduled_at > now else "pending"
