@@ -117,3 +117,20 @@ async def test_a_shared_prefetch_costs_no_more_in_long_queues(open_service, url,
             taken = await service.store.database.write(claim_next, claimant, ClaimRequest(30, 10, {0: "a"}))
         assert Counter(job.queue for job in taken.jobs) == dict.fromkeys("abc", 10)
     assert meter.costs[3000] < meter.costs[10] + 200
+
+
+@pytest.mark.parametrize("free_slots", [10, 30])
+async def test_a_queue_that_runs_dry_beside_a_paused_one_does_not_read_its_backlog(open_service, url, echo, free_slots):
+    if url.startswith("postgres") and int(run_sql(url, "SHOW server_version_num")[0][0]) < 150_000:
+        pytest.skip("Flushing statistics needs PostgreSQL 15.")
+    service = await open_service()
+    await service.pause_queue("paused")
+    claimant, meter = WorkerSpec("worker", {echo.name: Limits()}, None, 10**9), Meter(url, service)
+    for length in (1000, 20_000):
+        await service.enqueue_many(echo.using(queue="paused"), [(1,)] * length)
+        last = await service.enqueue(echo.using(priority=-1), 1)
+        async with meter.measuring(length):
+            request = ClaimRequest(30, free_slots, {0: "default"})
+            taken = await service.store.database.write(claim_next, claimant, request)
+        assert [job.id for job in taken.jobs] == [last.id]
+    assert meter.costs[20_000] < meter.costs[1000] + 200

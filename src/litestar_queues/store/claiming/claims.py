@@ -1,7 +1,7 @@
 """The claims: "the next N" and "this id"."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Literal, NamedTuple, Unpack
 
 from sqlalchemy import (
     Boolean,
@@ -53,6 +53,7 @@ from litestar_queues.store.jobs.job_rows import (
 from litestar_queues.store.jobs.lanes import in_lane
 
 _MOST_FLOWS = 100
+_Flows = Literal["past", "only"]
 _PREFETCH = param("prefetch", Boolean)
 
 
@@ -149,11 +150,17 @@ async def _take_in_turn(db: Connection, worker: WorkerSpec, request: ClaimReques
         new = await _take_after(db, after_id=request.after_id, count=request.most, **_how(request, worker.params))
         return sorted(new, key=rank), len(new) == request.most
     last, taken, depth, how = request.turns, [], request.most + IN_THE_WAY, _how(request, worker.params)
-    flows = await _select_flows(db, **await params_for_head(db, worker, depth)) if last and request.is_prefetch else []
+    flows: list[tuple[int, str, bool]] = []
+    if last and request.is_prefetch:
+        flows = await _select_flows(db, depth=depth, **await params_for_head(db, worker, depth))
     if 1 < len(flows) <= min(_MOST_FLOWS, request.most):
         chosen = turns.give(last, [(priority, flow) for priority, flow, is_ours in flows if is_ours])
         share = request.most // len(chosen)
-        taken = sorted(await _take_of_each_flow(db, rows=chosen, count=share, **how), key=rank)
+        if len(chosen) == 1:  # As beside a paused queue. On PostgreSQL this takes a quarter less time.
+            taken = await _take_flows(db, "only", priority=chosen[0][0], flow=chosen[0][1], count=share, **how)
+        else:
+            taken = await _take_of_each_flow(db, rows=chosen, count=share, **how)
+        taken.sort(key=rank)
         if len(taken) == share * len(chosen):
             return taken, True
     if last and len(flows) != 1:
@@ -162,7 +169,7 @@ async def _take_in_turn(db: Connection, worker: WorkerSpec, request: ClaimReques
             return (taken, True) if taken else None
         if ahead.head.served:
             flow, count = last[ahead.priority], request.most - len(taken)
-            in_turn = await _take_flows(db, True, priority=ahead.priority, flow=flow, count=count, **how)
+            in_turn = await _take_flows(db, "past", priority=ahead.priority, flow=flow, count=count, **how)
             turns.note(last, in_turn)
             taken += sorted(in_turn, key=rank)
     if len(taken) < request.most:
@@ -206,7 +213,7 @@ async def _take_by_lane(db: Connection, worker: WorkerSpec, request: ClaimReques
         return [], False
     if chosen[0].has_had_turn:  # The round is over, and the next begins with the schedules, whose jobs lanes mix in.
         priority, count = -chosen[0].negated_priority, 1 if request.room else request.most
-        if due := await _take_flows(db, False, priority=priority, flow=turns.OCCURRENCES, count=count, **how):
+        if due := await _take_flows(db, "only", priority=priority, flow=turns.OCCURRENCES, count=count, **how):
             turns.note(last, due)
             return sorted(due, key=rank), True
     if is_one_lane:
@@ -224,7 +231,7 @@ def _how(request: ClaimRequest, worker: WorkerParams) -> _How:
 
 async def warm_up(db: Connection, worker: WorkerSpec) -> None:
     """Compile and plan the statements that only a backlog needs. Left until then, each makes those jobs 10 ms later."""
-    await _select_flows(db, **worker.params)
+    await _select_flows(db, depth=0, **worker.params)
     await _look_ahead(db, rows=[(0, turns.OCCURRENCES)], depth=0, **worker.params)
 
 
@@ -248,8 +255,14 @@ def _take_some(sql: Dialect, job: FromClause, in_order: Select[Any], count: int)
     return _take(sql, sql.among(sql.address(jobs), first), _PREFETCH)
 
 
-def _first_served(sql: Dialect, job: FromClause, column: str = "id") -> Select[Any]:
-    return select(job.c[column]).where(has_status("pending", job), is_served(sql, job)).order_by(*turns.in_turns(job))
+def _first_served(sql: Dialect, job: FromClause) -> Select[Any]:
+    return select(job.c.id).where(has_status("pending", job), is_served(sql, job)).order_by(*turns.in_turns(job))
+
+
+def _first_served_within(sql: Dialect, depth: int) -> Select[Any]:
+    """The priority and flow of the worker's first job, unless it lies deeper. Passing 100,000 others takes 15 ms."""
+    head = pending_in_order().add_columns(jobs.c.priority, turns.flow_of(jobs).label("flow")).limit(depth).subquery()
+    return select(head.c.priority, head.c.flow).where(is_served(sql, head)).limit(1)
 
 
 @statement(JobRow)
@@ -284,20 +297,18 @@ def _take_from(sql: Dialect, *, priority: int, flow: str, due: int, id: int, cou
 
 
 @statement(JobRow)
-def _take_flows(sql: Dialect, is_past: bool, *, priority: int, flow: str, count: int, **how: Unpack[_How]) -> Any:
-    """Take from one priority's flows past this one, or up to it."""
+def _take_flows(sql: Dialect, which: _Flows, *, priority: int, flow: str, count: int, **how: Unpack[_How]) -> Any:
+    """Take from one priority's flows past this one, or from only this one."""
     job = jobs.alias("job")
     first = _first_served(sql, job).where(job.c.priority == priority)
-    first = first.where(turns.flow_of(job) > flow if is_past else turns.flow_of(job) <= flow)
+    first = first.where(turns.flow_of(job) > flow if which == "past" else turns.flow_of(job).between(flow, flow))
     return _take_some(sql, job, first, count)
 
 
 @statement(tuple[int, str, bool])
-def _select_flows(sql: Dialect, **worker: Unpack[WorkerParams]) -> Any:
+def _select_flows(sql: Dialect, *, depth: int, **worker: Unpack[WorkerParams]) -> Any:
     """The worker's highest priority with each flow, found by hopping, and whether the worker may take from it."""
-    head, job = jobs.alias("head"), jobs.alias("job")
-    first = _first_served(sql, head, "priority").add_columns(turns.flow_of(head).label("flow")).limit(1).subquery()
-    flows = select(first).cte("flows", recursive=True)
+    job, flows = jobs.alias("job"), select(_first_served_within(sql, depth).subquery()).cte("flows", recursive=True)
     is_past = and_(has_status("pending", job), job.c.priority == flows.c.priority, turns.flow_of(job) > flows.c.flow)
     later = select(turns.flow_of(job)).where(is_past).order_by(*turns.in_turns(job)).limit(1).scalar_subquery()
     flows = flows.union_all(select(flows.c.priority, later).where(flows.c.flow.is_not(None)))
@@ -377,8 +388,11 @@ def _take_awaited(sql: Dialect, *, ids: list[int], is_atomic: bool, **worker: Un
 
 @statement(lambda priority, seen, served: _Ahead(priority or 0, QueueHead(seen, served)))
 def _look_ahead(sql: Dialect, *, rows: list[tuple[int, str]], depth: int, **worker: Unpack[WorkerParams]) -> Any:
-    top = select(_first_served(sql, jobs.alias("job"), "priority").limit(1).cte("top")).scalar_subquery()
+    """If the worker can take none of the first ``depth`` jobs, those are what it has seen."""
+    top = select(_first_served_within(sql, depth).cte("top").c.priority).scalar_subquery()
     last = sql.rows(priority=Integer, flow=Text)
     flow = select(last.c.flow).where(last.c.priority == top).scalar_subquery()
     seen = pending_in_order().where(jobs.c.priority == top, turns.flow_of(jobs) > flow).limit(depth).subquery()
-    return select(top, func.count(), func.count().filter(is_served(sql, seen))).select_from(seen)
+    in_the_way = select(func.count()).select_from(pending_in_order().limit(depth).subquery()).scalar_subquery()
+    number_seen = case((top.is_(None), in_the_way), else_=func.count())
+    return select(top, number_seen, func.count().filter(is_served(sql, seen))).select_from(seen)
