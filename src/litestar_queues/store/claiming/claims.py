@@ -150,9 +150,8 @@ async def _take_in_turn(db: Connection, worker: WorkerSpec, request: ClaimReques
         new = await _take_after(db, after_id=request.after_id, count=request.most, **_how(request, worker.params))
         return sorted(new, key=rank), len(new) == request.most
     last, taken, depth, how = request.turns, [], request.most + IN_THE_WAY, _how(request, worker.params)
-    flows: list[tuple[int, str, bool]] = []
-    if last and request.is_prefetch:
-        flows = await _select_flows(db, depth=depth, **await params_for_head(db, worker, depth))
+    at_head = await params_for_head(db, worker, depth)
+    flows = await _select_flows(db, depth=depth, **at_head) if last and request.is_prefetch else []
     if 1 < len(flows) <= min(_MOST_FLOWS, request.most):
         chosen = turns.give(last, [(priority, flow) for priority, flow, is_ours in flows if is_ours])
         share = request.most // len(chosen)
@@ -173,7 +172,7 @@ async def _take_in_turn(db: Connection, worker: WorkerSpec, request: ClaimReques
             turns.note(last, in_turn)
             taken += sorted(in_turn, key=rank)
     if len(taken) < request.most:
-        how = _how(request, await params_for_head(db, worker, depth))
+        how = _how(request, await params_for_head(db, worker, depth) if taken else at_head)
         from_start = await _take_first(db, count=request.most - len(taken), **how)
         turns.note(last, from_start)
         taken += sorted(from_start, key=rank)
