@@ -94,8 +94,7 @@ class Signature:
         checked_kwargs = {name: keyword[name].check(value) for name, value in kwargs.items()} if kwargs else {}
         return to_text((checked_args, checked_kwargs), self._label)
 
-    def encode_many(self, calls: Iterable[Sequence[Any]], *, first: int = 0) -> list[str]:
-        """An error counts the calls from ``first``."""
+    def encode_many(self, calls: Iterable[Sequence[Any]]) -> list[str]:
         calls = list(calls)
         with suppress(PayloadError):  # Going one by one finds the call to blame.
             if set(map(type, calls)) == {tuple} and len(set(map(len, calls))) == 1:
@@ -109,7 +108,7 @@ class Signature:
                     raise PayloadError(f"Expected a tuple of arguments such as (value,), not a {type(args).__name__}.")
                 payloads.append(self.encode(args, {}))
         except PayloadError as error:
-            raise PayloadError(f"Call {first + len(payloads)}, counting from 0: {error}") from None
+            raise PayloadError(f"Call {len(payloads)}, counting from 0: {error}") from None
         return payloads
 
     def _encode_alike(self, calls: list[Sequence[Any]]) -> list[str]:

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from itertools import chain, repeat
+from functools import partial
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar, TypeVarTuple, overload
 
 import msgspec
@@ -14,7 +15,6 @@ from litestar_queues.jobs.partitions import Selector
 from litestar_queues.jobs.results import TaskResult, TaskResults
 from litestar_queues.jobs.rows import NewJob
 from litestar_queues.service.core import ServiceCore
-from litestar_queues.service.large_batches import LargeBatch, StoredPart
 from litestar_queues.store.db.database import Access, Connection
 from litestar_queues.store.jobs import enqueue
 from litestar_queues.store.jobs.keys import KeyedJob, insert_keyed
@@ -81,15 +81,12 @@ class EnqueueCalls(ServiceCore):
             task = await self._with_stored_options(task)
         if self.config.propagate:
             task = self._with_context(task)
-        calls, session = list(calls), session or task.session
-        if session is None and not self.store.database.needs_gil and (large := LargeBatch.of(task, calls)):
-            return self._handles(task, await self.store.change(large.insert))
         payloads = task.signature.encode_many(calls)
         if task.key is not None and len(payloads) > 1:
             raise ConfigurationError(
                 "One key allows one job, so enqueue_many cannot take key=. Enqueue each by itself."
             )
-        return await self._insert_all(task, payloads, session) if payloads else []
+        return await self._insert_all(task, payloads, session or task.session) if payloads else []
 
     def child_writer(
         self, task: Task[..., Any], payloads: list[str]
@@ -124,22 +121,11 @@ class EnqueueCalls(ServiceCore):
             job = NewJob(template, payloads[0], task.key, partition_key=next(iter(partition_keys), None))
             return [await self._insert_keyed(job, task.debounce, session)]
         access = Access.STATEMENTS if enqueue.is_one_statement(payloads) else Access.TRANSACTION
-        ids, now = await self.store.change(
+        ids, times = await self.store.change(
             lambda db: enqueue.insert_alike(db, template, payloads, task.limits, partition_keys), session, access
         )
-        return self._handles(task, [StoredPart(payloads, ids, now)], partition_keys)
-
-    def _handles(
-        self, task: Task[..., Any], parts: list[StoredPart], partition_keys: Sequence[str | None] = ()
-    ) -> TaskResults:
-        keys = chain(partition_keys, repeat(None))
-        return TaskResults.deferred(
-            lambda: (
-                TaskResult(self, job_id, task.template, payload, part.now, next(keys))
-                for part in parts
-                for job_id, payload in zip(part.ids, part.payloads, strict=True)
-            )
-        )
+        columns = ids, repeat(template), payloads, times, partition_keys or repeat(None)
+        return TaskResults.deferred(lambda: map(partial(TaskResult, self), *columns))
 
     async def _insert_keyed(self, job: NewJob, debounce: Debounce | None, session: object) -> TaskResult[Any]:
         maker = active_job.get(None)

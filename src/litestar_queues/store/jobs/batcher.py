@@ -75,7 +75,7 @@ async def _insert_plain(db: Connection, new: Sequence[NewJob]) -> list[tuple[int
         return [await enqueue.insert_one(db, template, new[0].payload, new[0].partition_key)]
     if all(job.template is template for job in new):
         partitions = [job.partition_key for job in new] if new[0].partition_key else ()
-        ids, now = await enqueue.insert_alike(db, template, [job.payload for job in new], None, partitions)
-    else:
-        ids, now = await enqueue.insert_mixed(db, new)
+        ids, times = await enqueue.insert_alike(db, template, [job.payload for job in new], None, partitions)
+        return list(zip(ids, times, strict=True))
+    ids, now = await enqueue.insert_mixed(db, new)
     return [(job_id, now) for job_id in ids]

@@ -48,20 +48,20 @@ async def insert_alike(
     limits: Limits | None = None,
     partition_keys: Sequence[str | None] = (),
     lineage: Lineage | None = None,
-) -> tuple[list[int], int]:
-    """Store jobs that differ only in their arguments. Return their ids, in order, and the time.
+) -> tuple[list[int], list[int]]:
+    """Store jobs that differ only in their arguments. Return their ids, in order, and the time of each.
 
     Of jobs that will wait on a limit, only the first is put where claims look. Its claim sees to the rest.
     """
     if len(payloads) == 1 and not lineage:
         job_id, now = await insert_one(db, template, payloads[0], *partition_keys)
-        return [job_id], now
+        return [job_id], [now]
     is_timed, fields = _spread(template)
     fields = fields | lineage._asdict() if lineage else fields
     limit_keys = _lines_of(template, len(payloads), limits, partition_keys)
     is_blocked = (place > 0 and key is not None for place, key in enumerate(limit_keys))
     rows = list(zip(payloads, partition_keys or repeat(None), limit_keys, is_blocked, strict=False))
-    ids: list[int] = []
+    ids, times = list[int](), list[int]()
     for part in _in_statements(payloads, 0, len(payloads)):
         if rows:
             returned = await _insert_in_lines(db, is_timed, bool(lineage), rows=rows[part], **fields)
@@ -69,7 +69,8 @@ async def insert_alike(
             returned = await _insert_alike(db, is_timed, bool(lineage), payloads=payloads[part], **fields)
         stored, now = await _ids_and_time(db, returned, range(part.start, part.stop))
         ids += stored
-    return ids, now
+        times += repeat(now, len(stored))
+    return ids, times
 
 
 def is_one_statement(payloads: Sequence[str]) -> bool:
