@@ -41,16 +41,8 @@ from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, param, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import transitions
-from litestar_queues.store.jobs.job_rows import (
-    CLAIMED,
-    due_by_time,
-    finds_any,
-    has_no_rival,
-    has_status,
-    in_order,
-    rank,
-)
-from litestar_queues.store.jobs.lanes import in_lane
+from litestar_queues.store.jobs.job_rows import CLAIMED, finds_any, has_no_rival, has_status, in_order, rank
+from litestar_queues.store.jobs.lanes import due_by_time, in_lane
 
 _MOST_FLOWS = 100
 _PREFETCH = param("prefetch", Boolean)

@@ -10,7 +10,8 @@ from litestar_queues.store.claiming.requests import WorkerParams, WorkerSpec, is
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, statement
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.store.jobs.job_rows import due_by_time, has_status
+from litestar_queues.store.jobs.job_rows import has_status
+from litestar_queues.store.jobs.lanes import due_by_time
 from litestar_queues.times import micros
 
 IN_THE_WAY = 500

@@ -35,12 +35,6 @@ def in_order(table: FromClause) -> tuple[ColumnElement[Any], ...]:
     return table.c.priority.desc(), table.c.scheduled_at, table.c.id
 
 
-def due_by_time(sql: Dialect, table: FromClause) -> Select[Any]:
-    """The ids of the scheduled jobs that have fallen due, earliest first."""
-    is_due = and_(has_status("scheduled", table), table.c.scheduled_at <= sql.now)
-    return select(table.c.id).where(is_due).order_by(table.c.scheduled_at)
-
-
 def rank(job: Any) -> tuple[int, int, int]:
     """The same order, for sorting."""
     return -job.priority, job.scheduled_at, job.id

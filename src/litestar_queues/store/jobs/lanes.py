@@ -53,9 +53,14 @@ def is_in_history(table: FromClause = jobs) -> ColumnElement[bool]:
     )
 
 
-def is_newly_due(sql: Dialect) -> ColumnElement[bool]:
+def is_newly_due(sql: Dialect, table: FromClause = jobs) -> ColumnElement[bool]:
     """Matches the scheduled jobs that are due, which no worker has made pending yet."""
-    return and_(jobs.c.status == constant("scheduled"), jobs.c.scheduled_at <= sql.now, in_namespace(jobs))
+    return and_(has_status("scheduled", table), table.c.scheduled_at <= sql.now)
+
+
+def due_by_time(sql: Dialect, table: FromClause) -> Select[Any]:
+    """The ids of the newly due jobs, earliest first."""
+    return select(table.c.id).where(is_newly_due(sql, table)).order_by(table.c.scheduled_at)
 
 
 def is_suspended(sql: Dialect) -> ColumnElement[bool]:

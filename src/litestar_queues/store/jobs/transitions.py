@@ -19,7 +19,7 @@ from litestar_queues.jobs.states import BLOCKED
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, param, statement
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.store.jobs import job_rows
+from litestar_queues.store.jobs import job_rows, lanes
 from litestar_queues.tasks import retries
 
 _UNCHANGING = {"task_name", "created_at", "payload", "metadata", "schedule_name", "parent_id", "context", "key"}
@@ -275,7 +275,7 @@ def _rewrite(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
 @statement()
 def _promote_due(sql: Dialect) -> Any:
     later = jobs.alias("later")
-    due = job_rows.due_by_time(sql, later).with_only_columns(sql.address(later))
+    due = lanes.due_by_time(sql, later).with_only_columns(sql.address(later))
     batch = due.limit(PROMOTED_AT_ONCE).with_for_update(skip_locked=True)
     promotion = update(jobs).where(sql.among(sql.address(jobs), batch))
     return promotion.values(status=constant("pending"), waiting_for=null()).returning(sql.wake)

@@ -254,7 +254,7 @@ def _in_partition() -> ColumnElement[bool]:
 def _by_time(sql: Dialect, shape: Shape, index: str) -> Any:
     """The newly due jobs, or those that ended in the time asked for. A job ends after it is created."""
     if index == "due":
-        return select(jobs.c.id).where(lanes.is_newly_due(sql)).order_by(jobs.c.scheduled_at).correlate(None)
+        return lanes.due_by_time(sql, jobs).correlate(None)
     bounds = [jobs.c.finished_at >= param(name) for name in ("since", "finished_since") if name in shape.names]
     bounds += [jobs.c.finished_at <= param("finished_until")] if "finished_until" in shape.names else []
     ended = select(jobs.c.id).where(has_status(index), *bounds)
