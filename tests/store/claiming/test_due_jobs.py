@@ -53,12 +53,14 @@ async def test_a_job_that_is_due_does_not_pass_one_that_is_ahead_of_it(open_serv
     assert ids((await claim(service, 1, [echo.name], turns={0: "default"})).jobs) == [expected.id]
 
 
-async def test_a_crowd_too_large_to_look_through_is_promoted(open_service, echo):
+async def test_a_crowd_too_large_to_look_through_is_promoted(open_service, url, echo):
     service = await open_service()
     await service.enqueue_many(echo.using(delay=60), [(1,)] * PROMOTED_AT_ONCE)
     urgent = await service.enqueue(echo.using(delay=120, priority=1), 1)
     move_clock(service, HOUR)
-    assert urgent.id in ids([job for _ in range(2) for job in (await claim(service, 1, [echo.name])).jobs])
+    await claim(service, 1, [echo.name])
+    assert stored_statuses(url) == {"running": 1, "pending": PROMOTED_AT_ONCE - 1, "scheduled": 1}
+    assert ids((await claim(service, 1, [echo.name])).jobs) == [urgent.id]
 
 
 async def test_jobs_that_the_worker_may_not_take_are_left_and_then_promoted(open_service, url, echo):
