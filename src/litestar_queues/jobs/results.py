@@ -77,7 +77,7 @@ class TaskResult(Generic[R]):
             template, payload, now = self._known, self._payload, self._now
             due = now + template.delay if template.run_at is None else template.run_at
             row = JobRow(
-                *(self.id, 0, template.task_name, template.queue, template.priority, payload, template.options),
+                *(payload, self.id, 0, template.task_name, template.queue, template.priority, template.options),
                 created_at=now,
                 scheduled_at=due,
                 metadata=template.metadata,

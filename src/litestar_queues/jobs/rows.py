@@ -29,12 +29,12 @@ class NewJob(NamedTuple):
 class JobRow(msgspec.Struct, gc=False, array_like=True):
     """A job's columns, with times in microseconds and JSON as text. A claim reads those up to ``status``."""
 
+    payload: str
     id: int
     fence: int
     task_name: str
     queue: str
     priority: int
-    payload: str
     options: str | None
     created_at: int
     scheduled_at: int

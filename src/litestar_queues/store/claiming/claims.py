@@ -41,7 +41,7 @@ from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, param, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import transitions
-from litestar_queues.store.jobs.job_rows import CLAIMED, finds_any, has_no_rival, has_status, in_order, rank
+from litestar_queues.store.jobs.job_rows import CLAIMED, finds_any, has_no_rival, has_status, in_order, packed, rank
 from litestar_queues.store.jobs.lanes import due_by_time, in_lane
 
 _MOST_FLOWS = 100
@@ -235,7 +235,7 @@ def _take(sql: Dialect, is_chosen: ColumnElement[bool], prefetch: Any) -> Any:
     may_take &= or_(param("is_atomic", Boolean), has_no_rival(jobs))
     is_limited = or_(is_among(sql, jobs, "limited"), jobs.c.limit_key == jobs.c.task_name)
     changes = transitions.starting(sql, prefetch) | {"limit_key": case((is_limited, jobs.c.task_name))}
-    return update(jobs).where(is_chosen, may_take).values(changes).returning(*CLAIMED)
+    return update(jobs).where(is_chosen, may_take).values(changes).returning(*packed(sql, CLAIMED))
 
 
 def _take_some(sql: Dialect, job: FromClause, in_order: Select[Any], count: int) -> Any:

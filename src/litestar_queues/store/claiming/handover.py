@@ -27,6 +27,7 @@ from litestar_queues.store.jobs.job_rows import (
     in_order,
     in_play,
     oldest_in,
+    packed,
 )
 
 
@@ -113,4 +114,4 @@ def _swap(
         name: case((jobs.c.id == id, old.get(name, jobs.c[name])), else_=new.get(name, jobs.c[name]))
         for name in old | new
     }
-    return update(jobs).where(sql.among(jobs.c.id, select(both))).values(changes).returning(*CLAIMED)
+    return update(jobs).where(sql.among(jobs.c.id, select(both))).values(changes).returning(*packed(sql, CLAIMED))

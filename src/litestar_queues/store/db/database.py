@@ -14,6 +14,7 @@ from operator import length_hint
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
 from weakref import WeakSet
 
+import msgspec
 from sqlalchemy import select
 
 from litestar_queues.blocking import is_running_on
@@ -32,6 +33,7 @@ Work: TypeAlias = Callable[["Connection"], Coroutine[Any, Any, T]]
 
 # Both databases refuse a parameter near a gigabyte, and slow down long before.
 TEXT_PER_STATEMENT = 8 * 1024 * 1024
+_decode = msgspec.json.Decoder().decode
 
 
 def text_size(rows: Rows) -> int:
@@ -77,7 +79,10 @@ class Connection(ABC):
         self.dialect.bind(params, self.scope.clock_offset)
         compiled = query.compile(self.dialect)
         params.update(compiled.defaults)
-        return self.execute(compiled, params)
+        return self._fetch_packed(compiled, params) if compiled.is_packed else self.execute(compiled, params)
+
+    async def _fetch_packed(self, compiled: Compiled, params: dict[str, Any]) -> Rows:
+        return [(*row[:-1], *_decode(row[-1])) for row in await self.execute(compiled, params)]
 
     async def _fetch_in_halves(self, query: Variant, params: dict[str, Any]) -> Rows:
         half = len(rows := params["rows"]) // 2

@@ -1,6 +1,7 @@
 """How PostgreSQL and SQLite each read a batch, tell the time and wake a worker."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -95,6 +96,9 @@ class PostgresDialect(Dialect):
 
     def address(self, table: FromClause) -> ColumnElement[Any]:
         return literal_column(f"{table.description}.ctid")
+
+    def packed(self, *columns: ColumnElement[Any]) -> Sequence[ColumnElement[Any]]:
+        return columns
 
     def joined(self, text: ColumnElement[str], separator: str) -> ColumnElement[str]:
         return func.string_agg(text, separator)

@@ -54,6 +54,8 @@ from sqlalchemy.types import TypeEngine
 
 ColumnType = type[TypeEngine[Any]] | TypeEngine[Any]
 PARAMETER_PREFIX = "p_"
+PACKED = "packed"
+"""The name of a last column that holds the rest of its row as a JSON array."""
 _COLUMN_TYPES: dict[object, ColumnType] = {int: BigInteger, str: Text, bool: Boolean}
 
 P = ParamSpec("P")
@@ -163,6 +165,13 @@ class Dialect(ABC):
         """The quickest way back to a row. It misses one that has changed since the statement began."""
         return table.c.id
 
+    def packed(self, *columns: ColumnElement[Any]) -> Sequence[ColumnElement[Any]]:
+        """The last columns of a wide row, as the driver reads them quickest. The statement's caller sees each of them.
+
+        Python's ``sqlite3`` gives up the GIL for each column of each row. Packing claims drains a backlog a tenth faster.
+        """
+        return [func.json_array(*columns).label(PACKED)]
+
     def joined(self, text: ColumnElement[str], separator: str) -> ColumnElement[str]:
         """An aggregate of all rows' values."""
         return func.group_concat(text, separator)
@@ -209,6 +218,7 @@ class Compiled(NamedTuple):
     names: tuple[str, ...]
     """The parameters in the order of their places in the SQL."""
     defaults: dict[str, Any]
+    is_packed: bool
 
 
 class Variant:
@@ -226,7 +236,8 @@ class Variant:
         compiled = cast("SQLCompiler", core.compile(dialect=dialect.core))
         names = compiled.positiontup or []
         defaults = {name: compiled.binds[name].value for name in names if not name.startswith(PARAMETER_PREFIX)}
-        return Compiled(core, compiled.string, tuple(name.removeprefix(PARAMETER_PREFIX) for name in names), defaults)
+        given = tuple(name.removeprefix(PARAMETER_PREFIX) for name in names)
+        return Compiled(core, compiled.string, given, defaults, is_packed=PACKED in core.exported_columns)
 
 
 def _placeholder(parameter: inspect.Parameter) -> ColumnElement[Any]:

@@ -1,6 +1,6 @@
 """Reading and locking jobs, and the conditions that pick them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, FromClause, Select, Text, and_, case, func, or_, select
@@ -24,6 +24,12 @@ WITHOUT_CONTENT = [
     for each in COLUMNS
 ]
 """What a change of state needs. Arguments can be large, and one change may reach thousands of jobs."""
+
+
+def packed(sql: Dialect, columns: Sequence[ColumnElement[Any]]) -> list[ColumnElement[Any]]:
+    """The payload stays apart, since it can be large and would have to be escaped."""
+    payload, *rest = columns
+    return [payload, *sql.packed(*rest)]
 
 
 def has_status(status: str, table: FromClause = jobs) -> ColumnElement[bool]:
@@ -173,7 +179,7 @@ def _select_finished_at(sql: Dialect, *, ids: list[int]) -> Any:
 
 @statement(JobRow)
 def _select_states(sql: Dialect, lock: bool, *, ids: list[int]) -> Any:
-    query = select(*WITHOUT_CONTENT).where(has_id(sql)).order_by(jobs.c.id)
+    query = select(*packed(sql, WITHOUT_CONTENT)).where(has_id(sql)).order_by(jobs.c.id)
     return query.with_for_update() if lock else query
 
 
@@ -184,5 +190,5 @@ def get_active(sql: Dialect, *, keys: list[str]) -> Any:
 
 @statement(JobRow)
 def _select_occurrences(sql: Dialect, lock: bool, *, keys: list[str]) -> Any:
-    query = select(*COLUMNS).where(is_active_occurrence(sql.among(jobs.c.key, sql.values(keys))))
+    query = select(*packed(sql, COLUMNS)).where(is_active_occurrence(sql.among(jobs.c.key, sql.values(keys))))
     return query.with_for_update() if lock else query

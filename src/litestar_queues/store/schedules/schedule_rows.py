@@ -131,7 +131,7 @@ def _job_template(stored: str, timing: str) -> JobTemplate:
 
 @statement(ScheduleRow)
 def _select(sql: Dialect, lock: bool, *, names: list[str]) -> Any:
-    named = select(*COLUMNS).where(is_named(sql, names)).order_by(schedules.c.name)
+    named = select(*sql.packed(*COLUMNS)).where(is_named(sql, names)).order_by(schedules.c.name)
     return named.with_for_update() if lock else named
 
 

@@ -10,7 +10,7 @@ from litestar_queues.jobs.rows import JobRow
 from litestar_queues.tasks.homes import Home, Reference
 
 LENGTH = struct.Struct("!Q")
-NO_JOB = JobRow(0, 0, "", "", 0, "", None, 0, 0)
+NO_JOB = JobRow("", 0, 0, "", "", 0, None, 0, 0)
 
 
 class ProviderRecipe(NamedTuple):
