@@ -67,7 +67,7 @@ class Poller:
         self._head = queue_head.QueueHead()
         self._bookmarks = Bookmarks()
         self._last_peek_took = 0
-        self._is_claiming, self._has_seen_scheduled = True, False
+        self._is_claiming, self._is_warm, self._has_seen_scheduled = True, False, False
         self._is_registered = self._has_backlog = self._has_skipped_promotion = self._is_burst = False
         self._claim_at = self._promote_at = self._peek_at = self._peeked_at = self._in_doubt_until = 0.0
         self._claimed_with: OutcomeBatch | None = None
@@ -151,8 +151,6 @@ class Poller:
             await self.register()
         else:
             self.active.release_unstarted()
-        if not self._peeked_at:
-            await self._store.database.read(claims.warm_up, self._worker)
         has_claimed = await self._claim()
         if monotonic() >= self._lending.look_at and self._may_claim:
             await self._lending.lend(lambda: self._is_claiming)
@@ -297,6 +295,14 @@ class Poller:
         if self._promote_at < self._promoted_at - _CONTENDED_PAUSE:
             # The last promotion passed that job over, so an open transaction may hold it.
             self._promote_at = self._promoted_at + _CONTENDED_PAUSE
-        if head.next_job_in is not None and not (self._has_seen_scheduled or head.seen or self._is_burst):
+        if not (head.served or self._is_burst):
+            await self._warm_up(head)
+
+    async def _warm_up(self, head: queue_head.QueueHead) -> None:
+        """Use the first moment with no job to claim."""
+        if not self._is_warm:
+            self._is_warm = True
+            await self._store.database.read(claims.warm_up, self._worker)
+        if head.next_job_in is not None and not (self._has_seen_scheduled or head.seen):
             self._has_seen_scheduled = True
             await self._store.database.write_each(claims.warm_up_for_scheduled, self._worker)
