@@ -59,7 +59,7 @@ def _next_wall_time(text: str, after: datetime) -> datetime:
 @lru_cache(maxsize=4096)
 def _iterators(text: str) -> list["croniter"]:
     """Each gets plain numbers and restricts one day field at most, so that the grammar is ours alone."""
-    from croniter import croniter
+    from croniter import croniter  # An app with no cron lines is spared it at start-up.
 
     line = parse_cron(text)
     choices = [each for each in ((line.days, None), (None, line.weekdays)) if any(each)] or [(None, None)]

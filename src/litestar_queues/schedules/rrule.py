@@ -237,7 +237,7 @@ def _layout(year: int, wanted: _DayFilter) -> tuple[int, bool, bool]:
 
 @lru_cache(maxsize=2048)
 def _matching_days(wanted: _DayFilter, year: int) -> tuple[date, ...]:
-    from dateutil import rrule as dateutil
+    from dateutil import rrule as dateutil  # An app with no rules is spared it at start-up.
 
     layout = _layout(year, wanted)
     alike = next(each for each in range(2001, 2029) if _layout(each, wanted) == layout)

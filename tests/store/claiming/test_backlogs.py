@@ -104,8 +104,6 @@ async def test_a_prefetch_is_shared_between_the_queues_whose_turn_it_is(open_ser
 
 @pytest.mark.parametrize("is_analyzed", [False, True])
 async def test_a_shared_prefetch_costs_no_more_in_long_queues(open_service, url, echo, is_analyzed):
-    if url.startswith("postgres") and int(run_sql(url, "SHOW server_version_num")[0][0]) < 150_000:
-        pytest.skip("Flushing statistics needs PostgreSQL 15.")
     service = await open_service()
     claimant, meter = WorkerSpec("worker", {echo.name: Limits()}, None, 10**9), Meter(url, service)
     for length in (10, 3000):
@@ -121,8 +119,6 @@ async def test_a_shared_prefetch_costs_no_more_in_long_queues(open_service, url,
 
 @pytest.mark.parametrize("free_slots", [10, 30])
 async def test_a_queue_that_runs_dry_beside_a_paused_one_does_not_read_its_backlog(open_service, url, echo, free_slots):
-    if url.startswith("postgres") and int(run_sql(url, "SHOW server_version_num")[0][0]) < 150_000:
-        pytest.skip("Flushing statistics needs PostgreSQL 15.")
     service = await open_service()
     await service.pause_queue("paused")
     claimant, meter = WorkerSpec("worker", {echo.name: Limits()}, None, 10**9), Meter(url, service)

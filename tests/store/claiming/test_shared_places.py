@@ -144,8 +144,6 @@ async def test_a_turn_is_long_only_while_no_customer_waits_for_a_first(open_serv
 
 @pytest.mark.parametrize("is_analyzed", [False, True])
 async def test_long_turns_cost_no_more_beside_many_partitions_and_a_long_line(open_service, url, is_analyzed):
-    if url.startswith("postgres") and int(run_sql(url, "SHOW server_version_num")[0][0]) < 150_000:
-        pytest.skip("Flushing statistics needs PostgreSQL 15.")
     service, deliver = await open_service(), deliver_with(partition=Partition("customer", max_concurrent=1))
     claimant, meter = Claimant(service, deliver), Meter(url, service)
 

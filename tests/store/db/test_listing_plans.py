@@ -12,8 +12,6 @@ from tests.support.queue import drain, run_sql
 async def test_no_listing_walks_a_table_that_has_outgrown_its_statistics(url, open_service, echo, is_empty):
     service = await open_service(worker=QUIET)
     if url.startswith("postgres"):
-        if int(run_sql(url, "SHOW server_version_num")[0][0]) < 150_000:
-            pytest.skip("Flushing statistics needs PostgreSQL 15.")
         run_sql(url, f"ALTER TABLE {JOBS} SET (autovacuum_enabled = false)")
 
     @task(partition=Partition("customer"))

@@ -30,6 +30,8 @@ class Meter:
     """Counts the rows that PostgreSQL reads, or SQLite's steps in hundreds."""
 
     def __init__(self, url, service):
+        if url.startswith("postgres") and int(run_sql(url, "SHOW server_version_num")[0][0]) < 150_000:
+            pytest.skip("Flushing statistics needs PostgreSQL 15.")
         self.costs = {}
         self._is_sqlite, self._database = url.startswith("sqlite"), service.store.database
         self._steps = 0
@@ -77,8 +79,6 @@ def add_history(url):
     indirect=["url"],
 )
 async def test_no_call_walks_a_table_that_has_outgrown_its_statistics(url, open_service, echo, analyzed):
-    if url.startswith("postgres") and int(run_sql(url, "SHOW server_version_num")[0][0]) < 150_000:
-        pytest.skip("Flushing statistics needs PostgreSQL 15.")
     backlog, capped = Probe("backlog", held=True), Probe("capped", max_concurrent=5, queue="last", priority=-9)
     Probe("tick", cron="0 0 1 1 *")
     service = await open_service(worker=QUIET)
