@@ -201,7 +201,7 @@ def _select_held(sql: Dialect, *, ids: list[int]) -> Any:
 def _insert_reminders(sql: Dialect, *, keys: list[str], kind: str) -> Any:
     key, due = sql.values(keys).subquery().c.value, sql.now + constant(micros(REMIND_IN))
     reminders = {"task_name": key, "kind": kind, "spent": constant("[]"), "frees_at": due}
-    return sql.insert_select(rate_windows, reminders).returning(sql.wake)
+    return sql.waking(sql.insert_select(rate_windows, reminders))
 
 
 @statement(int)

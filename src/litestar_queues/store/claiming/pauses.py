@@ -58,7 +58,7 @@ def _insert(sql: Dialect, *, queue: str) -> Any:
 @statement(str)
 def _delete(sql: Dialect, *, queue: str) -> Any:
     named = delete(paused_queues).where(in_namespace(paused_queues), paused_queues.c.queue == queue)
-    return named.returning(paused_queues.c.queue, sql.wake)
+    return sql.waking(named.returning(paused_queues.c.queue))
 
 
 @statement(str)

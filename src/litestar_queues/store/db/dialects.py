@@ -62,7 +62,7 @@ class PostgresDialect(Dialect):
     database_name = select(func.current_database())
     has_locks = groups_quickly = True
     wake_for_one_row = func.pg_notify(constant(WAKE_CHANNEL), NAMESPACE).is_(None)
-    wake = select(wake_for_one_row).scalar_subquery()
+    _wake = select(wake_for_one_row).scalar_subquery()
 
     def schema_of(self, table: Table) -> Select[Any]:
         address = func.pg_identify_object_as_address(
@@ -103,9 +103,12 @@ class PostgresDialect(Dialect):
     def joined(self, text: ColumnElement[str], separator: str) -> ColumnElement[str]:
         return func.string_agg(text, separator)
 
+    def waking(self, write: Any) -> Any:
+        return write.returning(self._wake)
+
     def returning_ids(self, insert: Any) -> Any:
         new = insert.returning(insert.table.c.id).cte("new")
-        return select(func.array_agg(new.c.id), self.now, self.wake)
+        return select(func.array_agg(new.c.id), self.now, self._wake)
 
     def lock(self, name: ColumnElement[str]) -> ColumnElement[Any]:
         return func.pg_advisory_xact_lock(func.hashtext(constant(WAKE_CHANNEL)), func.hashtext(name))

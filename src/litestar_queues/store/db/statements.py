@@ -108,9 +108,8 @@ class Dialect(ABC):
     """The database's clock."""
     now_for_one_row: ColumnElement[int]
     """The same, without the subquery that has it worked out only once. That saves 3% of a single enqueue."""
-    wake: ColumnElement[Any] = null()
-    """Returned by a write, this wakes the workers of other processes once it is committed."""
     wake_for_one_row: ColumnElement[Any] = null()
+    """Returned by a write of one row, this does what ``waking`` does."""
     up_since: ColumnElement[int] = constant(0)
     """When the server started."""
     elapsed: ColumnElement[int] = constant(0)
@@ -200,6 +199,10 @@ class Dialect(ABC):
         if "namespace" in table.primary_key.columns:
             conditions.append(as_filter(in_namespace(table)))
         return update(table).where(*conditions).values({name: given.c[name] for name in changes})
+
+    def waking(self, write: Any) -> Any:
+        """Make a write wake the workers of other processes once it is committed. It may return one column more."""
+        return write
 
     def returning_ids(self, insert: Any) -> Any:
         """Make an INSERT of many jobs wake workers. Where writers overlap, it also returns their ids and the time."""

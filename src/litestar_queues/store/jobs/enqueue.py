@@ -209,9 +209,9 @@ def _insert_follow_ups(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
     return sql.returning_ids(_insert(sql, given | {"payload": func.coalesce(given["payload"], inherited)}))
 
 
-@statement(lambda *row: JobRow(*row[:-1]))
+@statement(lambda *row: JobRow(*row[: len(COLUMNS)]))
 def _insert_keyed(sql: Dialect, is_first: bool, *, rows: list[tuple[object, ...]]) -> Any:
     given = dict(sql.rows(**_TEMPLATE, **_REST, key_slot=Integer).c.items())
     given["task_key"] = given.pop("key")
     insert = _insert(sql, given, only=~shares_key(given["task_key"], given["task_name"]) if is_first else _ALWAYS)
-    return insert.on_conflict_do_nothing().returning(*COLUMNS, sql.wake)
+    return sql.waking(insert.on_conflict_do_nothing().returning(*COLUMNS))

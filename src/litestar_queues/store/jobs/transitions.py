@@ -259,17 +259,17 @@ def _complete_alike(sql: Dialect, *, ids: list[int], fence: int, result: str | N
     return update(jobs).where(is_held).values(result=result, **completing(sql))
 
 
-@statement(lambda job_id, fence, _: (job_id, fence))
+@statement(lambda job_id, fence, *_: (job_id, fence))
 def _retry(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
     cleared = dict.fromkeys(("worker_id", "prefetched", "due_at", "expires_at", "unfit_count"), null())
     retry = sql.update_rows(jobs, _RETRIED[:2], _RETRIED[2:]).where(jobs.c.cancelled_at.is_(None))
     retry = retry.values(lost_count=constant(0), was_admitted=true(), **cleared, **_NEXT_FENCE)
-    return retry.returning(jobs.c.id, jobs.c.fence, sql.wake)
+    return sql.waking(retry.returning(jobs.c.id, jobs.c.fence))
 
 
 @statement()
 def _rewrite(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
-    return sql.update_rows(jobs, _CHANGING[:1], _CHANGING[1:]).returning(sql.wake)
+    return sql.waking(sql.update_rows(jobs, _CHANGING[:1], _CHANGING[1:]))
 
 
 @statement()
@@ -278,12 +278,12 @@ def _promote_due(sql: Dialect) -> Any:
     due = lanes.due_by_time(sql, later).with_only_columns(sql.address(later))
     batch = due.limit(PROMOTED_AT_ONCE).with_for_update(skip_locked=True)
     promotion = update(jobs).where(sql.among(sql.address(jobs), batch))
-    return promotion.values(status=constant("pending"), waiting_for=null()).returning(sql.wake)
+    return sql.waking(promotion.values(status=constant("pending"), waiting_for=null()))
 
 
 @statement()
 def _mark_cancelled(sql: Dialect, *, ids: list[int]) -> Any:
-    return update(jobs).where(job_rows.has_id(sql)).values(cancelled_at=sql.now).returning(sql.wake)
+    return sql.waking(update(jobs).where(job_rows.has_id(sql)).values(cancelled_at=sql.now))
 
 
 @statement()
@@ -319,4 +319,4 @@ def _unblock(sql: Dialect, *, ids: list[int]) -> Any:
     turn = {"limit_key": null(), "scheduled_at": sql.now, "due_at": _DUE}
     changes = {name: case((gets_turn, value), else_=jobs.c[name]) for name, value in turn.items()}
     promotion = update(jobs).where(sql.among(jobs.c.id, blocked.with_for_update(skip_locked=True, key_share=True)))
-    return promotion.values(status=constant("pending"), **changes, **_NEXT_FENCE).returning(jobs.c.id, sql.wake)
+    return sql.waking(promotion.values(status=constant("pending"), **changes, **_NEXT_FENCE).returning(jobs.c.id))

@@ -180,4 +180,4 @@ def _lock_jobs_that_lack_options(sql: Dialect, *, limit: int) -> Any:
 
 @statement()
 def _give_jobs_options(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
-    return sql.update_rows(jobs, ["id"], _TAKEN_BY_JOBS).returning(sql.wake)
+    return sql.waking(sql.update_rows(jobs, ["id"], _TAKEN_BY_JOBS))
