@@ -28,10 +28,9 @@ def install_packages(folder, pins):
     run(folder / "bin" / "pip", "install", "--quiet", "--disable-pip-version-check", "--editable", ".[dev]", *pins)
 
 
-def install_postgres(folder):
+def install_newest(package, folder):
     action = "update" if folder.exists() else "create"
-    run("micromamba", action, "--quiet", "--yes", "--prefix", folder, "-c", "conda-forge", "postgresql")
-    run(folder / "bin" / "postgres", "--version")
+    run("micromamba", action, "--quiet", "--yes", "--prefix", folder, "-c", "conda-forge", package)
 
 
 def run(*command):
@@ -43,6 +42,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--lowest", action="store_true", help="use the lowest declared dependencies")
     parser.add_argument("--newest-postgres", action="store_true", help="use conda-forge's newest PostgreSQL")
+    parser.add_argument("--newest-sqlite", action="store_true", help="use conda-forge's newest SQLite, on Linux")
     # Not in the checkout: under root the server runs as nobody, who may not be let into it.
     default = Path(tempfile.gettempdir(), f"litestar-queues-matrix-{os.getuid()}")
     parser.add_argument("--folder", type=Path, default=default, help=f"where environments are kept ({default})")
@@ -52,8 +52,13 @@ def main():
     environment = folder / f"{sys.version_info.major}.{sys.version_info.minor}{'-lowest' * options.lowest}"
     install_packages(environment, lowest_versions() if options.lowest else [])
     if options.newest_postgres:
-        install_postgres(folder / "servers")
+        install_newest("postgresql", folder / "servers")
+        run(folder / "servers" / "bin" / "postgres", "--version")
         os.environ["PATH"] = f"{folder / 'servers' / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    if options.newest_sqlite:
+        install_newest("libsqlite", folder / "sqlite")
+        os.environ["LD_PRELOAD"] = str(folder / "sqlite" / "lib" / "libsqlite3.so.0")
+        run(environment / "bin" / "python", "-c", "import sqlite3; print('SQLite', sqlite3.sqlite_version)")
     run(environment / "bin" / "python", "-m", "pytest", "-n", "6", "--dist", "worksteal", *for_pytest)
 
 
