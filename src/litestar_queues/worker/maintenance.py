@@ -141,6 +141,7 @@ class QueueMaintenanceService:
     async def _retention(self, summary: PhaseSummary) -> bool:
         kept = {ending: micros(each) for ending, each in self._service.config.retention.in_seconds().items()}
         database = self._service.store.database
+        await self._service.store.direct.forget_statistics()
         if not any(await database.read(chores.any_for_retention, *kept, **kept)):
             return False
         tallied = await rollups.roll_up(database)  # A job must be counted before it is removed.

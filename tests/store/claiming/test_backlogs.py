@@ -9,7 +9,7 @@ from litestar_queues import Worker, task
 from litestar_queues.jobs.options import Limits
 from litestar_queues.store.claiming.claims import claim_next
 from litestar_queues.store.claiming.requests import ClaimRequest, WorkerSpec
-from tests.store.db.test_plans import Meter
+from tests.store.db.test_plans import Meter, analyze_while_tiny
 from tests.support.queue import run_sql, until
 
 
@@ -110,7 +110,7 @@ async def test_a_shared_prefetch_costs_no_more_in_long_queues(open_service, url,
         for name in "abc":
             await service.enqueue_many(echo.using(queue=name), [(1,)] * length)
         if is_analyzed and length == 10:
-            run_sql(url, "ANALYZE")
+            await analyze_while_tiny(url, service)
         async with meter.measuring(length):
             taken = await service.store.database.write(claim_next, claimant, ClaimRequest(30, 10, {0: "a"}))
         assert Counter(job.queue for job in taken.jobs) == dict.fromkeys("abc", 10)

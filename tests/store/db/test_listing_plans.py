@@ -3,7 +3,7 @@
 import pytest
 
 from litestar_queues import Partition, task
-from tests.store.db.test_plans import BULK, QUIET, Meter, add_history
+from tests.store.db.test_plans import BULK, QUIET, Meter, add_history, analyze_while_tiny
 from tests.support.probes import JOBS
 from tests.support.queue import drain, run_sql
 
@@ -34,7 +34,7 @@ async def test_no_listing_walks_a_table_that_has_outgrown_its_statistics(url, op
     await service.enqueue(echo)
     waiting = await service.enqueue(deliver, 7)
     if not is_empty:
-        run_sql(url, "ANALYZE")
+        await analyze_while_tiny(url, service)
     for call in [*calls.values()] * 30:  # Each connection comes to keep a plan.
         await call()
     add_history(url)

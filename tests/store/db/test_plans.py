@@ -5,6 +5,7 @@ before. These tests count work, not time, and notice the removal of a planner hi
 """
 
 import asyncio
+import sqlite3
 from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import product
 
@@ -14,12 +15,14 @@ import pytest
 from litestar_queues import QueueMaintenanceService, Worker, WorkerConfig
 from litestar_queues.jobs.outcomes import OutcomeBatch
 from litestar_queues.store.db.tables import jobs
+from litestar_queues.store.jobs.job_rows import get_jobs
 from litestar_queues.store.jobs.transitions import store_outcomes
 from tests.support.probes import HOUR, JOBS, Probe, move_clock, on_postgres, on_sqlite
 from tests.support.queue import drain, run_sql
 
 QUIET = WorkerConfig(concurrency=2, lease=600, poll_interval=600, maintenance_interval=600, shutdown_grace=0)
 BULK = 10_000
+SCANS_TINY_TABLES = sqlite3.sqlite_version_info >= (3, 46)
 ROWS_READ = f"""
     SELECT seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relname = '{JOBS}')
     FROM pg_stat_user_tables WHERE relname = '{JOBS}'
@@ -60,6 +63,13 @@ class Meter:
             return self._steps
         await asyncio.gather(*(run(flush_statistics) for run in (database.read, database.report) * 4))
         return int(await database.read(lambda db: db.raw.fetchval(ROWS_READ)))
+
+
+async def analyze_while_tiny(url, service):
+    """No hint keeps SQLite 3.46 or later from scanning a table that it takes for tiny, so there maintenance follows."""
+    run_sql(url, "ANALYZE")
+    if url.startswith("sqlite") and SCANS_TINY_TABLES:
+        await QueueMaintenanceService(service).run(["retention"])
 
 
 def add_history(url):
@@ -235,3 +245,39 @@ async def test_statistics_count_a_backlog_without_grouping_its_jobs(url, open_se
     async with meter.measuring("statistics"):
         await service.get_statistics()
     assert meter.costs["statistics"] < 0.08 * BULK  # A GROUP BY takes 13 steps a job, and a count 4.
+
+
+@on_sqlite
+async def test_maintenance_removes_the_statistics_of_the_queues_tables_alone(url, open_service, echo):
+    run_sql(url, "CREATE TABLE orders AS SELECT 1 AS id")
+    service = await open_service()
+    await service.enqueue(echo, 1)
+    run_sql(url, "ANALYZE")
+    assert (JOBS,) in run_sql(url, "SELECT tbl FROM sqlite_stat1")
+    versions = run_sql(url, "PRAGMA schema_version")
+    for _ in range(2):
+        await QueueMaintenanceService(service).run()
+        versions += run_sql(url, "PRAGMA schema_version")
+    assert run_sql(url, "SELECT tbl FROM sqlite_stat1") == [("orders",)]
+    assert versions[0] < versions[1] == versions[2]
+
+
+@on_sqlite
+@pytest.mark.skipif(not SCANS_TINY_TABLES, reason="Earlier versions of SQLite look ids up whatever the statistics say.")
+async def test_maintenance_rids_every_connection_of_the_statistics_of_a_tiny_queue(url, open_service, echo):
+    job = await (await open_service()).enqueue(echo, 1)
+    run_sql(url, "ANALYZE")
+    services = [await open_service(), await open_service()]
+    await services[0].enqueue_many(echo, [(2,)] * BULK)
+
+    async def costs():
+        for service in services:
+            meter, database = Meter(url, service), service.store.database
+            for run in (database.read, database.write):
+                async with meter.measuring("read"):
+                    await run(get_jobs, [job.id])
+                yield meter.costs["read"]
+
+    assert min([cost async for cost in costs()]) > 300
+    await QueueMaintenanceService(services[0]).run()
+    assert max([cost async for cost in costs()]) < 30

@@ -218,6 +218,9 @@ class DirectDatabase(Database):
     async def end_frozen_transactions(self) -> None:
         """Free the locks of processes that have gone silent in mid-transaction, where the database allows it."""
 
+    async def forget_statistics(self) -> None:
+        """Remove the planner's statistics of our tables, where the database does not keep them up to date."""
+
     @abstractmethod
     async def migrate(self, upgrade: Callable[["CoreConnection"], None]) -> None:
         """Call ``upgrade`` in a transaction that no other migration overlaps."""

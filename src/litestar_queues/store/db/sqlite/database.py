@@ -5,7 +5,7 @@ import random
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -17,6 +17,7 @@ from sqlalchemy.exc import DBAPIError
 
 from litestar_queues.errors import StoreBusyError, StoreError, StoreRefusedError
 from litestar_queues.store.db.database import Access, DirectDatabase, Scope, Work, run_to_end
+from litestar_queues.store.db.sqlite import statistics
 from litestar_queues.store.db.sqlite.files import SqliteFiles
 from litestar_queues.store.db.sqlite.life_locks import LifeLocks
 from litestar_queues.store.db.sqlite.links import Link, open_link
@@ -146,6 +147,10 @@ class SqliteDatabase(DirectDatabase):
         self._check_usable()
         return self._life_locks.held(names)
 
+    async def forget_statistics(self) -> None:
+        if await self.run(statistics.find, Access.READ):
+            await self.run(statistics.forget, Access.TRANSACTION)
+
     def for_heartbeat(self) -> Self:
         _ = self.loop
         if not self.path:
@@ -184,7 +189,7 @@ class SqliteDatabase(DirectDatabase):
             time.sleep(_GIL_SHARE)
             self._share_gil_at = time.monotonic() + _GIL_SHARE_INTERVAL
 
-    async def run(self, work: Work[T], access: Access) -> T:
+    async def run(self, work: Callable[[Link], Coroutine[Any, Any, T]], access: Access) -> T:
         thread = self._readers.get(access, self._writer)
 
         def call() -> T:
