@@ -5,12 +5,14 @@ import os
 import signal
 import sqlite3
 import time
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 
 import msgspec
 import psutil
 from sqlalchemy import make_url
 
+from litestar_queues.store.db.sqlite.file_locks import LockFile
+from litestar_queues.store.db.sqlite.write_turns import TURN_LOCK
 from tests.support import fleet_app
 from tests.support.queue import QUICK, until
 
@@ -25,6 +27,22 @@ def write_lock(sqlite_url):
     with closing(sqlite3.connect(make_url(sqlite_url).database, timeout=20, isolation_level=None)) as connection:
         connection.execute("BEGIN IMMEDIATE")
         yield
+
+
+@contextmanager
+def between_writes(sqlite_url):
+    """The queue's writers take their turn before SQLite's lock, and one that froze with either would bar the rest."""
+    index = LockFile.open(f"{make_url(sqlite_url).database}-shm")
+    try:
+        while True:
+            with suppress(BlockingIOError):
+                index.take(TURN_LOCK)
+                break
+            time.sleep(0.001)
+        with write_lock(sqlite_url):
+            yield
+    finally:
+        index.release()
 
 
 class WorkerProcess:
@@ -53,7 +71,7 @@ class WorkerProcess:
 
     def freeze(self):
         """Send SIGSTOP between transactions: frozen within one, it would keep all others out of a SQLite file."""
-        with write_lock(self._url) if self._url.startswith("sqlite") else nullcontext():
+        with between_writes(self._url) if self._url.startswith("sqlite") else nullcontext():
             self.send(signal.SIGSTOP)
             while psutil.Process(self.pid).status() != psutil.STATUS_STOPPED:
                 time.sleep(0.01)
