@@ -12,9 +12,10 @@ from tests.support.probes import HOUR, JOBS, Probe, on_postgres, on_sqlite, refu
 from tests.support.queue import drain, run_sql, until
 
 
-async def problem_of(service, kind):
+async def problem_of(service, kind, saying=""):
     async def find():
-        return next((each for each in (await service.health()).problems if each.kind == kind), None)
+        problems = (await service.health()).problems
+        return next((each for each in problems if each.kind == kind and saying in each.message), None)
 
     return await until(find)
 
@@ -27,7 +28,8 @@ async def test_an_outcome_that_the_store_refuses_holds_up_no_other_and_shows_in_
             refused = jobs.pop(3)
             jobs.append(await service.enqueue(echo))
             assert {(await job.wait(timeout=20)).status for job in jobs} == {"completed"}
-            assert f"job {refused.id} is refused" in (await problem_of(service, "worker_stuck")).message
+            # Until the next renewal, health may show the claim that failed together with that outcome.
+            await problem_of(service, "worker_stuck", saying=f"job {refused.id} is refused")
         assert (await refused.wait(timeout=20)).result == 13
 
         async def is_healthy():
