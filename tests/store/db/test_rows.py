@@ -3,7 +3,7 @@
 import pytest
 
 from litestar_queues import current_job, task
-from tests.support.probes import JOBS
+from tests.support.probes import JOBS, on_sqlite
 from tests.support.queue import drain, run_sql
 
 ODD = ['"', "\\", "null", "[1]", '{"a":1}', "1e5", "007", "é😀", "a\\u0041"]
@@ -29,9 +29,8 @@ async def test_a_claimed_job_has_the_text_that_it_was_given(open_service, report
     assert [(await job.refresh()).result for job in expected] == list(expected.values())
 
 
+@on_sqlite
 async def test_a_row_that_a_script_gave_bytes_holds_up_no_other(open_service, url, reporter):
-    if not url.startswith("sqlite"):
-        pytest.skip("Only SQLite lets a column of text hold bytes.")
     service = await open_service(tasks=[reporter])
     edited, other = await service.enqueue_many(reporter.using(metadata={"a": 1}), [("edited",), ("other",)])
     run_sql(url, f"UPDATE {JOBS} SET metadata = CAST(metadata AS BLOB) WHERE id = {edited.id}")
