@@ -167,7 +167,7 @@ class Dialect(ABC):
     def packed(self, *columns: ColumnElement[Any]) -> Sequence[ColumnElement[Any]]:
         """The last columns of a wide row, as the driver reads them quickest. The statement's caller sees each of them.
 
-        Python's ``sqlite3`` gives up the GIL for each column of each row. With this a backlog drains 5-10% faster.
+        Python's ``sqlite3`` gives up the GIL for each column of each row. With this a backlog drains 3-10% faster.
         """
         # JSON holds no BLOB, so without the cast one row that a script had given bytes would fail every claim.
         values = (each.cast(Text) if isinstance(each.type, Text) else each for each in columns)
