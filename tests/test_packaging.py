@@ -7,6 +7,8 @@ import sys
 import tarfile
 import zipfile
 
+import pytest
+
 from tests.test_docs import ROOT, blocks
 
 USE_THE_APP = """
@@ -60,3 +62,18 @@ def test_an_app_does_not_wait_for_imports_that_only_some_calls_need():
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "litestar_queues.plugin" in imported
     assert not {"alembic", "croniter", "dateutil", "holidays", "jinja2", "jwt", "pytimeparse2"} & set(imported)
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_our_imports_bring_on_no_run_of_collections_and_leave_the_collector_as_it_was(is_enabled):
+    code = f"""
+import gc
+gc.collect()
+gc.enable() if {is_enabled} else gc.disable()
+runs = []
+gc.callbacks.append(lambda phase, _: runs.append(phase))
+import litestar_queues
+print(runs.count("stop"), gc.isenabled())
+"""
+    runs, state = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.split()
+    assert (int(runs) < 10, state.decode()) == (True, str(is_enabled))
