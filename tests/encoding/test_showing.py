@@ -56,6 +56,29 @@ async def test_secrets_are_masked_wherever_they_stand_and_nothing_else_is(open_s
     assert job.args[0] == job.result == secrets
 
 
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("password='correct horse' user=ada", "password=*** user=ada"),
+        ("Sent Authorization: Bearer abc to the host", "Sent Authorization: *** to the host"),
+        ("{'password': 'a \\' b', 'max_tokens': 5}", "{'password': ***, 'max_tokens': 5}"),
+        ('{"user":"ada","access_token":"abc"}', '{"user":"ada","access_token":***}'),
+        ("url=https://a.test/?token=abc&page=1", "url=https://a.test/?token=***&page=1"),
+        ("Bad token: it has expired", "Bad token: it has expired"),
+    ],
+)
+async def test_a_named_secret_in_an_error_is_masked_whole(message, shown, caplog):
+    @task
+    async def call() -> None:
+        raise ValueError(message)
+
+    async with QueueTester() as queue:
+        await call.enqueue()
+        [job] = await queue.run_due()
+    assert job.to_dict()["error"] == f"ValueError: {shown}"
+    assert caplog.messages[-1].endswith(f"ValueError: {shown}")
+
+
 def test_secret_names_must_be_names():
     for wrong in ([""], [7], None):
         with pytest.raises(ConfigurationError, match="secret_names must list names"):

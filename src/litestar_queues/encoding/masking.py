@@ -19,7 +19,9 @@ _SECRET = re.compile(
 )
 _AMOUNT_OF_TOKENS = re.compile(r"\btokens\b|\btoken (count|limit|usage|budget)\b")
 _URL_PASSWORD = re.compile(r"(://[^\s:/@]{0,256}:)(?![0-9]{1,5}[/?#])[^\s]{1,1024}(?=@)")
-_PARAMETER = re.compile(r"(?<![\w-])([\w-]{1,64})=[^\s&;#]+")
+# As in token=x, 'token': 'x' and Authorization: Bearer x.
+_NAME = re.compile(r"""(?<![\w-])([\w-]{1,64})(?:=|['"]: ?(?=b?['"])|: (?=Bearer |Basic ))""")
+_VALUE = re.compile(r"""b?(['"])(?:\\.|[^\\]){0,4096}?\1|(?:Bearer |Basic )?[^\s&;#]+""")
 _HEADER = re.compile(r"([\w-]{1,64}): .+")
 _LONGEST_NAME = 200
 _added: set[str] = set()
@@ -60,9 +62,16 @@ def _masked_text(text: str, keep_links: bool) -> str:
         return f"{header[1]}: {MASK}"
     if "://" in text:
         text = _URL_PASSWORD.sub(rf"\1{MASK}", text)
-    if "=" in text and not keep_links:
-        text = _PARAMETER.sub(lambda found: f"{found[1]}={MASK}" if _is_secret(found[1]) else found[0], text)
-    return text
+    return _masked_by_name(text) if ("=" in text or ":" in text) and not keep_links else text
+
+
+def _masked_by_name(text: str) -> str:
+    shown, end = [], 0
+    for name in _NAME.finditer(text):
+        if name.start() >= end and _is_secret(name[1]) and (value := _VALUE.match(text, name.end())):
+            shown.append(text[end : name.end()])
+            end = value.end()
+    return MASK.join([*shown, text[end:]])
 
 
 def _is_header(name: Any, value: Any) -> bool:

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from litestar_queues.encoding.masking import masked
 from litestar_queues.formatting import printable
 from litestar_queues.jobs.records import QueuedTaskRecord
 from litestar_queues.jobs.rows import JobRow
@@ -58,6 +59,6 @@ def fields_of(job: JobRow | QueuedTaskRecord) -> dict[str, object]:
 
 
 def traceback_for_log(error: BaseException | str) -> str:
-    """Indent a traceback, so that text in an exception cannot pass for a log line of its own."""
+    """Mask a traceback and indent it, so that text in an exception cannot pass for a log line of its own."""
     report = error if isinstance(error, str) else "".join(traceback.format_exception(error))
-    return "\n".join(f"    {printable(line)}" for line in report.splitlines())
+    return "\n".join(f"    {printable(line)}" for line in masked(report).splitlines())

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from contextvars import Context
 
+from litestar_queues.encoding.masking import masked
 from litestar_queues.formatting import in_words, printable
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.observability.logs import log_job, traceback_for_log
@@ -37,7 +38,7 @@ class FailureLog:
                 return
         elif outcome.kind is OutcomeKind.UNFIT:
             message = "does not fit this code, so it waits for a worker with other code. %s"
-            log_job(self._logger.warning, job, message, printable(outcome.error or ""))
+            log_job(self._logger.warning, job, message, printable(masked(outcome.error or "")))
             return
         log = self._logger.error if outcome.kind is OutcomeKind.FAILED else self._logger.warning
         log_job(log, job, "failed on attempt %d, %s.\n%s", job.retry_count + 1, *fate_and_traceback(outcome))
