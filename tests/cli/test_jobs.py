@@ -142,8 +142,14 @@ def test_retry_and_cancel_by_id_and_by_filter(cli, echo):
     assert cli.json("jobs retry --error 'RuntimeError: a'") == {"retried": 1}
     assert cli(f"jobs cancel {first}") == "Cancelled 1 job."
     assert cli.json("jobs cancel --task echo") == {"cancelled": 0}
+    assert "It takes one value" in cli("jobs cancel --task echo --task fail", 2)
     assert cli.json("jobs cancel --all") == {"cancelled": 1}
     assert cli.json("jobs retry --all") == {"retried": 3}
+
+
+def test_an_enqueue_says_when_its_key_was_taken(cli, echo):
+    assert [cli.json("enqueue echo --key k")["created"] for _ in range(2)] == [True, False]
+    assert "no job was stored" in cli("enqueue echo --key k")
 
 
 @pytest.mark.parametrize(("call", "exit_code", "status"), [("echo 4", 0, "completed"), ("fail", 1, "failed")])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -23,21 +24,31 @@ from litestar_queues.service import QueueService
 from litestar_queues.tasks.typed_arguments import call_of
 
 _LONGEST_IN_A_LIST = 60
+
+
+def _only_value(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
+    if len(set(values)) > 1:
+        raise click.BadParameter("It takes one value. Run the command once for each.")
+    return values[0] if values else None
+
+
+# Click would keep the last value of an option that is given twice.
+_filter = partial(click.option, multiple=True, callback=_only_value)
 _filters = shared_options(
-    click.option("--search", help="An id, NAME=VALUE, or part of an argument, a key or an error."),
-    click.option("--task", "task_name", help="Only jobs of this task."),
-    click.option("--status", help=f"Only jobs that are {', '.join(JobStatus)}."),
-    click.option("--queue", help="Only jobs in this queue."),
-    click.option("--key", help="Only jobs with this key."),
-    click.option("--partition", metavar="VALUE", help="Only jobs of this partition."),
-    click.option("--schedule", "schedule_name", help="Only jobs of this schedule."),
-    click.option("--error", help="Only failed jobs whose error starts with this."),
-    click.option("--parent", metavar="ID", help="Only the children of this job."),
-    click.option("--cause", help="Only failed jobs of this cause, as `jobs failures` names it."),
-    click.option("--since", metavar="TIME", help="Only jobs created from then on: a date, a UTC time or '2h ago'."),
-    click.option("--until", metavar="TIME", help="Only jobs created up to then."),
-    click.option("--finished-since", metavar="TIME", help="Only jobs that ended from then on."),
-    click.option("--finished-until", metavar="TIME", help="Only jobs that ended up to then."),
+    _filter("--search", help="An id, NAME=VALUE, or part of an argument, a key or an error."),
+    _filter("--task", "task_name", help="Only jobs of this task."),
+    _filter("--status", help=f"Only jobs that are {', '.join(JobStatus)}."),
+    _filter("--queue", help="Only jobs in this queue."),
+    _filter("--key", help="Only jobs with this key."),
+    _filter("--partition", metavar="VALUE", help="Only jobs of this partition."),
+    _filter("--schedule", "schedule_name", help="Only jobs of this schedule."),
+    _filter("--error", help="Only failed jobs whose error starts with this."),
+    _filter("--parent", metavar="ID", help="Only the children of this job."),
+    _filter("--cause", help="Only failed jobs of this cause, as `jobs failures` names it."),
+    _filter("--since", metavar="TIME", help="Only jobs created from then on: a date, a UTC time or '2h ago'."),
+    _filter("--until", metavar="TIME", help="Only jobs created up to then."),
+    _filter("--finished-since", metavar="TIME", help="Only jobs that ended from then on."),
+    _filter("--finished-until", metavar="TIME", help="Only jobs that ended up to then."),
 )
 
 
@@ -64,7 +75,10 @@ async def enqueue(
     job = await service.enqueue(found, *args, **kwargs)
     if not wait:
         due = f"due at {clock(job.record.scheduled_at)}" if job.status == JobStatus.SCHEDULED else job.status
-        output.report(job.record.to_dict(), f"Job {job.id} of {found.name!r} is {due}.")
+        note = None if job.created else "It already had this key, so no job was stored and its arguments stay."
+        output.report(
+            job.record.to_dict() | {"created": job.created}, f"Job {job.id} of {found.name!r} is {due}.", note
+        )
         return
     with progress(f"Waiting for job {job.id}"):
         await job.wait()
@@ -226,7 +240,7 @@ def _show(output: Output, job: QueuedTaskRecord, reasons: list[Reason]) -> None:
         "Parent": job.parent_id,
         "Steps": f"{steps.total:,}, of which the latest follow" if steps.total > len(steps) else None,
         "Schedule": job.schedule_name,
-        "Retries": f"{job.retry_count} of {job.max_retries}" if job.max_retries else None,
+        "Retries": f"{job.retry_count} of {allowed}" if (allowed := max(job.max_retries, job.retry_count)) else None,
         "Created": clock(job.created_at),
         "Due": clock(job.scheduled_at),
         "Expires": clock(job.expires_at),
