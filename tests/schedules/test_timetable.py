@@ -59,6 +59,23 @@ def test_days_are_those_of_the_schedules_zone():
     assert shown(2, cron="0 1 * * *", timezone="Asia/Tokyo", exclude="2030-01-03") == ["01-02 01:00", "01-04 01:00"]
 
 
+@pytest.mark.parametrize("timing", [{"cron": "30 23 * * SAT"}, {"rrule": "FREQ=WEEKLY;BYDAY=SA;BYHOUR=23;BYMINUTE=30"}])
+@pytest.mark.parametrize(
+    ("closed", "if_excluded", "expected"),
+    [
+        ("2030-03-31", "skip", ["03-31 00:00", "04-06 23:30"]),
+        ("2030-03-30", "skip", ["04-06 23:30", "04-13 23:30"]),
+        ("2030-03-30", "after", ["04-01 23:30", "04-06 23:30"]),
+    ],
+)
+def test_a_run_that_the_clocks_put_past_midnight_keeps_its_own_day(timing, closed, if_excluded, expected):
+    after = datetime(2030, 3, 25, tzinfo=UTC)
+    options = timing | {"timezone": "America/Nuuk", "exclude": closed, "if_excluded": if_excluded}
+    assert shown(2, after, **options) == expected
+    first, second = (int(each.timestamp()) * SECOND for each in islice(runs(schedule(**options), after), 2))
+    assert timetable_of(schedule(**options)).last_of(2, first, NEVER) == second
+
+
 PATTERNS = {
     "30 2 * * *": lambda day: [time(2, 30)],
     "0 0,23 * * SUN": lambda day: [time(0), time(23)] * (day.weekday() == 6),

@@ -72,11 +72,11 @@ def _run(timetable: Timetable, slot: int) -> PlannedRun:
 def _excluded_days(timetable: Timetable, start: int, end: int, through: int) -> Iterator[PlannedRun]:
     exclusions, start = timetable.exclusions, max(start, timetable.start)
     while exclusions and (slot := timetable.recurrence.first_from(start, through)) <= end:
-        time = to_datetime(slot).astimezone(timetable.zone)
-        if reason := exclusions.reason(time.date()):
-            target = exclusions.working_day(time.date(), exclusions.step) if exclusions.step else None
+        time, day = to_datetime(slot).astimezone(timetable.zone), timetable.day_meant_by(slot)
+        if reason := exclusions.reason(day):
+            target = exclusions.working_day(day, exclusions.step) if exclusions.step else None
             if target and timetable.day_of(timetable.start) <= target <= timetable.day_of(timetable.end):
                 yield PlannedRun(time, "moved", reason, target)
             else:
                 yield PlannedRun(time, "skipped", reason)
-        start = max(timetable.start_of(time.date() + DAY), slot + 1)
+        start = max(timetable.start_of(day + DAY), slot + 1)

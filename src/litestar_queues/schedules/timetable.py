@@ -14,6 +14,7 @@ from litestar_queues.schedules.wall_clock import DAY, TICK, midnight, reached_at
 from litestar_queues.times import SECOND
 
 _MINUTE = 60 * SECOND
+_MOST_COMPARED = 1000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -63,10 +64,20 @@ class Timetable:
             return NEVER
         slot = self.recurrence.first_from(start, through)
         if exclusions := self.exclusions:
-            while slot <= self.end and exclusions.reason(day := self.day_of(slot)):
+            while slot <= self.end and exclusions.reason(day := self.day_meant_by(slot)):
                 slot = self.recurrence.first_from(max(self.start_of(day + DAY), slot + 1), through)
             slot = min([slot, *(moved for moved, _ in self.moved_runs(start, min(slot, self.end)))])
         return slot if slot <= self.end else NEVER
+
+    def first_shared_with(self, other: "Timetable", slot: int, limit: int) -> int | None:
+        """Return the first of the other's slots, from ``slot`` up to ``limit``, that is one of these too."""
+        for _ in range(0 if self._floating_interval else _MOST_COMPARED):
+            if slot > limit or (own := self.first_from(slot, slot)) > limit:
+                break
+            if own == slot:
+                return slot
+            slot = other.first_from(own, slot)
+        return None
 
     def last_of(self, count: int, first: int, limit: int) -> int:
         """Return the last of ``count`` slots from ``first`` on, or ``limit`` if that is earlier. It counts by days."""
@@ -125,6 +136,13 @@ class Timetable:
     def day_of(self, slot: int) -> date:
         return wall_time(slot, self.zone).date()
 
+    def day_meant_by(self, slot: int) -> date:
+        """Return the day for which a run is written. Clocks that jump past its time to midnight put it on the next."""
+        wall, before = wall_time(slot, self.zone), wall_time(slot - 1, self.zone)
+        if wall - before <= TICK or self.recurrence.next_wall_time(wall - TICK) == wall:
+            return wall.date()
+        return min(self.recurrence.next_wall_time(before) or wall, wall).date()
+
     def start_of(self, day: date) -> int:
         return reached_at(midnight(day), self.zone)
 
@@ -135,7 +153,7 @@ class Timetable:
 
     def _rest_of_day(self, slot: int, most: int) -> list[int]:
         """Return up to ``most`` slots of one day, from this one on. Where the clocks change, return it alone."""
-        day, slots = self.day_of(slot), set[int]()
+        day, slots = self.day_meant_by(slot), set[int]()
         lands_at = self.start_of(day)
         for source in [day, *(self.exclusions.moving_to(day) if self.exclusions else ())]:
             starts_at = self.start_of(source)
