@@ -121,6 +121,8 @@ def add_workflows():
     index("jobs", "filed", *filed, where="status || '' NOT IN ('pending', 'running') AND waiting_for IS NULL")
     suspended = ("namespace", "id", "status", "task_name", "queue", "scheduled_at")
     index("jobs", "suspended", *suspended, where="waiting_for IS NOT NULL")
+    begun = "root_id IS NOT NULL AND was_admitted IS NOT NULL AND coalesce(finished_at, 0) = 0"
+    index("jobs", "begun", "namespace", "partition_key", where=f"partition_key IS NOT NULL AND {begun}")
     retrying = "retry_count > 0 AND finished_at IS NULL AND waiting_for IS NULL"
     index("jobs", "retrying", "namespace", "task_name", "started_at", where=retrying)
     op.create_table(

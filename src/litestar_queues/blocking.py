@@ -3,15 +3,19 @@
 import asyncio
 import inspect
 import threading
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import wraps
+from queue import Empty, SimpleQueue
 from typing import Any, Self, TypeVar
 
 from litestar_queues.errors import QueueError
 
 T = TypeVar("T")
+
+_INTERRUPTIBLE_EVERY = 0.1
 
 
 class LoopThread:
@@ -48,6 +52,21 @@ def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> Aw
     return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
 
 
+def _result_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """Wait in short spells, since only a thread that runs Python sees the exception that stops a sync task."""
+    done = SimpleQueue[Future[T]]()
+    running = asyncio.run_coroutine_threadsafe(work, loop)
+    try:
+        running.add_done_callback(done.put)
+        while True:
+            with suppress(Empty):
+                done.get(timeout=_INTERRUPTIBLE_EVERY)
+                break
+    finally:
+        running.cancel()
+    return running.result()
+
+
 class Blocking:
     """Offers each async method of an object as a blocking one. As a context manager, it opens the object too."""
 
@@ -65,7 +84,7 @@ class Blocking:
         @wraps(member)
         def call(*args: Any, **kwargs: Any) -> Any:
             loop = self._other_loop(name)
-            return asyncio.run_coroutine_threadsafe(member(*args, **kwargs), loop).result()
+            return _result_on(loop, member(*args, **kwargs))
 
         return call
 
@@ -78,7 +97,7 @@ class Blocking:
 
         with suppress(StopAsyncIteration):
             while True:
-                yield asyncio.run_coroutine_threadsafe(step(), loop).result()
+                yield _result_on(loop, step())
 
     def _other_loop(self, name: str) -> asyncio.AbstractEventLoop:
         if is_running_on(loop := self._find_loop()):
@@ -102,3 +121,11 @@ class Blocking:
             self._own_loop.submit(self._target.__aexit__(*error)).result()
         finally:
             self._own_loop.stop()
+
+
+async def outlast(work: "asyncio.Future[Any]", patience: float) -> None:
+    """Wait until work is done, or for so many seconds, through any cancel. This is for a caller that is ending."""
+    give_up_at = time.monotonic() + patience
+    while not work.done() and (left := give_up_at - time.monotonic()) > 0:
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([work], timeout=left)

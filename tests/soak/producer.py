@@ -98,19 +98,20 @@ class Producer:
         ]
 
     async def _in_rounds(self, calls):
-        """At least one, so that every kind of job is tried however late the upgrade ends."""
-        while True:
-            await asyncio.gather(*(self._soon(call) for call in calls), asyncio.sleep(_ROUND))
-            if self._share.is_done:
-                return
+        """At least one that meets no outage, so that every kind of job is tried however late the upgrade ends."""
+        has_tried_all = False
+        while not (has_tried_all and self._share.is_done):
+            *answers, _ = await asyncio.gather(*(self._soon(call) for call in calls), asyncio.sleep(_ROUND))
+            has_tried_all |= False not in answers
 
     async def _soon(self, call):
         await asyncio.sleep(self._random.uniform(0, _ROUND))
-        await call()
+        return await call()
 
     async def _now_and_then(self, task, *args, one_in=8):
         if next(self._turns[task]) % one_in == 0:
-            await self._enqueue(task, 1, *args)
+            while not await self._enqueue(task, 1, *args):
+                pass
 
     async def _edit(self):
         """Make requests under one key. One that gets no answer may yet be stored, so none follows it."""

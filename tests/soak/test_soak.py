@@ -36,7 +36,9 @@ def test_nothing_is_lost_under_every_kind_of_fault(soak, store):
     assert report["acknowledged"] >= 20_000
     assert report["occurrences"] >= report["schedules"] == 50
     assert report["workflows"] >= 160
-    assert all(report[each] for each in ("runs by the release", "runs in children", "payments", "calendars")), report
+    assert not [
+        each for each in ("runs by the release", "runs in children", "payments", "calendars") if not report[each]
+    ]
     assert len(report["faults"]) == {"sqlite": 9, "postgres": 12}[store]
 
 

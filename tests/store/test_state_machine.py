@@ -82,6 +82,7 @@ class Job:
     retries: int = 0
     has_been_tried: bool = False
     is_cancelled: bool = False
+    is_withdrawn: bool = False
     slot: tuple[int, int] | None = None
     interval: int | None = None
     id: int = 0
@@ -149,6 +150,10 @@ class Model:
         due = [each for each in later if each in self.due and each.queue not in self.paused_queues]
         return job.state == "waiting" and any(each.is_debounced for each in due)
 
+    def would_repeat_its_slot(self, job):
+        is_taken = any(each.slot == job.slot and each.state in (*ACTIVE, "completed") for each in self.jobs)
+        return job.slot and (is_taken or (job.is_withdrawn and job.slot[0] > self.hour))
+
     def can_start(self, job):
         if job not in self.due or job.queue in self.paused_queues:
             return False
@@ -205,7 +210,7 @@ class Model:
         is_enabled = self.interval and not self.is_paused
         for job in self.holders("tick", SCHEDULED):
             if job.state == "waiting" and not (is_enabled and job.interval == self.interval):
-                job.state = "cancelled"
+                job.state, job.is_withdrawn = "cancelled", True
         if is_enabled and not self.holders("tick", SCHEDULED):
             self.slot, self.rests_on_a_spent_slot = self.newest_due(self.slot, self.interval), False
             self.jobs.append(Job("tick", self.slot, SCHEDULED, slot=self.slot, interval=self.interval))
@@ -353,13 +358,13 @@ class Machine(RuleBasedStateMachine):
     def retry(self, pick):
         job = self.model.jobs[pick % len(self.model.jobs)]
         answer = self.run(self.service.retry_job(job.id))
-        if job.state not in ("failed", "cancelled"):
+        if job.state not in ("failed", "cancelled") or self.model.would_repeat_its_slot(job):
             assert answer is None
         elif job.key != SCHEDULED and (holders := self.model.holders(job.task, job.key)):
             assert answer.id in [each.id for each in holders]
         else:
             job.state, job.due, job.retries, job.is_cancelled = "waiting", self.model.later(), 0, False
-            job.is_debounced = False
+            job.is_debounced = job.is_withdrawn = False
             job.key, job.waits_since = None if job.key == SCHEDULED else job.key, job.created
 
     def pause_or_resume_a_queue(self, queue):

@@ -5,6 +5,7 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -113,6 +114,8 @@ def act_in_thread(gate: str = "", seconds: float = 0, manner: str = "polite") ->
             child.terminate()
             child.join()
             assert child.exitcode == -signal.SIGTERM
+    elif manner == "subprocess":
+        subprocess.run(["sleep", str(seconds)], check=True)
     elif manner == "own_threads":
         with ThreadPoolExecutor(1) as threads:
             for _ in range(100):

@@ -194,3 +194,24 @@ def provide_ledger(prefix: NamedDependency[str]):
 def write_ledger(path: str, ledger: NamedDependency[list]) -> int:
     ledger.append(path)
     return os.getpid()
+
+
+left_running = set()
+
+
+@task(executor="process")
+async def leave_work(gate: Path, done: Path, then_fails: bool) -> int:
+    async def work():
+        while not gate.exists():
+            await asyncio.sleep(0.01)
+        done.touch()
+
+    left_running.add(asyncio.create_task(work()))
+    if then_fails:
+        raise ConnectionError(os.getpid())
+    return os.getpid()
+
+
+@task(executor="process")
+def run_program() -> None:
+    subprocess.run(["sleep", "600"], check=True)

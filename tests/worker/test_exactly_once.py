@@ -11,6 +11,7 @@ from uuid import uuid4
 
 import pytest
 from advanced_alchemy.extensions.litestar import (
+    AsyncSessionConfig,
     EngineConfig,
     SQLAlchemyAsyncConfig,
     SQLAlchemyPlugin,
@@ -18,9 +19,10 @@ from advanced_alchemy.extensions.litestar import (
 )
 from litestar import Litestar
 from litestar.di import NamedDependency
-from sqlalchemy import event, text
-from sqlalchemy.ext.asyncio import AsyncSession
+from sqlalchemy import Column, Integer, MetaData, Table, event, text
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
+from sqlalchemy.util import await_only
 
 from litestar_queues import QueueConfig, QueuePlugin, Snooze, WorkerConfig, current_job, task
 from litestar_queues.testing import QueueTester
@@ -28,6 +30,8 @@ from tests.support import ledger_app
 from tests.support.queue import QUICK, async_url, run_sql, until
 
 BOOK = text("INSERT INTO ledger VALUES (1)")
+BACKEND = text("SELECT pg_backend_pid()")
+LEDGER = Table("ledger", MetaData(), Column("entry", Integer))
 STEAL = "UPDATE litestar_queues_jobs SET fence = fence + 1, status = 'cancelled', finished_at = 1"
 on_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)
 
@@ -239,6 +243,51 @@ async def test_a_session_on_another_database_commits_first(start, url, tmp_path,
     assert len(ledger()) == len(run_sql(other_url, "SELECT * FROM ledger")) == (0 if is_refused else 1)
 
 
+@pytest.mark.parametrize("has_default", [False, True])
+async def test_a_table_that_is_bound_to_a_second_engine_commits_with_the_ending(
+    start, url, engine, ledger, endings, has_default
+):
+    @task
+    async def book(db_session: NamedDependency[AsyncSession]) -> None:
+        if has_default:
+            await db_session.execute(text("SELECT 1"))
+        await db_session.execute(LEDGER.insert().values(entry=1))
+
+    binds = AsyncSessionConfig(binds={LEDGER: engine})
+    queue = await start(SQLAlchemyAsyncConfig(connection_string=async_url(url), session_config=binds))
+    await book.enqueue()
+    await queue.run_due()
+    assert (endings, ledger()) == ([("completed", "completed")], [1])
+
+
+@pytest.mark.parametrize("has_savepoint", [False, True])
+async def test_a_sessions_bind_on_another_database_commits_before_the_ending(
+    start, url, tmp_path, ledger, endings, has_savepoint
+):
+    seen = []
+
+    def count_others(connection):
+        seen.append(len(run_sql(other_url, "SELECT * FROM ledger")))
+
+    @task
+    async def book(db_session: NamedDependency[AsyncSession]) -> None:
+        await db_session.execute(BOOK)
+        await db_session.execute(LEDGER.insert().values(entry=2))
+        event.listen((await db_session.connection()).sync_connection, "commit", count_others)
+        if has_savepoint:
+            await db_session.begin_nested()
+            await db_session.execute(LEDGER.select())
+
+    run_sql(other_url := f"sqlite:///{tmp_path / 'other.db'}", "CREATE TABLE ledger (entry integer)")
+    binds = AsyncSessionConfig(binds={LEDGER: (other := create_async_engine(async_url(other_url)))})
+    queue = await start(SQLAlchemyAsyncConfig(connection_string=async_url(url), session_config=binds))
+    for _ in range(12):  # A session's own order is by chance.
+        await book.enqueue()
+        await queue.run_due()
+    await other.dispose()
+    assert (seen, ledger(), endings) == ([*range(1, 13)], [1] * 12, [("completed", "completed")] * 12)
+
+
 @pytest.mark.parametrize(("moment", "attempts"), [("before_commit", 2), ("after_commit", 1)])
 async def test_a_commit_without_an_answer_writes_once_and_uses_no_retry(start, ledger, endings, moment, attempts):
     def hang_up(session):
@@ -288,13 +337,19 @@ async def test_a_commit_that_the_database_refuses_fails_the_attempt(start, url, 
 
 
 @on_postgres
-async def test_a_connection_that_the_server_ends_at_the_commit_uses_no_retry(start, url, ledger, endings):
+@pytest.mark.parametrize("turns", range(5))
+async def test_a_connection_that_the_server_ends_at_the_commit_uses_no_retry(start, url, ledger, endings, turns):
+    async def end(backend):
+        run_sql(url, f"SELECT pg_terminate_backend({backend}, 5000)")
+        for _ in range(turns):  # The driver's error depends on how much it has read by then.
+            await asyncio.sleep(0)
+
     @task
     async def book(db_session: NamedDependency[AsyncSession]) -> None:
         await db_session.execute(BOOK)
         if not endings:
-            end = f"SELECT pg_terminate_backend({await db_session.scalar(text('SELECT pg_backend_pid()'))}, 5000)"
-            event.listen(db_session.sync_session, "before_commit", lambda _: run_sql(url, end))
+            backend = await db_session.scalar(BACKEND)
+            event.listen(db_session.sync_session, "before_commit", lambda _: await_only(end(backend)))
 
     queue = await start()
     await book.enqueue()

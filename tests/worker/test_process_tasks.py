@@ -336,3 +336,31 @@ def test_a_module_that_is_run_as_a_script_shares_its_classes_with_its_children(t
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
 
     assert finished.stdout == "[1, 0]\n", finished.stderr
+
+
+async def test_coroutines_that_a_task_leaves_go_on_after_a_success_and_end_with_a_failure(open_service, tmp_path):
+    gate, done = tmp_path / "gate", tmp_path / "done"
+    async with Worker(service := await open_service(tasks=ALL)):
+        child = await result_of(service, tasks.leave_work, gate, done, False)
+        gate.touch()
+        await until(done.exists)
+
+        failed = await (await tasks.leave_work.enqueue(tmp_path / "shut", done, True)).wait(60)
+        assert failed.error == f"ConnectionError: {child}"
+        await until(lambda: is_gone(child))
+
+
+async def test_sigterm_for_every_process_fails_no_job_however_early_it_comes(open_service):
+    others = set(psutil.Process().children(recursive=True))
+
+    async def is_signalled_to_the_end():
+        for each in psutil.Process().children(recursive=True):  # Parents come first, as with systemd.
+            with suppress(psutil.NoSuchProcess):
+                if each not in others and (each.name() == "sleep" or "execution.processes" in str(each.cmdline())):
+                    each.terminate()
+        return (await job.refresh()).record.failures
+
+    async with Worker(await open_service(tasks=ALL)):
+        job = await tasks.run_program.using(retry_backoff=60).enqueue()
+        assert "CalledProcessError" in (await until(is_signalled_to_the_end, 60))[0].error
+        assert job.status != "failed"

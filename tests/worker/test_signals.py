@@ -5,6 +5,7 @@ import signal
 import time
 
 import httpx
+import psutil
 import pytest
 
 from tests.support.postgres import free_port
@@ -90,3 +91,18 @@ async def test_an_execution_that_cloud_run_moves_keeps_its_job(url, fleet, clien
 
     assert ((await job.wait(timeout=20)).status, job.record.failures) == ("completed", [])
     assert [each.kind for each in fleet.events()] == ["start", "end"]
+
+
+async def test_a_stop_that_signals_a_tasks_subprocess_too_does_not_fail_the_job(fleet, client):
+    worker = psutil.Process((await fleet.start(WORK)).pid)
+    job = await client.enqueue("work_in_thread", seconds=600, manner="subprocess")
+    [program] = await until(lambda: [each for each in worker.children() if each.name() == "sleep"])
+
+    worker.terminate()  # As systemd stops a service.
+    program.terminate()
+
+    async def failures():
+        return (await job.refresh()).record.failures
+
+    assert "CalledProcessError" in (await until(failures))[0].error
+    assert job.status in ("scheduled", "pending")

@@ -29,7 +29,7 @@ class Entry(msgspec.Struct, gc=False):
     state: EntryState = "open"
     result: str | None = None
     is_outdated: bool | None = None
-    """An undo has since changed what it was built on, so a replay need not reach it."""
+    """An undo or a retry has since changed what it was built on, so a replay need not reach it."""
     undo_state: UndoState | None = None
     error: str | None = None
     tries: int = 0
@@ -67,6 +67,10 @@ class Wait(msgspec.Struct, frozen=True, omit_defaults=True):
             "retry": f"a retry of the step {self.name!r}",
             "undo": "its steps to be undone",
         }[self.kind]
+
+
+FOR_UNDOS = msgspec.json.encode([Wait("undo")]).decode()
+"""The stored waits of a retried job whose undos have not ended. It has not begun again."""
 
 
 class Lineage(NamedTuple):

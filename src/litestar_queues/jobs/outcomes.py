@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
+from litestar_queues.jobs.journal import FOR_UNDOS
 from litestar_queues.jobs.options import Rate
 from litestar_queues.jobs.records import AS_THE_NEXT, Failure
 from litestar_queues.jobs.rows import JobRow
@@ -97,6 +98,8 @@ class Outcome(msgspec.Struct, gc=False):
         elif kind.is_ending:
             job.end(JobStatus(kind.value), now, self.error)
             job.result = self.result
+            if self.job.started_at is None:
+                job.started_at = None
             if kind is OutcomeKind.EXPIRED:
                 job.started_at, job.error = None, _EXPIRY_AFTER_LOSS if job.lost_count else self.error
         elif kind is OutcomeKind.SNOOZED:
@@ -117,6 +120,8 @@ class Outcome(msgspec.Struct, gc=False):
         """A wait with an end is stored as scheduled, so that it falls due and is dispatched like any other job."""
         job.root_id = job.root_id or job.id
         _wait_after_attempt(job, self.wake_at or now, now)
+        if self.waiting_for == FOR_UNDOS:
+            job.was_admitted = None
         if self.wake_at is None:
             job.status = JobStatus.WAITING.value
         if job.status != JobStatus.PENDING:

@@ -128,7 +128,8 @@ class TaskResult(Generic[R]):
                 yield self._update(record).record
 
     def _update(self, record: QueuedTaskRecord | None) -> Self:
-        if record is None:
+        # SQLite gives the id of a job that was rolled back to the next one.
+        if record is None or record.created_at != self.record.created_at:
             raise not_in_store(self.id)
         self._known = record
         return self

@@ -32,6 +32,8 @@ class Changes(msgspec.Struct, kw_only=True):
         started: Queued jobs that had started since then, and were left to run.
         ended: Jobs that ended by themselves before the cancel reached them.
         key_taken: Jobs that were not retried, because an active job has their key.
+        outdated: Jobs that were not retried, because another has taken their place, or their workflow has gone on.
+        left_to_parent: Children whose workflow was retried too, and runs them again if it needs them.
         gone: Jobs whose records had been removed.
     """
 
@@ -41,6 +43,8 @@ class Changes(msgspec.Struct, kw_only=True):
     started: int = 0
     ended: int = 0
     key_taken: int = 0
+    outdated: int = 0
+    left_to_parent: int = 0
     gone: int = 0
 
     def describe(self, done: str) -> str:
@@ -52,6 +56,8 @@ class Changes(msgspec.Struct, kw_only=True):
             "started": "Skipped {} that had started meanwhile.",
             "ended": "Skipped {} that had ended meanwhile.",
             "key_taken": "Skipped {} whose key an active job holds.",
+            "outdated": "Skipped {} that a later run has made out of date.",
+            "left_to_parent": "Left {} for a retried parent to run again.",
             "gone": "Skipped {} that retention had removed.",
         }
         said = [text.format(plural(count, "job")) for name, text in sentences.items() if (count := getattr(self, name))]

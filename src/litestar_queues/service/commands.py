@@ -33,7 +33,11 @@ class CommandCalls(SelectionCalls):
         return bool(cancelled)
 
     async def retry_job(self, job_id: int | str) -> TaskResult[Any] | None:
-        """Run a failed, cancelled or expired job again, with all its retries. Return ``None`` for any other."""
+        """Run a failed, cancelled or expired job again, with all its retries. Return ``None`` for any other.
+
+        An undo or a child is not retried once its workflow has been. Nor is a debounced job once a later request has
+        run, or a schedule's job whose slot has another.
+        """
         ids = [validation.job_id(job_id)]
         retried = await self._change(lambda db: commands.retry(db, ids))
         job = await self.get_job(retried[0].id) if retried else None

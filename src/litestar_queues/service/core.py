@@ -147,7 +147,8 @@ class ServiceCore:
 
     async def watch_job(self, job_id: int | str) -> AsyncGenerator[QueuedTaskRecord, None]:
         """Yield a job now, and whenever its status or progress changes, until it ends. Quick changes may merge."""
-        with self.store.watchers.watch(validation.job_id(job_id)) as watch:
+        store, job_id = self.store, validation.job_id(job_id)
+        with store.watchers.watch(job_id) as watch, store.awaited.noted(job_id, active_job.get(None)):
             while found := await watch.next():
                 yield self.record_of(found.row, found.now)
                 if found.status.is_ending:

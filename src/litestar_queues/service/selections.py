@@ -69,11 +69,15 @@ class SelectionCalls(ServiceCore):
 
     async def retry_selected(self, selection: Selection, *, on_progress: OnProgress = None) -> Changes:
         """Retry the selected jobs that have failed, been cancelled or expired, unless they have been retried since."""
-        since = validation.to_timestamp(selection.made_at, "made_at")
+        since, selected = validation.to_timestamp(selection.made_at, "made_at"), set(selection.ids)
 
         async def retry(db: Connection, locked: list[JobRow]) -> _Fates:
             fates: _Fates = {job.id: "already" if selection.status in RETRIABLE else None for job in locked}
-            if ids := [job.id for job in locked if job.status in RETRIABLE and (job.finished_at or 0) <= since]:
+            ended = [job for job in locked if job.status in RETRIABLE and (job.finished_at or 0) <= since]
+            fates |= {job.id: "outdated" for job in ended}
+            left = await _below_retriable(db, ended, selected)
+            fates |= dict.fromkeys(left, "left_to_parent")
+            if ids := [job.id for job in await transitions.retriable_among(db, ended) if job.id not in left]:
                 active = {job.id for job in await commands.retry(db, ids)}
                 fates |= {job_id: "changed" if job_id in active else "key_taken" for job_id in ids}
             return fates
@@ -103,6 +107,14 @@ class SelectionCalls(ServiceCore):
             if on_progress:
                 on_progress(len(batch))
         return fates
+
+
+async def _below_retriable(db: Connection, jobs: list[JobRow], selected: set[int]) -> set[int]:
+    """Return the children of selected workflows that will be retried. Those run them again, in the right order."""
+    above = {job.id: {job.parent_id or 0, job.root_id or 0} & selected for job in jobs if job.is_child}
+    workflows = await job_rows.get_states(db, list(set().union(*above.values()))) if above else []
+    retriable = {each.id for each in workflows if each.status in RETRIABLE}
+    return {job_id for job_id, ids in above.items() if ids & retriable}
 
 
 def _counted(fates: _Fates) -> Changes:

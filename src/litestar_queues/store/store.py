@@ -47,7 +47,7 @@ class Store:
         self.schedule_sync = ScheduleSync(database, tasks, config.on_failure, None if config.cloud else self.heartbeat)
         self.awaited = AwaitedJobs(database)
         self.watchers = Watchers(database)
-        self.sessions = Sessions(database)
+        self.sessions = Sessions(database, isinstance(direct, SqliteDatabase))
 
     @classmethod
     async def open(cls, config: QueueConfig, tasks: TaskRegistry) -> Self:

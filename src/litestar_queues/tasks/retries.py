@@ -3,7 +3,8 @@
 It is, while it has a retry left, unless it raised ``Fail`` or something that ``retry_on`` leaves out. It waits as long
 as its ``Retry`` asks, or else for the backoff. A worker counts the wait of a plain retry from the failure. Any other,
 and one in a cloud callback, counts from the commit that stores it. That commit ends the job instead if it was cancelled
-meanwhile, or if its task's retry budget is spent: see ``store.claiming.retry_budgets``.
+meanwhile, or if its task's retry budget is spent: see ``store.claiming.retry_budgets``. A failure that the queue's
+own database caused has spare retries: see ``worker.execution.outages``.
 """
 
 import random

@@ -1,11 +1,14 @@
-"""An attempt that waits for a job lends that job its slot, so that waiting attempts cannot fill a worker for good."""
+"""An attempt that waits for a job lends its slot to that job and to those ahead of it.
+
+So waiting attempts cannot fill a worker for good. Any other job might only wait in its turn.
+"""
 
 import math
 from collections.abc import Callable
 from itertools import chain
 from time import monotonic
 
-from litestar_queues.store.claiming import claims
+from litestar_queues.store.claiming import ahead, claims
 from litestar_queues.store.store import Store
 from litestar_queues.worker.active_jobs import ActiveJobs
 
@@ -35,6 +38,7 @@ class Lending:
         self._look_at = monotonic() + _INTERVAL
         worker = self._active.worker
         awaited = {each: self._awaited_by[each][:_MOST_AWAITED] for each in self._lenders()}
+        awaited = await self._database.read(ahead.with_those_ahead, worker, awaited)
         due = set(await self._database.read(claims.find_due, worker, [*chain(*awaited.values())]))
         for lender, ids in awaited.items():
             if due.intersection(ids):

@@ -14,7 +14,7 @@ from litestar_queues.jobs.outcomes import Outcome
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.observability.logs import log_job
 from litestar_queues.service import QueueService
-from litestar_queues.store.claiming import lines, rates
+from litestar_queues.store.claiming import deadlocks, lines, rates
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.jobs import clock_repair, retention, transitions
 from litestar_queues.store.processes import recovery, registry
@@ -120,11 +120,22 @@ class QueueMaintenanceService:
         await store.database.write_each(registry.forget_departed)
         if ahead := await store.database.read(clock_repair.find_ahead, limit=_BATCH):
             summary.changed += await store.change(lambda db: clock_repair.rewind(db, ahead))
-        keys = await store.change(lambda db: lines.promote_all(db, self._promoted_up_to, _BATCH))
+        keys = await store.database.read(lines.select_keys, after=self._promoted_up_to, most=_BATCH)
+        if keys and await self._break_deadlocks(keys, summary):
+            return True  # The same lines may have more.
+        if keys:  # This repairs a missed promotion or a raised limit.
+            await store.change(lambda db: lines.promote_first(db, keys))
         self._promoted_up_to = keys[-1] if len(keys) == _BATCH else ""
         # New code may have raised a limit, so the first pass covers every line at once. Later ones do a batch a run.
         self._is_first_pass &= bool(self._promoted_up_to)
         return self._is_first_pass or len(ahead) == _BATCH
+
+    async def _break_deadlocks(self, keys: list[str], summary: PhaseSummary) -> bool:
+        tasks = {name: each.limits for name, each in self._service.tasks.by_name.items()}
+        failures = await self._service.store.database.read(deadlocks.find, tasks, keys)
+        for job in await self._apply(failures, summary):
+            log_job(logger.error, job, "failed. %s", job.error)
+        return bool(failures)
 
     async def _expired(self, summary: PhaseSummary) -> bool:
         expired = await self._service.store.database.read(retention.find_expired, _BATCH)

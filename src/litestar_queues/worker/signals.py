@@ -5,7 +5,8 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import FrameType
 from typing import Self
@@ -15,6 +16,12 @@ logger = logging.getLogger(__name__)
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _GUARD_INTERVAL = 0.2
 _forking = threading.local()
+_signalled: set["StopSignals"] = set()
+
+
+def is_stopping() -> bool:
+    """Whether this process has had a stop signal, and is in the grace that follows it."""
+    return bool(_signalled)
 
 
 class StopSignals:
@@ -38,6 +45,7 @@ class StopSignals:
 
     def __exit__(self, *error: object) -> None:
         self._is_over = True
+        _signalled.discard(self)
         for each, handler in self._earlier_handlers.items():
             if self._handles(each):
                 signal.signal(each, handler)
@@ -57,6 +65,7 @@ class StopSignals:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         received, self._is_over = signal.Signals(number), True
+        _signalled.add(self)
         self._on_signal(received)
         self._earlier_handlers[received](number, frame)
 
@@ -69,6 +78,16 @@ def reset_in_forked_children() -> None:
     """
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_block_signals, after_in_parent=_unblock_signals, after_in_child=_reset_signals)
+
+
+@contextmanager
+def sigterm_blocked() -> Iterator[None]:
+    """A program that is started meanwhile gets no SIGTERM until it unblocks that."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _block_signals() -> None:

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from sqlalchemy.ext.asyncio import AsyncSession
 
-from litestar_queues import QueueMaintenanceService, Worker, task
+from litestar_queues import QueueMaintenanceService, Snooze, Worker, current_job, step, task
 from litestar_queues.testing import QueueTester
 from tests.observability.test_health import register_worker
 from tests.support.probes import HOUR, MINUTE, Probe, active_occurrences, move_clock, occurrence
@@ -133,6 +133,134 @@ async def test_only_occurrences_that_ran_count(in_2040):
     await service.retry_job((await service.list_jobs(key="scheduled:s"))[0].id)
     assert await days_run(in_2040, tick, 10) == [4, 4]
     await assert_finished(service)
+
+
+async def test_an_occurrence_that_a_rate_drops_does_not_count(in_2040):
+    tick = Probe(rate_limit="1/50h", on_excess="drop")
+    await in_2040.service.register_schedule("s", tick.task, cron="0 9 * * *", max_runs=3)
+    assert await days_run(in_2040, tick, 12) == [1, 4, 7]
+
+
+async def test_a_schedule_that_its_own_run_deletes_and_registers_again_gets_all_its_runs(in_2040):
+    runs, service = [], in_2040.service
+
+    @task
+    async def remind() -> None:
+        runs.append(None)
+        if len(runs) < 3:
+            await service.delete_schedule("s")
+            assert (await service.register_schedule("s", remind, interval=HOUR, max_runs=1)).run_count == 0
+
+    await service.register_schedule("s", remind, interval=HOUR, max_runs=1)
+    assert [job.status for job in await in_2040.advance(DAY)] == ["completed"] * 3
+    await assert_finished(service)
+
+
+@pytest.mark.parametrize(("cron", "days"), [("0 9,21 * * *", [1, 1]), ("0 21 * * *", [1])])
+async def test_a_late_slot_still_runs_if_the_new_timetable_has_it_too(in_2040, tick, cron, days):
+    await in_2040.service.register_schedule("s", tick.task, cron="0 9 * * *")
+    await in_2040.jump(9 * HOUR)
+    await in_2040.service.register_schedule("s", tick.task, cron=cron)
+    assert await days_run(in_2040, tick, 0.6) == days
+
+
+@pytest.mark.parametrize(("catch_up", "backfilled"), [("latest", [1, 2, 3]), ("skip", [1, 2, 3]), ("all", [])])
+async def test_a_backfill_runs_the_slots_that_an_overdue_schedule_will_pass_over(in_2040, tick, catch_up, backfilled):
+    service = in_2040.service
+    await service.register_schedule("s", tick.task, cron="0 9 * * *", catch_up=catch_up)
+    await in_2040.jump(3 * DAY + 10 * HOUR)
+    jobs = await service.backfill_schedule("s", NEW_YEAR, NEW_YEAR + 9 * DAY)
+    assert [(job.record.scheduled_for.day, job.created) for job in jobs] == [(day, True) for day in backfilled]
+    assert sorted(await days_run(in_2040, tick, 1)) == ([1, 2, 3, 5] if catch_up == "skip" else [1, 2, 3, 4, 5])
+
+
+@pytest.mark.parametrize("change", [{"catch_up": "all"}, {"cron": "0 9 1-3 * *"}, {"end_at": "2040-01-03"}], ids=str)
+async def test_no_change_makes_a_schedule_run_a_slot_that_was_backfilled(in_2040, tick, change):
+    service = in_2040.service
+    await service.register_schedule("s", tick.task, cron="0 9 * * *")
+    await in_2040.jump(3 * DAY + 10 * HOUR)
+    await service.backfill_schedule("s", NEW_YEAR, NEW_YEAR + 9 * DAY)
+    await service.register_schedule("s", tick.task, **{"cron": "0 9 * * *"} | change)
+    assert sorted(await days_run(in_2040, tick, 0.1)) == ([1, 2, 3, 4] if "catch_up" in change else [1, 2, 3])
+
+
+@pytest.mark.parametrize(("catch_up", "days"), [("latest", [4]), ("all", [2, 4])])
+async def test_later_slots_that_are_due_and_that_both_timetables_have_still_run(in_2040, tick, catch_up, days):
+    await in_2040.service.register_schedule("s", tick.task, cron="0 9 * * *", catch_up=catch_up)
+    await in_2040.jump(3 * DAY + 10 * HOUR)
+    await in_2040.service.register_schedule("s", tick.task, cron="0 9 2,4 * *", catch_up=catch_up)
+    assert await days_run(in_2040, tick, 0.1) == days
+
+
+@pytest.mark.parametrize("then", ["completes", "completes and is removed", "fails", "is queued"])
+async def test_a_retry_by_hand_runs_no_slot_that_a_backfill_has_taken(in_2040, then):
+    completed, is_down, service = [], True, in_2040.service
+
+    @task
+    async def report() -> None:
+        if is_down:
+            raise ConnectionError
+        completed.append(current_job().scheduled_for.day)
+
+    await service.register_schedule("s", report, cron="0 9 1 1 *")
+    await in_2040.advance(10 * HOUR)
+    is_down = then == "fails"
+    await service.backfill_schedule("s", NEW_YEAR, NEW_YEAR + DAY)
+    if then != "is queued":
+        await in_2040.run_due()
+        await in_2040.jump(10 * DAY if then.endswith("removed") else HOUR)
+        await QueueMaintenanceService(service).run("retention")
+    assert await service.count_jobs(status="completed") == (then == "completes")
+    assert await service.count_jobs(status="failed") == 1 + is_down
+    is_down = False
+    await service.retry_jobs(status="failed")
+    await in_2040.run_due()
+    assert completed == [1]
+
+
+async def test_a_failed_rerun_of_a_slot_can_be_retried(in_2040):
+    errors, service = [None, ConnectionError, None], in_2040.service
+
+    @task
+    async def report() -> None:
+        if error := errors.pop():
+            raise error
+
+    await service.register_schedule("s", report, cron="0 9 * * *")
+    await in_2040.advance(10 * HOUR)
+    await service.backfill_schedule("s", NEW_YEAR, NEW_YEAR + DAY, rerun=True)
+    await in_2040.run_due()
+    assert await service.retry_jobs(status="failed") == 1
+
+
+async def test_a_coming_slot_that_a_pause_withdrew_is_not_retried(in_2040, tick):
+    service = in_2040.service
+    await service.register_schedule("s", tick.task, cron="0 9 * * *")
+    await service.pause_schedule("s")
+    assert await service.retry_jobs(status="cancelled") == 0
+    await service.resume_schedule("s")
+    assert await days_run(in_2040, tick, 1) == [1]
+
+
+@pytest.mark.parametrize("pause", [ConnectionError, Snooze(HOUR)])
+async def test_a_change_of_timing_repeats_no_step_of_an_occurrence(in_2040, pause):
+    paid, errors, service = [], [pause], in_2040.service
+
+    @step
+    async def pay() -> None:
+        paid.append(current_job().scheduled_for.day)
+
+    @task(retries=1, retry_backoff=HOUR)
+    async def payroll() -> None:
+        await pay()
+        if errors:
+            raise errors.pop()
+
+    await service.register_schedule("s", payroll, cron="0 9 * * *")
+    await in_2040.advance(9 * HOUR)
+    await service.register_schedule("s", payroll, cron="0 9 * * *", jitter=1)
+    await in_2040.advance(DAY)
+    assert paid == [1, 2]
 
 
 async def test_a_run_that_a_pause_cuts_short_counts(in_2040):

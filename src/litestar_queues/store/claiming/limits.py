@@ -21,7 +21,7 @@ from typing import Any, Unpack
 from zlib import crc32
 
 import msgspec
-from sqlalchemy import BigInteger, Text, func, null, select
+from sqlalchemy import BigInteger, Boolean, Text, func, null, select
 
 from litestar_queues.jobs.options import Limits
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
@@ -40,9 +40,11 @@ from litestar_queues.store.jobs.job_rows import (
     get_states,
     has_status,
     in_play,
-    oldest_in,
+    next_in,
     rank,
 )
+from litestar_queues.store.workflows import undo_turns
+from litestar_queues.times import SECOND
 
 _UNLIMITED = 2**31
 _RUNNING = JobStatus.RUNNING  # Every job is tested for it, and Python 3.11 is slow to look up a member.
@@ -72,7 +74,10 @@ async def admit(
         gone.add(job.id)
         if admission.drops(job, key):
             reason = f"Dropped: over the rate limit of {worker.tasks[key].rate_limit}."
-            claim.refused.append(Outcome(job, OutcomeKind.CANCELLED, error=reason))
+            unstarted = msgspec.structs.replace(job, started_at=None)
+            claim.refused.append(Outcome(unstarted, OutcomeKind.CANCELLED, error=reason))
+        elif job.id in admission.awaited and key == job.partition_key:  # The line would put it back in order.
+            claim.refused.append(Outcome(job, OutcomeKind.RELEASED, delay=SECOND))
         else:
             admission.block(job, key)
     claim.jobs = [job for job in claim.jobs if job.id not in gone]
@@ -87,7 +92,7 @@ async def block_unless_room(db: Connection, worker: WorkerSpec, job: JobRow) -> 
     admission = _Admission(db, worker)
     await admission.begin([job], None)
     key = admission.obstacle(job, jumps_line=True)
-    if key is None or admission.drops(job, key):
+    if key is None or admission.drops(job, key) or job.id in admission.awaited:
         return None
     admission.block(job, key)
     await admission.finish(claim := Claim())
@@ -126,7 +131,7 @@ class _Limit(msgspec.Struct, gc=False):
     starts: int = _UNLIMITED
     window: Window | None = None
     first_id: int | None = None
-    """Of an ordered partition: its oldest active job."""
+    """Of an ordered partition: the job whose turn it is."""
     waits_on_task: bool = False
     """Of a partition: whether one of its jobs is in its task's line. One is enough: more would be more turns."""
     shared: int = 0
@@ -160,6 +165,8 @@ class _Admission:
         self._tasks: dict[str, _Limit] = {}
         self._heads: lines.Lines = {}
         self._blocked: dict[int, str] = {}
+        self.awaited: set[int] = set()
+        """Undo jobs that go first in an ordered partition, since the job whose turn it is would wait for them."""
         self._share = _SHARE_OF_ONE
         self._not_shared: set[str | None] | None = None
 
@@ -283,7 +290,15 @@ class _Admission:
             limit = self._partitions[key]
             limit.count_in(running - ours[key], elsewhere)
             limit.first_id, limit.waits_on_task = first_id if limit.limits.ordered else None, in_task_line is not None
+        await self._let_undos_pass([job for job in asking if job.parent_id])
         return {key: bool(is_playing) for key, *_, is_playing in crowded}
+
+    async def _let_undos_pass(self, asking: list[JobRow]) -> None:
+        turns = [(job, self._partitions[job.partition_key or ""].first_id) for job in asking]
+        for job, first_id in sorted(turns, key=lambda turn: -turn[0].id):
+            if first_id and first_id != job.id and await undo_turns.is_awaited_by(self._db, job, first_id):
+                self._partitions[job.partition_key or ""].first_id = await undo_turns.first_of_part(self._db, job)
+                self.awaited.add(job.id)
 
     async def _open_tasks(self, asking: list[JobRow], untried: Collection[str]) -> None:
         if asking:
@@ -309,7 +324,8 @@ class _Admission:
         """Send partitions' pending jobs to their lines. Those that this worker could not take are left to another."""
         if keys:
             served = self._worker.narrowed_to(self._worker.placers).params
-            pending = await _lock_pending_of_partitions(self._db, rows=[(key,) for key in keys], **served)
+            rows = [(key, self._partitions[key].limits.ordered) for key in keys]
+            pending = await _lock_pending_of_partitions(self._db, rows=rows, **served)
             await transitions.block(self._db, {job_id: key for job_id, key, _ in pending})
             for _, key, limit_key in pending:
                 # It may be the one that was seen in its task's line, promoted since. Then none is left there.
@@ -357,7 +373,7 @@ def _select_crowded(
     key = given.c.key
     running = count_running_in(jobs, key), count_running_in(jobs, key, job.worker_id != worker)
     waiting = select(job.id).where(in_play(jobs, key, BLOCKED), as_filter(job.limit_key == job.task_name))
-    first_id = oldest_in(sql, jobs, key).limit(1).scalar_subquery() if is_ordered else null()
+    first_id = next_in(sql, jobs, key) if is_ordered else null()
     shown = select(key, *running, first_id, waiting.limit(1).scalar_subquery() if has_task_limit else null())
     others = select(job.id).where(as_filter(job.id != given.c.id))
     playing = others.where(in_play(jobs, key, BLOCKED, up_to="running")).order_by(job.status)
@@ -374,8 +390,10 @@ def _lock_pending_of_tasks(sql: Dialect, *, rows: list[tuple[str]]) -> Any:
 
 
 @statement(tuple[int, str, str | None])
-def _lock_pending_of_partitions(sql: Dialect, *, rows: list[tuple[str]], **worker: Unpack[WorkerParams]) -> Any:
-    given, job = sql.rows(key=Text), jobs.alias("job")
+def _lock_pending_of_partitions(sql: Dialect, *, rows: list[tuple[str, bool]], **worker: Unpack[WorkerParams]) -> Any:
+    given, job = sql.rows(key=Text, is_ordered=Boolean), jobs.alias("job")
     pending = select(job.c.id).where(in_play(job, given.c.key, "pending"), is_served(sql, job))
+    # Only its own claim shows whether a job is part of an undo that goes first.
+    pending = pending.where(as_filter(job.c.parent_id.is_(None) | ~given.c.is_ordered))
     first = pending.limit(_MOST_BLOCKED).with_for_update(skip_locked=True)
     return job_rows.for_each(sql, given, first, select(jobs.c.id, given.c.key, jobs.c.limit_key))

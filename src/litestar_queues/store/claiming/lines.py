@@ -113,13 +113,6 @@ async def promote_rated(db: Connection, *, within: int = 0) -> None:
     await promote_first(db, (key for key, _ in due))
 
 
-async def promote_all(db: Connection, after: str, most: int) -> list[str]:
-    """Promote a job of each line past a key, which repairs a missed promotion or a raised limit. Return the keys."""
-    keys = await select_keys(db, after=after, most=most)
-    await promote_first(db, keys)
-    return keys
-
-
 async def remind(db: Connection, keys: set[str]) -> None:
     if keys:  # Its kind makes each reminder a new row, which no other transaction can have locked.
         await _insert_reminders(db, keys=list(keys), kind=f"reminder {uuid4().hex}")

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import and_, select
 
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.jobs.rows import BEHIND_JOB, JobRow
@@ -17,7 +17,7 @@ from litestar_queues.jobs.states import JobStatus
 from litestar_queues.store.claiming import lines
 from litestar_queues.store.claiming.requests import Claim
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, statement
+from litestar_queues.store.db.statements import Dialect, as_filter, in_namespace, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import job_rows, transitions
 from litestar_queues.store.jobs.keys import Identity, identity_of
@@ -48,6 +48,11 @@ class FreedKeys(transitions.Follower):
 
     async def follow(self, jobs: Sequence[JobRow], now: int) -> None:
         await self.make_way(jobs, jobs)
+
+    async def bar_retries(self, ended: Sequence[JobRow]) -> set[int]:
+        """A debounced job's arguments must not run after later ones."""
+        debounced = [job.id for job in ended if job.due_by is not None]
+        return set(await _select_overtaken(self.db, ids=debounced) if debounced else ())
 
     async def make_way(self, were: Sequence[JobRow], jobs: Sequence[JobRow]) -> None:
         keyed = [f"{BEHIND_JOB}{job.id}" for job in jobs if job.key and not job.is_occurrence]
@@ -109,3 +114,14 @@ def _select_active(sql: Dialect, *, keys: list[str]) -> Any:
 def _share(sql: Dialect, *, ids: list[int]) -> Any:
     active = _SHOWN.where(job_rows.has_id(sql), as_filter(jobs.c.finished_at.is_(None)))
     return active.with_for_update(read=True, skip_locked=True)
+
+
+@statement(int)
+def _select_overtaken(sql: Dialect, *, ids: list[int]) -> Any:
+    later = jobs.alias("later")
+    has_its_key = and_(
+        in_namespace(later), job_rows.key_of(later) == job_rows.key_of(jobs), later.c.finished_at.is_not(None)
+    )
+    has_run = and_(later.c.task_name == jobs.c.task_name, later.c.id > jobs.c.id, later.c.started_at.is_not(None))
+    found = select(later.c.id).where(has_its_key, as_filter(has_run)).correlate(jobs)
+    return select(jobs.c.id).where(job_rows.has_id(sql), job_rows.finds_any(found))

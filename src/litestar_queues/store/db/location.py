@@ -28,7 +28,7 @@ _PLATFORMS_WITHOUT_A_LASTING_DISK = {
     "AWS_LAMBDA_FUNCTION_NAME": "Lambda",
     "DYNO": "Heroku",
 }
-_LOCK_TIMEOUT = 15.0
+LOCK_TIMEOUT = 15.0
 # In the app's own file, the likeliest holder of the lock is the caller, who should hear of it soon.
 _SHARED_FILE_LOCK_TIMEOUT = 4.0
 
@@ -38,7 +38,7 @@ def open_database(backend: QueueBackend, scope: Scope) -> DirectDatabase:
     if backend is None:
         backend = os.environ.get(URL_VARIABLE, "").strip() or _default_file()
     engine = getattr(backend, "get_engine", lambda: backend)()
-    lock_timeout = _SHARED_FILE_LOCK_TIMEOUT if isinstance(engine, AsyncEngine) else _LOCK_TIMEOUT
+    lock_timeout = _SHARED_FILE_LOCK_TIMEOUT if isinstance(engine, AsyncEngine) else LOCK_TIMEOUT
     target = _find(engine)
     if isinstance(target, Source):
         # Spares SQLite's users the import of asyncpg.
@@ -52,9 +52,9 @@ def open_database(backend: QueueBackend, scope: Scope) -> DirectDatabase:
     return SqliteDatabase(scope, path, lock_timeout)
 
 
-def guard_if_shared(engine: object, database: DirectDatabase) -> None:
+def guard_if_shared(engine: Engine, database: DirectDatabase) -> None:
     """Guard an app's engine before its first statement, if its URL names the queue's file."""
-    if isinstance(database, SqliteDatabase) and isinstance(engine, Engine | AsyncEngine) and engine.name == "sqlite":
+    if isinstance(database, SqliteDatabase) and engine.name == "sqlite":
         with suppress(ConfigurationError):  # The queue could not have been given that URL.
             if isinstance(path := _find(engine.url), Path) and path.resolve() == database.path:
                 guard_engine(engine.dialect, path.resolve())

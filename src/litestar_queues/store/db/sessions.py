@@ -1,19 +1,19 @@
 """Operations inside a caller's own SQLAlchemy transaction."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from inspect import iscoroutinefunction
 from math import ceil
 from pathlib import Path
 from sqlite3 import SQLITE_BUSY
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection as CoreConnection
 from sqlalchemy import Engine, false, func, inspect, select, update
-from sqlalchemy.exc import OperationalError, StatementError, UnboundExecutionError
+from sqlalchemy.exc import OperationalError, StatementError
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
 from sqlalchemy.orm import Session, scoped_session
 
@@ -21,6 +21,7 @@ from litestar_queues.errors import ConfigurationError, StoreBusyError
 from litestar_queues.store.db.database import Connection, Database, Rows, Scope, Work, run_to_end
 from litestar_queues.store.db.dialects import POSTGRES, SQLITE
 from litestar_queues.store.db.migrations import read_schema
+from litestar_queues.store.db.session_connections import commit_all_but, connections_of
 from litestar_queues.store.db.sqlite.engines import guard_commit, guard_engine
 from litestar_queues.store.db.statements import PARAMETER_PREFIX, Compiled, Dialect, statement
 from litestar_queues.store.db.tables import jobs, meta, metadata
@@ -82,11 +83,19 @@ class CannotJoin(Exception):
     """A session's role or isolation level keeps it from the queue's rows. Its transaction is as it was."""
 
 
+class Writer(NamedTuple):
+    """A task's session, and that of its connections which has written to the queue's database."""
+
+    session: AsyncSession | Session
+    connection: CoreConnection
+
+
 class Sessions:
     """Runs operations in sessions, once it is sure that a session is on the queue's database."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, is_sqlite: bool) -> None:
         self._database = database
+        self._kind = "sqlite" if is_sqlite else "postgresql"
         self._identity: tuple[str, str] | None = None
         self._schema: str | None = None
         self._is_ours: WeakKeyDictionary[Engine, bool] = WeakKeyDictionary()
@@ -94,15 +103,34 @@ class Sessions:
     async def run(self, session: object, work: Work[T]) -> T:
         return await self._call(session, partial(self._run, work=work))
 
-    async def has_writes(self, session: AsyncSession | Session) -> bool:
-        """Flush a session, and say whether its transaction has written to the queue's database."""
-        return session.in_transaction() and await self._call(session, self._has_writes)
+    def may_share_database(self, session: AsyncSession | Session) -> bool:
+        """Whether a session is on the queue's database, as far as can be told without asking."""
+        bind = sync_side_of(session).bind
+        return bind is None or self._may_be_ours(bind.engine)
 
-    async def run_last(self, session: object, work: Work[T], timeout: float) -> T:
+    async def has_writes(self, session: AsyncSession | Session) -> bool:
+        return await self.find_writer([session]) is not None
+
+    async def find_writer(self, sessions: Sequence[AsyncSession | Session]) -> Writer | None:
+        """Flush a task's sessions, and return the last that has written to the queue's database."""
+        found = None
+        for session in sessions:
+            if session.in_transaction() and (connection := await self._call(session, self._find_written)):
+                found = Writer(session, connection)
+        return found
+
+    async def commit_others(self, sessions: Sequence[AsyncSession | Session], last: Writer | None) -> None:
+        """Commit all but one transaction. That one ends the work, so nothing may be left to fail after it."""
+        for session in sessions:
+            if last is None or session is not last.session:
+                await call_on(session.commit)
+            elif len(connections_of(own := sync_side_of(session))) > 1 and not own.twophase:
+                await self._call(session, partial(commit_all_but, last=last.connection))
+
+    async def run_last(self, writer: Writer, work: Work[T], timeout: float) -> T:
         """Do the last work before a commit. If none comes within ``timeout`` seconds, the server rolls back."""
-        if self._schema is None:
-            return await self.run(session, work)
-        return await self._call(session, partial(self._run_last, work=work, timeout=timeout))
+        run = partial(self._run_last, timeout=timeout) if self._schema else self._run
+        return await self._call(writer.session, partial(run, work=work, core=writer.connection))
 
     async def _call(self, session: object, call: Callable[[Session], T]) -> T:
         if isinstance(session, async_scoped_session | scoped_session):
@@ -116,9 +144,9 @@ class Sessions:
             return await session.run_sync(call)
         return await asyncio.to_thread(call, session)
 
-    def _run(self, session: Session, work: Work[T]) -> T:
+    def _run(self, session: Session, work: Work[T], core: CoreConnection | None = None) -> T:
         try:
-            return self._run_on(session, _writing_connection(session), work)
+            return self._run_on(session, core or _writing_connection(session), work)
         except OperationalError as error:
             if getattr(error.orig, "sqlite_errorcode", 0) & 0xFF != SQLITE_BUSY:
                 raise
@@ -142,31 +170,29 @@ class Sessions:
                 core.execute(_EMPTY_WRITE, execution_options=_NO_SCHEMA_MAP)
         return run_to_end(self._database.in_session(session, work)(self._wrap(core)))
 
-    def _run_last(self, session: Session, work: Work[T], timeout: float) -> T:
-        core = _writing_connection(session)
+    def _run_last(self, session: Session, work: Work[T], core: CoreConnection, timeout: float) -> T:
         # A frozen process would otherwise keep its job's row locked, and so keep the job from being recovered.
         core.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {ceil(timeout * 1000)}")
         core.exec_driver_sql("SAVEPOINT litestar_queues")  # The commit releases it, which saves a round trip.
         try:
-            return self._run(session, work)
+            return self._run(session, work, core)
         except ConfigurationError as error:
             obstacle = str(error)
         except StatementError as error:
             if _has_state(error, _LOCK_TIMEOUT):
                 raise StoreBusyError("Another open transaction holds a lock that this call needs.") from error
-            if not _has_state(error, _CONCURRENT_UPDATE):
+            if not is_serialization_failure(error):
                 raise
             obstacle = "Use PostgreSQL's default isolation level, READ COMMITTED."
         core.exec_driver_sql("ROLLBACK TO SAVEPOINT litestar_queues")
         raise CannotJoin(obstacle)
 
-    def _has_writes(self, session: Session) -> bool:
+    def _find_written(self, session: Session) -> CoreConnection | None:
         session.flush()
-        try:
-            core = _writing_connection(session)
-        except UnboundExecutionError:  # Each of its tables has an engine of its own.
-            return False
-        if not self._is_same_kind(core) or self._is_ours.get(core.engine) is False:
+        return next(filter(self._has_writes, connections_of(session)), None)
+
+    def _has_writes(self, core: CoreConnection) -> bool:
+        if not self._may_be_ours(core.engine):
             return False
         if not self._schema:
             return _has_begun(core) and self._is_on_our_database(core) and _can_write(core)
@@ -180,14 +206,14 @@ class Sessions:
 
     def _is_on_our_database(self, core: CoreConnection) -> bool:
         if core.engine not in self._is_ours:
-            is_ours = self._is_same_kind(core) and run_to_end(_identify(self._wrap(core))) == self._identity
+            is_ours = self._may_be_ours(core.engine) and run_to_end(_identify(self._wrap(core))) == self._identity
             self._is_ours[core.engine] = is_ours
             if is_ours and self._identity and not self._schema:
                 guard_engine(core.dialect, Path(self._identity[1]))
         return self._is_ours[core.engine]
 
-    def _is_same_kind(self, core: CoreConnection) -> bool:
-        return core.dialect.name == ("postgresql" if self._schema else "sqlite")
+    def _may_be_ours(self, engine: Engine) -> bool:
+        return self._is_ours.get(engine, engine.name == self._kind)
 
     def _wrap(self, core: CoreConnection) -> Connection:
         return _SessionConnection(self._database.scope, core, self._schema)
@@ -196,6 +222,14 @@ class Sessions:
 def call_on(method: Callable[[], Any]) -> Awaitable[Any]:
     """Call a method of a session, async or sync, without blocking the loop."""
     return method() if iscoroutinefunction(method) else asyncio.to_thread(method)
+
+
+def sync_side_of(session: AsyncSession | Session) -> Session:
+    return session.sync_session if isinstance(session, AsyncSession) else session
+
+
+def is_serialization_failure(error: StatementError) -> bool:
+    return _has_state(error, _CONCURRENT_UPDATE)
 
 
 def _writing_connection(session: Session) -> CoreConnection:

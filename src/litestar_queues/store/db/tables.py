@@ -81,7 +81,7 @@ jobs = Table(
     Column("task_key", Name),
     # Rises for a job that must follow another with its key, so that both can be active.
     Column("key_slot", Integer, nullable=False, server_default=text("0")),
-    # The time past which a debounce may not put it off.
+    # The time past which a debounce may not put it off. It is 0 until a second request, and null with no debounce.
     Column("due_by", BigInteger),
     # Of a child: the entry in its parent's journal that stands for it.
     Column("parent_step", Integer),
@@ -142,6 +142,9 @@ _index(
 )
 _index("finished_key", text(_KEY), where=f"{_KEY} IS NOT NULL AND finished_at IS NOT NULL")
 _index("by_partition", _job.partition_key, _job.id, where="partition_key IS NOT NULL AND finished_at IS NULL")
+# An ordered partition stays with a workflow that has begun. The coalesce keeps its search out of `by_partition`.
+_has_begun = "root_id IS NOT NULL AND was_admitted IS NOT NULL AND coalesce(finished_at, 0) = 0"
+_index("begun", _job.partition_key, where=f"partition_key IS NOT NULL AND {_has_begun}")
 _index("finished_partition", _job.partition_key, _job.id, where="partition_key IS NOT NULL AND finished_at IS NOT NULL")
 # A partition's active jobs that `in_line` and `running` do not find under its key: those that are about to run, wait on
 # something else, or run under their task's limit too.
@@ -228,10 +231,10 @@ schedules = Table(
     # How often in a row an earlier definition has come back, and when it last did.
     Column("flips", Integer),
     Column("flipped_at", BigInteger),
-    # The latest time that the clock showed at a write, and the slots that ran while it was ahead.
+    # The latest time that the clock showed at a write, and the slots that ran while it was ahead or by a backfill.
     Column("written_at", BigInteger),
     Column("ran_early", Text),
-    # How many occurrences have run since it was first given max_runs.
+    # How many occurrences have run since it was first given max_runs, less one that it has inherited.
     Column("run_count", Integer),
 )
 Index(

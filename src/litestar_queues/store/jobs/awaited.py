@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context
 
 from litestar_queues.errors import StoreError
@@ -29,22 +29,30 @@ class AwaitedJobs:
         """Return the job once it has ended, or ``None`` if it is not in the store."""
         ended: asyncio.Future[Ended] = self._database.loop.create_future()
         self._endings[job_id].add(ended)
-        if attempt:
-            self.awaited_by[attempt].append(job_id)
-            self._database.wake()
         self.nudge()
         if self._polling is None or self._polling.done():
             self._polling = self._database.loop.create_task(self._poll(), context=Context())
         try:
-            return await ended
+            with self.noted(job_id, attempt):
+                return await ended
         finally:
             self._endings[job_id].discard(ended)
             if not self._endings[job_id]:
                 del self._endings[job_id]
-            if attempt:
-                self.awaited_by[attempt].remove(job_id)
-                if not self.awaited_by[attempt]:
-                    del self.awaited_by[attempt]
+
+    @contextmanager
+    def noted(self, job_id: int, attempt: object) -> Iterator[None]:
+        """Have the worker know, from any loop, that an attempt waits for a job."""
+        if attempt is None:
+            yield
+            return
+        call_soon = self._database.loop.call_soon_threadsafe
+        call_soon(self._note, job_id, attempt)
+        try:
+            yield
+        finally:
+            with suppress(RuntimeError):  # The loop has closed.
+                call_soon(self._forget, job_id, attempt)
 
     def nudge(self, only: Iterable[int] | None = None) -> None:
         """Look now: this process has just ended some jobs, or ``only`` those with these ids."""
@@ -56,6 +64,15 @@ class AwaitedJobs:
             self._polling.cancel()
         for ended in (each for futures in self._endings.values() for each in futures if not each.done()):
             ended.set_exception(StoreError("The queue service was closed while a caller waited for a job."))
+
+    def _note(self, job_id: int, attempt: object) -> None:
+        self.awaited_by[attempt].append(job_id)
+        self._database.wake()
+
+    def _forget(self, job_id: int, attempt: object) -> None:
+        self.awaited_by[attempt].remove(job_id)
+        if not self.awaited_by[attempt]:
+            del self.awaited_by[attempt]
 
     async def _poll(self) -> None:
         pause = _FIRST_PAUSE

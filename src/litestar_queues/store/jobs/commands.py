@@ -2,7 +2,7 @@
 
 from litestar_queues.jobs.outcomes import CANCEL_REASON, Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.jobs.states import RETRIABLE, JobStatus
+from litestar_queues.jobs.states import JobStatus
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.jobs import job_rows, transitions
 from litestar_queues.store.jobs.keys import identity_of
@@ -21,7 +21,8 @@ async def cancel(db: Connection, ids: list[int]) -> list[JobRow]:
 
 async def retry(db: Connection, ids: list[int]) -> list[JobRow]:
     """Make unsuccessful jobs due now with all their retries. Where another job has since taken the key, return that."""
-    ended = [job for job in await transitions.lock(db, ids) if job.status in RETRIABLE]
+    ended = await transitions.retriable_among(db, await transitions.lock(db, ids))
+    ended.reverse()  # Of those that share a key, the newest gets it.
     for job in ended:
         if job.is_occurrence:
             job.key = None  # It runs as an extra job, beside the schedule's own.
@@ -33,7 +34,7 @@ async def retry(db: Connection, ids: list[int]) -> list[JobRow]:
     for job in revived:
         job.scheduled_at, job.retry_count, job.lost_count, job.unfit_count, job.was_admitted = now, 0, 0, None, None
         job.started_at = job.finished_at = job.expires_at = job.cancelled_at = job.error = job.progress = None
-        job.key_slot, job.due_at, job.due_by, job.limit_key = 0, None, None, None
+        job.key_slot, job.due_at, job.due_by, job.limit_key = 0, None, job.due_by and 0, None
         job.wait(now)
     await transitions.revive(db, revived, now)
     return answers

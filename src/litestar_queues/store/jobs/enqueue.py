@@ -89,14 +89,14 @@ async def insert_follow_ups(db: Connection, new: Sequence[tuple[JobTemplate, str
     return (await _ids_and_time(db, await _insert_follow_ups(db, rows=rows), new))[0]
 
 
-async def insert_first_of_keys(db: Connection, new: Sequence[NewJob]) -> list[JobRow]:
-    """Store and return those of the jobs whose keys no active job has."""
-    return await _insert_keyed(db, True, rows=[(*row, 0) for row in _flatten(new)])
+async def insert_keyed(
+    db: Connection, new: Sequence[tuple[NewJob, int, int | None]], *, are_first: bool
+) -> list[JobRow]:
+    """Store jobs, given the slot in its key and the ``max_wait`` of each. Return those whose slots were free.
 
-
-async def insert_behind(db: Connection, new: Sequence[tuple[NewJob, int]]) -> list[JobRow]:
-    """Store and return those of the jobs whose slots in their keys are still free."""
-    return await _insert_keyed(db, False, rows=[(*job.template, *job[1:], slot) for job, slot in new])
+    Those that are to be the first are stored only if no active job has their key.
+    """
+    return await _insert_keyed(db, are_first, rows=[(*job.template, *job[1:], *rest) for job, *rest in new])
 
 
 @lru_cache(maxsize=16)
@@ -211,7 +211,9 @@ def _insert_follow_ups(sql: Dialect, *, rows: list[tuple[object, ...]]) -> Any:
 
 @statement(lambda *row: JobRow(*row[: len(COLUMNS)]))
 def _insert_keyed(sql: Dialect, is_first: bool, *, rows: list[tuple[object, ...]]) -> Any:
-    given = dict(sql.rows(**_TEMPLATE, **_REST, key_slot=Integer).c.items())
+    given: dict[str, Any] = dict(sql.rows(**_TEMPLATE, **_REST, key_slot=Integer, max_wait=BigInteger).c.items())
+    max_wait = given.pop("max_wait")
+    given["due_by"] = max_wait * constant(0) if is_first else sql.now + max_wait
     given["task_key"] = given.pop("key")
     insert = _insert(sql, given, only=~shares_key(given["task_key"], given["task_name"]) if is_first else _ALWAYS)
     return sql.waking(insert.on_conflict_do_nothing().returning(*COLUMNS))

@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, FromClause, Select, Text, and_, case, func, or_, select
 
+from litestar_queues.jobs.journal import FOR_UNDOS
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.store.db.database import Connection
@@ -104,9 +105,24 @@ def is_active_in_a_partition(table: FromClause) -> ColumnElement[bool]:
 
 
 def oldest_in(sql: Dialect, table: FromClause, partition_key: Any) -> Select[Any]:
-    """The ids of a partition's active jobs, in the order in which an ordered one runs them."""
+    """The ids of a partition's active jobs, oldest first."""
     own = select(table.c.id).where(is_active_in_a_partition(table), sql.pinned(table.c.partition_key, partition_key))
     return own.order_by(table.c.partition_key, table.c.id)
+
+
+def next_in(sql: Dialect, table: FromClause, partition_key: Any) -> ColumnElement[int]:
+    """The id of the job whose turn it is in an ordered partition: a workflow that has begun, or else the oldest.
+
+    One that waits for its undos lets others pass, since those may be in line behind it.
+    """
+    job = table.c
+    is_active = func.coalesce(job.finished_at, constant(0)) == constant(0)
+    has_begun = and_(in_namespace(table), job.root_id.is_not(None), job.was_admitted.is_not(None), is_active)
+    # Of a sum, so that no planner walks all the jobs by id.
+    begun = select(func.min(job.id + constant(0))).where(has_begun, job.partition_key == partition_key)
+    oldest = oldest_in(sql, table, partition_key).where(job.waiting_for.is_distinct_from(constant(FOR_UNDOS))).limit(1)
+    found = (each.correlate_except(table) for each in (begun, oldest))
+    return func.coalesce(*(each.scalar_subquery() for each in found))
 
 
 def is_retrying(table: FromClause) -> ColumnElement[bool]:

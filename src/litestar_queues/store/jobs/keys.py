@@ -1,8 +1,8 @@
 """Enqueueing under a key: not twice at once, and no request is lost.
 
 An active job of the task that has the key *absorbs* a request. One that cannot serve it, because it is being cancelled,
-made the request itself, or has begun with older arguments than a debounced request, has a new job stored *behind* it,
-with the next ``key_slot``. ``store.claiming.rivals`` keeps the two from running together.
+is past its expiry, made the request itself, or has begun with older arguments than a debounced request, has a new job
+stored *behind* it, with the next ``key_slot``. ``store.claiming.rivals`` keeps the two from running together.
 """
 
 from collections import defaultdict
@@ -66,7 +66,7 @@ async def insert_keyed(db: Connection, requests: Sequence[KeyedJob], *, in_sessi
     answers: dict[Identity, Answer] = {}
     # Between two statements a job can start, end or appear. Its key then goes another round.
     while missing := [each for identity, each in wanted.items() if identity not in answers]:
-        answers |= _created(await enqueue.insert_first_of_keys(db, [each.job for each in missing]))
+        answers |= await _insert(db, [(each, 0) for each in missing], are_first=True)
         if taken := [each for each in missing if each.identity not in answers]:
             answers |= await _join(db, taken, makers, in_session)
     transitions.note_queued(db, [each.job.id for each in answers.values()])
@@ -96,6 +96,9 @@ async def _join(
             if request.debounce or last.cancelled_at or (request.identity, last.id) in makers:
                 behind.append((request, last.key_slot + 1))
                 continue
+        elif not request.debounce and last.expires_at is not None and last.expires_at <= now:
+            behind.append((request, last.key_slot + 1))
+            continue
         elif (request.debounce or in_session) and last.id not in locked:
             continue
         elif request.debounce:
@@ -104,19 +107,12 @@ async def _join(
         answers[request.identity] = Answer(last, now, created=False)
     if renewed:
         await transitions.replace(db, were, renewed)
-    return answers | (await _insert_behind(db, behind) if behind else {})
+    return answers | (await _insert(db, behind, are_first=False) if behind else {})
 
 
-async def _insert_behind(db: Connection, slots: list[tuple[KeyedJob, int]]) -> dict[Identity, Answer]:
-    new = await enqueue.insert_behind(db, [(request.job, slot) for request, slot in slots])
-    waits = {request.identity: request.debounce.max_wait for request, _ in slots if request.debounce}
-    # This also tells their claims that they are debounced.
-    if rows := [(job.id, job.created_at + waits[identity_of(job)]) for job in new if identity_of(job) in waits]:
-        await _set_due_by(db, rows=rows)
-    return _created(new)
-
-
-def _created(new: list[JobRow]) -> dict[Identity, Answer]:
+async def _insert(db: Connection, slots: list[tuple[KeyedJob, int]], *, are_first: bool) -> dict[Identity, Answer]:
+    rows = [(each.job, slot, each.debounce.max_wait if each.debounce else None) for each, slot in slots]
+    new = await enqueue.insert_keyed(db, rows, are_first=are_first)
     return {identity_of(job): Answer(job, job.created_at, created=True) for job in new}
 
 
@@ -133,11 +129,6 @@ def _renewed(job: JobRow, new: NewJob, debounce: Debounce, now: int) -> JobRow:
     job.retry_count = job.lost_count = 0
     job.wait(now)
     return job
-
-
-@statement()
-def _set_due_by(sql: Dialect, *, rows: list[tuple[int, int]]) -> Any:
-    return sql.update_rows(jobs, ["id"], ["due_by"])
 
 
 @statement(int)

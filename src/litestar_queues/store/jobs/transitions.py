@@ -15,7 +15,7 @@ from sqlalchemy import BigInteger, ColumnElement, Text, case, func, null, select
 
 from litestar_queues.jobs.outcomes import CANCEL_REASON, Outcome, OutcomeBatch, OutcomeKind, unfit_wait
 from litestar_queues.jobs.rows import JobRow
-from litestar_queues.jobs.states import BLOCKED
+from litestar_queues.jobs.states import BLOCKED, RETRIABLE
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, param, statement
 from litestar_queues.store.db.tables import jobs
@@ -50,6 +50,10 @@ class Follower:
 
     async def follow_cancel(self, running: Sequence[JobRow]) -> None:
         """Write what follows from running jobs having been told to stop."""
+
+    async def bar_retries(self, ended: Sequence[JobRow]) -> set[int]:
+        """Return the ids of those of the locked jobs that must not run again."""
+        return set()
 
     async def follow_retry(self, jobs: Sequence[JobRow]) -> None:
         """Write what follows from ended jobs being active again, beside what ``follow`` does."""
@@ -108,6 +112,12 @@ async def rewrite(db: Connection, locked: Sequence[JobRow], now: int) -> None:
     if await _write(db, locked):
         for follower in _followers(db):
             await follower.follow(locked, now)
+
+
+async def retriable_among(db: Connection, locked: Sequence[JobRow]) -> list[JobRow]:
+    ended = [job for job in locked if job.status in RETRIABLE]
+    barred = {job_id for follower in _followers(db) for job_id in await follower.bar_retries(ended)}
+    return [job for job in ended if job.id not in barred]
 
 
 async def revive(db: Connection, locked: Sequence[JobRow], now: int) -> None:

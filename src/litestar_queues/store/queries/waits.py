@@ -6,7 +6,7 @@ from sqlalchemy import ColumnElement, and_, func, select
 
 from litestar_queues.store.db.statements import Dialect, as_filter, statement
 from litestar_queues.store.db.tables import jobs
-from litestar_queues.store.jobs.job_rows import count_running_in, has_id, has_status, oldest_in
+from litestar_queues.store.jobs.job_rows import count_running_in, has_id, has_status, next_in
 from litestar_queues.store.jobs.limit_waits import rate_frees_at
 from litestar_queues.store.processes.recovery import is_lost
 
@@ -26,7 +26,7 @@ def is_dispatched() -> ColumnElement[bool]:
 @statement(Wait)
 def get(sql: Dialect, *, ids: list[int]) -> Any:
     other, key = jobs.alias("other"), jobs.c.partition_key
-    of_partition = count_running_in(other, key), oldest_in(sql, other, key).limit(1).correlate(jobs).scalar_subquery()
+    of_partition = count_running_in(other, key), next_in(sql, other, key)
     return select(is_lost(sql), is_dispatched(), rate_frees_at(), *of_partition).where(has_id(sql))
 
 

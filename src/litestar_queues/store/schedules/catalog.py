@@ -39,7 +39,7 @@ async def register(
     options = await task_options.get(db, definitions[0].template.task_name) or options
     by_name = {each.name: each for each in definitions}
     locked = await schedule_rows.lock_or_create(db, list(by_name), now)
-    changed = []
+    changed, new = [], {each.name: each for each in locked if not each.exists}
     for schedule in locked:
         if schedule.declared and schedule.fingerprint != RETIRED:
             raise name_is_declared(schedule.name)
@@ -49,6 +49,7 @@ async def register(
         task_options.follow(schedule, options, overrides)
         if msgspec.structs.astuple(schedule) != before:
             changed.append(schedule)
+    await occurrences.leave_out_of_count(db, new)
     await occurrences.save(db, changed, now)
     return await listing.describe(db, list(by_name))
 

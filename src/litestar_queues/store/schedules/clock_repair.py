@@ -9,14 +9,12 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
-import msgspec
 from sqlalchemy import and_, or_, select
 
 from litestar_queues.jobs.options import OCCURRENCE_PREFIX
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.schedules.stored import stored_timetable
-from litestar_queues.schedules.timetable import Timetable
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, as_filter, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs, schedules
@@ -24,7 +22,7 @@ from litestar_queues.store.jobs import job_rows, transitions
 from litestar_queues.store.jobs.clock_repair import TOLERANCE
 from litestar_queues.store.schedules import occurrences, schedule_rows
 from litestar_queues.store.schedules.occurrences import WITHDRAWN
-from litestar_queues.store.schedules.schedule_rows import UNREADABLE, ScheduleRow, read_spans
+from litestar_queues.store.schedules.schedule_rows import UNREADABLE, ScheduleRow
 
 logger = logging.getLogger(__name__)
 
@@ -65,23 +63,12 @@ def _move_back(schedule: ScheduleRow, job: JobRow | None, ran_early: list[int], 
         return False  # Every slot before its own has run.
     if schedule.ended_slot and schedule.last_status != "expired":
         ran_early = [*ran_early, schedule.ended_slot]  # Retention may have removed the job.
-    schedule.ran_early = _with_slots(schedule.ran_early, ran_early, timetable, now)
+    schedule.note_ran_early(ran_early, timetable, min(now + 1, schedule.slot))
     slot = timetable.first_from(now + 1, schedule.known_slot) if has_run else timetable.first(now)
     if slot >= ((job and job.scheduled_for) or schedule.slot):
         return False
     schedule.slot, schedule.ended_slot, schedule.displaced = slot, None, None
     return True
-
-
-def _with_slots(stored: str | None, slots: list[int], timetable: Timetable, now: int) -> str | None:
-    """Add slots to the stored spans of those that ran early, and forget the spans that have passed."""
-    spans: list[list[int]] = []
-    for first, last in sorted([*read_spans(stored), *((slot, slot) for slot in slots)]):
-        if spans and first <= timetable.after(spans[-1][1]):
-            spans[-1][1] = max(spans[-1][1], last)
-        elif last > now:
-            spans.append([first, last])
-    return msgspec.json.encode(spans).decode() if spans else None
 
 
 @statement(str)

@@ -14,13 +14,14 @@ from litestar_queues.jobs.states import JobStatus
 from litestar_queues.schedules.stored import stored_timetable
 from litestar_queues.schedules.wall_clock import bound
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.statements import Dialect, as_filter, in_namespace, statement
+from litestar_queues.store.db.statements import Dialect, in_namespace, statement
 from litestar_queues.store.db.tables import jobs
 from litestar_queues.store.jobs import enqueue, job_rows
 from litestar_queues.store.jobs.keys import Answer, KeyedJob, insert_keyed
-from litestar_queues.store.schedules import completed_slots
+from litestar_queues.store.schedules import completed_slots, missed_slots, schedule_rows
 from litestar_queues.store.schedules.catalog import require
 from litestar_queues.store.schedules.schedule_rows import ScheduleRow
+from litestar_queues.store.schedules.slot_jobs import BACKFILL_PREFIX, select_for_slots
 from litestar_queues.times import to_datetime
 
 MAX_BACKFILL = 10_000
@@ -51,17 +52,23 @@ async def backfill(
     from ``asked_at`` on, however that ended, so that a form which is sent twice acts once.
     """
     schedule, now = await require(db, name), await db.now()
-    slots = _past_slots(schedule, start, min(end, now))
+    slots = _past_slots(schedule, start, min(end, now), now)
+    await job_rows.get_occurrences(db, [name], lock=True)  # A claim could move it meanwhile.
     answers = {
         job.scheduled_for: Answer(job, now, created=False)
-        for job in await _select_for_slots(db, name=name, task_name=schedule.task_name, start=start, end=end)
+        for job in await select_for_slots(db, name=name, task_name=schedule.task_name, start=start, end=end)
         if not job.finished_at or job.created_at >= asked_at or (job.status == JobStatus.COMPLETED and not rerun)
+        if not missed_slots.will_move(job, now)
     }
     gaps = [slot for slot in slots if slot not in answers]
     if not rerun:  # Retention does not take the lock. This is read after the jobs, so one of the two has each slot.
         gaps = await _never_completed(db, schedule, gaps)
+    # It means to pass over these, but a change of its definition could make it owe them again.
+    if schedule.enabled and (overtaken := [slot for slot in gaps if slot >= schedule.slot]):
+        schedule.note_ran_early(overtaken, stored_timetable(schedule.timing), schedule.slot)
+        await schedule_rows.write(db, [schedule])
     template, payload = schedule.job_template, schedule.payload
-    new = [NewJob(template, payload, f"backfill:{name}:{slot}", name, slot) for slot in gaps]
+    new = [NewJob(template, payload, f"{BACKFILL_PREFIX}{name}:{slot}", name, slot) for slot in gaps]
     answers |= {each.job.scheduled_for: each for each in await insert_keyed(db, list(map(KeyedJob, new)))}
     return list(map(answers.get, slots))
 
@@ -77,10 +84,11 @@ async def _never_completed(db: Connection, schedule: ScheduleRow, slots: list[in
     return gaps
 
 
-def _past_slots(schedule: ScheduleRow, start: int, end: int) -> list[int]:
-    if schedule.enabled:  # Later slots belong to the schedule itself, which would run them again.
-        end = min(end, schedule.slot - 1)
+def _past_slots(schedule: ScheduleRow, start: int, end: int, now: int) -> list[int]:
     timetable, slots = stored_timetable(schedule.timing), list[int]()
+    if schedule.enabled:  # Later slots belong to the schedule itself, which would run them again.
+        passes_over = schedule.slot <= now and timetable.catch_up != "all"
+        end = min(end, (timetable.newest_due(schedule.slot, now) if passes_over else schedule.slot) - 1)
     slot = timetable.first_from(start, schedule.known_slot)
     while slot <= end:
         if len(slots) == MAX_BACKFILL:
@@ -97,10 +105,3 @@ def _past_slots(schedule: ScheduleRow, start: int, end: int) -> list[int]:
 def _select_is_used(sql: Dialect, *, key: str) -> Any:
     keyed, ended = select(jobs.c.id).where(in_namespace(jobs), job_rows.key_of(jobs) == key), jobs.c.finished_at
     return select(keyed.where(job_rows.holds_key(jobs)).exists() | keyed.where(ended.is_not(None)).exists())
-
-
-@statement(JobRow)
-def _select_for_slots(sql: Dialect, *, name: str, task_name: str, start: int, end: int) -> Any:
-    is_wanted = (jobs.c.task_name == task_name) & jobs.c.scheduled_for.between(start, end)
-    its_own = select(*job_rows.COLUMNS).where(in_namespace(jobs), jobs.c.schedule_name == name)
-    return its_own.where(as_filter(is_wanted)).order_by(jobs.c.id)

@@ -125,7 +125,7 @@ def _info(found: _Found, known_tasks: set[str]) -> ScheduleInfo:
         last_status=JobStatus(schedule.last_status) if schedule.last_status else None,
         next_run=to_datetime_or_none(found.due) if schedule.needs_occurrence else None,
         slot=to_datetime(schedule.known_slot),
-        run_count=schedule.run_count,
+        run_count=schedule.runs_made,
         orphaned=is_orphaned,
         config=config,
         problem=problem,

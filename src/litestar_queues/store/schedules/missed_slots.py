@@ -61,6 +61,12 @@ async def after_pause(db: Connection, queue: str) -> None:
         await transitions.apply_outcomes(db, [Outcome(job, OutcomeKind.SKIP) for job in moved])
 
 
+def will_move(job: JobRow, now: int) -> bool:
+    """Whether a job is a queued occurrence that will never run as the slot which it now has."""
+    is_queued = job.is_occurrence and not job.finished_at and job.status != "running"
+    return is_queued and _timetable_if_missed(job, now) is not None
+
+
 def _timetable_if_missed(job: JobRow, now: int) -> Timetable | None:
     if job.retry_count or job.lost_count or job.root_id:
         return None

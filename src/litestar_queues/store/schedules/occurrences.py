@@ -22,7 +22,7 @@ from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, constant, in_namespace, statement
 from litestar_queues.store.db.tables import jobs, schedules
 from litestar_queues.store.jobs import enqueue, job_rows, transitions
-from litestar_queues.store.schedules import schedule_rows
+from litestar_queues.store.schedules import schedule_rows, slot_jobs
 from litestar_queues.store.schedules.schedule_rows import NEEDS_OCCURRENCE, UNREADABLE, ScheduleRow, read_spans
 
 logger = logging.getLogger(__name__)
@@ -71,6 +71,14 @@ class Successors(transitions.Follower):
                 _note_ending(self._locked[job.schedule_name], job)
         still_active = [job for job in occurrences if not job.finished_at]
         await align(self.db, [self._locked[job.schedule_name] for job in occurrences], still_active, now)
+
+    async def bar_retries(self, ended: Sequence[JobRow]) -> set[int]:
+        if not (of_slots := [job for job in ended if job.schedule_name and job.scheduled_for]):
+            return set()
+        now = await self.db.now()
+        withdrawn = (job for job in of_slots if job.status == "cancelled" and (job.error or "").startswith(WITHDRAWN))
+        still_to_come = {job.id for job in withdrawn if (job.scheduled_for or 0) > now}
+        return still_to_come | await slot_jobs.find_repeats(self.db, of_slots)
 
 
 def with_occurrences(sql: Dialect) -> FromClause:
@@ -134,6 +142,13 @@ def successor_of(ended: JobRow, schedule: ScheduleRow, now: int) -> NewJob | Non
     return _next_occurrence(schedule, now) if schedule.needs_occurrence else None
 
 
+async def leave_out_of_count(db: Connection, new: Mapping[str, ScheduleRow]) -> None:
+    """A deleted schedule's job may still run under a new one's name. Its ending brings the count up to 0."""
+    if counted := [name for name, each in new.items() if each.run_count == 0]:
+        for job in await job_rows.get_occurrences(db, counted):
+            new[job.schedule_name or ""].run_count = -1
+
+
 async def repair(db: Connection, names: list[str]) -> list[str]:
     return await save(db, await schedule_rows.lock(db, names), await db.now())
 
@@ -168,7 +183,7 @@ def _revise(job: JobRow, schedule: ScheduleRow, now: int) -> bool:
 def _next_occurrence(schedule: ScheduleRow, now: int) -> NewJob | None:
     """Move a schedule to its next slot and return the job for that, or finish it. Missed slots go by ``catch_up``."""
     timetable = stored_timetable(schedule.timing)
-    slot = schedule.slot
+    slot, schedule.run_count = schedule.slot, schedule.runs_made
     if schedule.ended_slot is not None and schedule.ended_slot >= slot:
         slot = timetable.after(schedule.ended_slot)
     if timetable.max_runs and (schedule.run_count or 0) >= timetable.max_runs:

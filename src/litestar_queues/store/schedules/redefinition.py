@@ -55,5 +55,7 @@ def _move_to_timetable(schedule: ScheduleRow, old: Timetable | None, timetable: 
         own = displaced.pop(timetable.key, None)
         if own and timetable.first_from(own, own) == own and timetable.after(own) > now:
             slot = own
+        if schedule.enabled and (schedule.ended_slot or 0) < schedule.slot:
+            slot = timetable.first_shared_with(old, schedule.slot, now) or slot  # It is late, and both owe it.
     schedule.slot, schedule.ended_slot = slot, None
     schedule.displaced = msgspec.json.encode(dict(list(displaced.items())[-_TIMETABLES_REMEMBERED:])).decode()

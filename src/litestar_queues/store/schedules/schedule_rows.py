@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, and_, false, select
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.jobs.options import JobTemplate
 from litestar_queues.schedules.recurrence import NEVER
+from litestar_queues.schedules.timetable import Timetable
 from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.statements import Dialect, constant, in_namespace, statement
 from litestar_queues.store.db.tables import schedules
@@ -67,6 +68,10 @@ class ScheduleRow(msgspec.Struct, gc=False):
         return self.enabled and not self.is_finished
 
     @property
+    def runs_made(self) -> int | None:
+        return self.run_count and max(self.run_count, 0)
+
+    @property
     def known_slot(self) -> int:
         """Any one of its slots, from which those of an interval follow."""
         return (self.ended_slot or 0) if self.is_finished else self.slot
@@ -84,6 +89,16 @@ class ScheduleRow(msgspec.Struct, gc=False):
 
     def note_time(self, time: int) -> None:
         self.written_at = max(self.written_at or 0, time)
+
+    def note_ran_early(self, slots: list[int], timetable: Timetable, owed_from: int) -> None:
+        """Add slots to the spans that its occurrence passes over, and forget those that end before ``owed_from``."""
+        spans: list[list[int]] = []
+        for first, last in sorted([*read_spans(self.ran_early), *((slot, slot) for slot in slots)]):
+            if spans and first <= timetable.after(spans[-1][1]):
+                spans[-1][1] = max(spans[-1][1], last)
+            elif last >= owed_from:
+                spans.append([first, last])
+        self.ran_early = msgspec.json.encode(spans).decode() if spans else None
 
 
 FIELDS = ScheduleRow.__struct_fields__

@@ -32,14 +32,19 @@ class Child(NamedTuple):
 
 async def start(
     db: Connection, write: entries.Write, insert: Callable[[Connection, Lineage], Awaitable[object]]
-) -> None:
-    """Store children with the entry that says they exist. For a void entry, retry those that did not complete."""
+) -> bool:
+    """Store children with the entry that says they exist. For a void entry, retry those that did not complete.
+
+    Return ``False``, and change nothing, while one that was cancelled is still stopping.
+    """
     job, entry = write
     await entries.hold(db, job)
     stored = await entries.get(db, job.id, entry.number)
     if stored and stored.state != "void":  # The answer to this very call was lost.
-        return
-    if job.is_child and (await _count_ancestors(db, job=job.id))[0] >= MAX_DEPTH:
+        return True
+    if stored and await _select_one_active(db, True, job=job.id, step=entry.number):
+        return False
+    if job.is_child and len(await lineage(db, job=job.id)) > MAX_DEPTH:
         raise WorkflowError(f"Children may be nested {MAX_DEPTH} deep. Use a loop, or enqueue a job of its own.")
     await entries.save(db, [write])
     if stored is None:
@@ -47,11 +52,12 @@ async def start(
         await _note_progress(db, [job.id])
     else:
         await _in_parts(db, commands.retry, await _select_unsuccessful(db, job=job.id, step=entry.number))
+    return True
 
 
 async def if_all_ended(db: Connection, job_id: int, number: int) -> list[Child] | None:
     """Return the children of one entry, oldest first, unless one is active."""
-    if await _select_one_active(db, job=job_id, step=number):
+    if await _select_one_active(db, False, job=job_id, step=number):
         return None
     found = await read(db, job_id, number)
     return found if {each.status for each in found} <= {"completed", *RETRIABLE} else None
@@ -75,7 +81,7 @@ async def count(db: Connection, children: Sequence[JobRow], change: int) -> None
 
 async def cancel_active(db: Connection, parent_ids: list[int]) -> None:
     """Cancel the active children of jobs. A parent that is retried retries them."""
-    if ids := sorted(await _select_active(db, rows=[(each,) for each in parent_ids])):
+    if ids := sorted(await select_active(db, rows=[(each,) for each in parent_ids])):
         await _void_open_calls(db, ids=parent_ids)
         await _in_parts(db, commands.cancel, ids)
 
@@ -100,8 +106,9 @@ def _select_children(sql: Dialect, *, job: int, step: int) -> Any:
 
 
 @statement(int)
-def _select_one_active(sql: Dialect, *, job: int, step: int) -> Any:
-    return select(jobs.c.id).where(waking.is_child_of(job, step), jobs.c.finished_at.is_(None)).limit(1)
+def _select_one_active(sql: Dialect, is_stopping: bool, *, job: int, step: int) -> Any:
+    active = select(jobs.c.id).where(waking.is_child_of(job, step), jobs.c.finished_at.is_(None)).limit(1)
+    return active.where(as_filter(jobs.c.cancelled_at.is_not(None))) if is_stopping else active
 
 
 @statement(int)
@@ -111,11 +118,21 @@ def _select_unsuccessful(sql: Dialect, *, job: int, step: int) -> Any:
 
 
 @statement(int)
-def _select_active(sql: Dialect, *, rows: list[tuple[int]]) -> Any:
+def select_active(sql: Dialect, *, rows: list[tuple[int]]) -> Any:
     given, child = sql.rows(id=BigInteger), jobs.alias("child")
     is_active = and_(child.c.parent_step.is_not(None), child.c.finished_at.is_(None))
     found = select(child.c.id).where(in_namespace(child), child.c.parent_id == given.c.id, as_filter(is_active))
     return job_rows.for_each(sql, given, found, select(jobs.c.id))
+
+
+@statement(int)
+def select_left_to_replay(sql: Dialect, *, ids: list[int]) -> Any:
+    """The children that their workflow is about to retry itself, after the steps that have to come first."""
+    root = jobs.alias("root")
+    is_its_entry = and_(steps.c.job_id == jobs.c.parent_id, steps.c.number == jobs.c.parent_step)
+    state = select(steps.c.state).where(is_its_entry).scalar_subquery()
+    root_ended_at = select(root.c.finished_at).where(root.c.id == jobs.c.root_id).scalar_subquery()
+    return select(jobs.c.id).where(job_rows.has_id(sql), state == constant("void"), root_ended_at.is_(None))
 
 
 @statement(tuple[int, int])
@@ -123,11 +140,13 @@ def _select_entries(sql: Dialect, *, ids: list[int]) -> Any:
     return select(jobs.c.parent_id, jobs.c.parent_step).where(job_rows.has_id(sql))
 
 
-@statement(int)
-def _count_ancestors(sql: Dialect, *, job: int) -> Any:
+@statement(tuple[int, str | None])
+def lineage(sql: Dialect, *, job: int) -> Any:
+    """The id and the partition of a job, and of each job above it in its tree."""
     chain = select(cast(job, BigInteger).label("id")).cte("chain", recursive=True)
     parent = select(jobs.c.parent_id).where(sql.looked_up(jobs.c.id, chain.c.id), jobs.c.parent_step.is_not(None))
-    return select(func.count() - constant(1)).select_from(chain.union_all(parent))
+    chain, member = chain.union_all(parent), jobs.alias("member")
+    return select(chain.c.id, select(member.c.partition_key).where(member.c.id == chain.c.id).scalar_subquery())
 
 
 @statement()

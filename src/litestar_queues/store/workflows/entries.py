@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, ColumnElement, and_, case, delete, func, null, select, update
+from sqlalchemy import BigInteger, ColumnElement, and_, case, delete, func, null, select, true, update
 
 from litestar_queues.jobs.journal import Entry
 from litestar_queues.jobs.rows import JobRow
@@ -87,6 +87,13 @@ async def save_unless_cancelled(db: Connection, write: Write) -> None:
     await save(db, [write])
 
 
+async def void(db: Connection, rows: list[tuple[int, int]]) -> None:
+    """Have entries tried afresh, given the job's id and the number of each."""
+    for job_id, number in await _select_completed(db, rows=rows):  # A map that returned its errors.
+        await mark_outdated(db, job=job_id, after=number)
+    await _void(db, rows=rows)
+
+
 async def remove(db: Connection, job_ids: list[int]) -> None:
     """Remove the journals and signals of jobs."""
     await remove_from(db, steps, ids=job_ids)
@@ -156,11 +163,23 @@ def _make_root(sql: Dialect, *, job: int) -> Any:
     return update(jobs).where(jobs.c.id == job).values(root_id=jobs.c.id)
 
 
+@statement(tuple[int, int])
+def _select_completed(sql: Dialect, *, rows: list[tuple[int, int]]) -> Any:
+    is_named = is_given(sql, sql.rows(job_id=BigInteger, number=BigInteger))
+    return select(steps.c.job_id, steps.c.number).where(is_named, steps.c.state == constant("completed"))
+
+
 @statement()
-def void(sql: Dialect, *, rows: list[tuple[int, int]]) -> Any:
-    """Have entries tried afresh, given the job's id and the number of each."""
-    is_failed = is_given(sql, sql.rows(job_id=BigInteger, number=BigInteger)) & (steps.c.state == constant("failed"))
-    return update(steps).where(is_failed).values(state=constant("void"))
+def _void(sql: Dialect, *, rows: list[tuple[int, int]]) -> Any:
+    may_have_failed = (steps.c.state == constant("failed")) | (steps.c.kind == constant("call"))
+    is_named = is_given(sql, sql.rows(job_id=BigInteger, number=BigInteger))
+    return update(steps).where(is_named, may_have_failed).values(state=constant("void"))
+
+
+@statement()
+def mark_outdated(sql: Dialect, *, job: int, after: int) -> Any:
+    later = update(steps).where(steps.c.job_id == job, steps.c.number > after, steps.c.is_outdated.is_(None))
+    return later.values(is_outdated=true())
 
 
 @statement()

@@ -16,7 +16,7 @@ from litestar_queues.store.db.statements import Dialect, statement
 from litestar_queues.store.db.tables import jobs, signals, steps
 from litestar_queues.store.jobs import job_rows
 from litestar_queues.store.jobs.transitions import Follower
-from litestar_queues.store.workflows import children, entries, undoing, waking
+from litestar_queues.store.workflows import children, entries, undo_turns, undoing, waking
 
 
 class Trees(Follower):
@@ -29,11 +29,13 @@ class Trees(Follower):
 
     async def overrule(self, outcomes: list[Outcome]) -> list[Outcome]:
         if failed := [(each.job.id, number) for each in outcomes for number in each.failed_steps]:
-            await entries.void(self.db, rows=failed)
+            await entries.void(self.db, failed)
         return outcomes
 
     async def follow(self, jobs: Sequence[JobRow], now: int) -> None:
-        await waking.wake_ready(self.db, [job for job in jobs if job.waiting_for])
+        if suspended := [job for job in jobs if job.waiting_for]:
+            await waking.wake_ready(self.db, suspended)
+            await undo_turns.promote_awaited(self.db, suspended)
         ended = [job for job in jobs if job.finished_at and (job.root_id or job.parent_id)]
         if members := [job for job in ended if job.root_id]:
             # No job outlives its parent, so a cancel that follows the active jobs down misses none.
@@ -48,6 +50,11 @@ class Trees(Follower):
     async def follow_cancel(self, running: Sequence[JobRow]) -> None:
         if members := [job.id for job in running if job.root_id]:
             await children.cancel_active(self.db, members)
+
+    async def bar_retries(self, ended: Sequence[JobRow]) -> set[int]:
+        follow_ups, ids = _follow_ups(ended), [job.id for job in ended if job.is_child]
+        outdated = await undoing.find_outdated(self.db, follow_ups) if follow_ups else set()
+        return outdated.union(await children.select_left_to_replay(self.db, ids=ids) if ids else ())
 
     async def follow_retry(self, jobs: Sequence[JobRow]) -> None:
         if retried_children := [job for job in jobs if job.is_child]:

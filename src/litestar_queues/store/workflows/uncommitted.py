@@ -2,19 +2,12 @@
 
 import asyncio
 
-from sqlalchemy import Connection, event
+from sqlalchemy import Connection
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
+from litestar_queues.store.db.session_connections import connections_of
 from litestar_queues.store.db.sessions import TRANSACTION_ID
-from litestar_queues.store.db.sqlite.begins import include_schema_changes
-
-_CONNECTIONS = "litestar_queues.connections"
-
-
-def follow_connections(session: AsyncSession | Session) -> None:
-    """Have a new session note the connections that it takes, of which it has no public list."""
-    event.listen(session.sync_session if isinstance(session, AsyncSession) else session, "after_begin", _note)
 
 
 async def may_have_writes(session: AsyncSession | Session) -> bool:
@@ -25,16 +18,10 @@ async def may_have_writes(session: AsyncSession | Session) -> bool:
     return await asyncio.to_thread(_may_have_writes, session)
 
 
-def _note(session: Session, transaction: object, connection: Connection) -> None:
-    include_schema_changes(connection)
-    taken = session.info.setdefault(_CONNECTIONS, [])
-    taken[:] = [connection, *(each for each in taken if each is not connection and not each.closed)]
-
-
 def _may_have_writes(session: Session) -> bool:
     if session.new or session.deleted or any(map(session.is_modified, session.dirty)):
         return True
-    return any(_may_have_written(each) for each in session.info.get(_CONNECTIONS, ()) if each.in_transaction())
+    return any(map(_may_have_written, connections_of(session)))
 
 
 def _may_have_written(connection: Connection) -> bool:

@@ -18,11 +18,11 @@ from litestar_queues.store.db.tables import jobs, signals, steps
 from litestar_queues.store.jobs import transitions
 from litestar_queues.store.jobs.job_rows import finds_any
 
-_decode_waits = msgspec.json.Decoder(list[Wait]).decode
+decode_waits = msgspec.json.Decoder(list[Wait]).decode
 
 
 def waits_of(job: JobRow) -> list[Wait]:
-    return _decode_waits(job.waiting_for) if job.waiting_for else []
+    return decode_waits(job.waiting_for) if job.waiting_for else []
 
 
 async def wake_ready(db: Connection, locked: Sequence[JobRow]) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future as ThreadFuture
 from contextvars import Context, ContextVar
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -46,6 +47,8 @@ class Attempt:
     has_begun = False
     is_start_saved = True
     thread: "ThreadCall | None" = None
+    left_threads: Sequence[ThreadFuture[Any]] = ()
+    """What its async code was awaiting in threads when that was cancelled."""
     error: BaseException | None = None
     outcome: AttemptOutcome | None = None
     timer: asyncio.TimerHandle | None = None

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import TracebackType
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,15 +17,19 @@ from litestar.serialization import default_deserializer
 from litestar.utils.helpers import unwrap_partial
 from litestar.utils.signature import get_fn_type_hints
 from litestar.utils.sync import AsyncCallable
+from sqlalchemy import Connection, Engine
+from sqlalchemy.orm import Session
 
 from litestar_queues.encoding.needs import Need, need_of
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import suggestion
 from litestar_queues.service import QueueService
 from litestar_queues.store.db.location import guard_if_shared
-from litestar_queues.store.db.sessions import call_on
-from litestar_queues.store.workflows.uncommitted import follow_connections
+from litestar_queues.store.db.session_connections import follow_connections
+from litestar_queues.store.db.sessions import call_on, sync_side_of
 from litestar_queues.tasks.definition import Task
+from litestar_queues.worker.execution.app_engines import prepare_for_jobs
+from litestar_queues.worker.execution.outages import is_in_doubt
 
 T = TypeVar("T")
 
@@ -45,6 +49,7 @@ class Injector:
         self._given: dict[str, Any] = {"queue_service": service} | ({"state": app.state} if app else {})
         self._providers = providers_of(app) if app else {}
         self._needs = cache(self._find_needs)
+        self._prepare_once = lru_cache(self._prepare)
 
     def check(self, tasks: Iterable[Task[..., Any]]) -> None:
         """Raise if a task has a dependency that cannot be filled."""
@@ -127,8 +132,7 @@ class Injector:
             own_scope: dict[str, Any] = {"scope": {}} if "scope" in arguments else {}
             session = await provider(**arguments | own_scope)
             cleanup.sessions.append(session)
-            guard_if_shared(session.bind, self._service.store.direct)
-            follow_connections(session)
+            self._adopt(sync_side_of(session))
             cleanup.closing.push_async_exit(partial(_close, session))
             return session
         value = await provider(**arguments)
@@ -137,6 +141,23 @@ class Injector:
         first = await anext(value) if provider.has_async_generator_dependency else next(value)
         cleanup.generators.push_async_exit(partial(_resume, value))
         return first
+
+    def _adopt(self, session: Session) -> None:
+        """Only a session's own choices show all its engines, which may be several or a replica's."""
+        choose = session.get_bind
+
+        def get_bind(*args: Any, **kwargs: Any) -> Engine | Connection:
+            self._prepare_once((bind := choose(*args, **kwargs)).engine)
+            return bind
+
+        if session.bind:  # Here on the loop, so that the threads of sync tasks do not race to do it.
+            self._prepare_once(session.bind.engine)
+        vars(session)["get_bind"] = get_bind
+        follow_connections(session)
+
+    def _prepare(self, engine: Engine) -> None:
+        guard_if_shared(engine, self._service.store.direct)
+        prepare_for_jobs(engine)
 
     def _convert(self, value: Any, kind: type | None) -> Any:
         """Make a value the class that is asked for, as Litestar does. One that cannot be, such as a fake, stays."""
@@ -186,10 +207,15 @@ async def _resume(
 
 async def _close(session: Any, kind: type[BaseException] | None, *_: object) -> None:
     try:
-        if kind and not session.is_active:  # After a failed commit, closing alone leaves SQLite's transaction open.
-            await call_on(session.rollback)
-    finally:
-        await call_on(session.close)
+        try:
+            # After a failed commit, closing alone leaves SQLite's transaction open.
+            if kind and not session.is_active:
+                await call_on(session.rollback)
+        finally:
+            await call_on(session.close)
+    except Exception as error:
+        if not is_in_doubt(error):  # A lost connection has rolled back, and must not hide what the task raised.
+            raise
 
 
 async def _commit_each(sessions: Sequence[Any], result: object) -> None:

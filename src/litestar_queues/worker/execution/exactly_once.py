@@ -7,18 +7,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from sqlalchemy.exc import DBAPIError
-
 from litestar_queues.errors import StoreError
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.jobs.rows import JobRow
 from litestar_queues.jobs.states import JobStatus
 from litestar_queues.observability.logs import fields_of, log_job
 from litestar_queues.store.db.database import Connection
-from litestar_queues.store.db.sessions import CannotJoin, call_on
+from litestar_queues.store.db.sessions import CannotJoin, Writer, call_on
 from litestar_queues.store.jobs import job_rows, transitions
 from litestar_queues.store.store import Store
 from litestar_queues.worker.execution.attempt import Attempt
+from litestar_queues.worker.execution.outages import is_in_doubt
 
 logger = logging.getLogger(__name__)
 
@@ -40,19 +39,17 @@ class Committer:
 
     async def commit(self, attempt: Attempt, sessions: Sequence[Any], result: str | None) -> None:
         """Commit all the sessions. One that wrote to the queue's database goes last, and carries the ending."""
-        ours = [each for each in sessions if await self._store.sessions.has_writes(each)]
+        writer = await self._store.sessions.find_writer(sessions)
         attempt.check_in_time()
-        for session in sessions:
-            if session not in ours[-1:]:
-                await call_on(session.commit)
-        if not ours:
+        await self._store.sessions.commit_others(sessions, writer)
+        if writer is None:
             return
         attempt.check_in_time()
         # An attempt with a stop reason is neither interrupted in mid-commit nor taken for lost once its job has ended.
         earlier, attempt.stop_reason = attempt.stop_reason, OutcomeKind.RELEASED
         self._limit_wait(attempt)
         try:
-            instead = await self._end(attempt, ours[-1], result)
+            instead = await self._end(attempt, writer, result)
         except Exception as error:
             if not is_in_doubt(error):
                 attempt.stop_reason = earlier
@@ -63,12 +60,12 @@ class Committer:
             raise asyncio.CancelledError
         self._store.database.wake()
 
-    async def _end(self, attempt: Attempt, session: Any, result: str | None) -> OutcomeKind | None:
+    async def _end(self, attempt: Attempt, writer: Writer, result: str | None) -> OutcomeKind | None:
         """Commit with the ending, or else return why the attempt's work must not count."""
         job = attempt.job
         outcome = Outcome(job, OutcomeKind.COMPLETED, result, progress=attempt.progress)
         try:
-            instead = await self._store.sessions.run_last(session, partial(_complete, outcome), self._store.lease)
+            instead = await self._store.sessions.run_last(writer, partial(_complete, outcome), self._store.lease)
         except CannotJoin as error:
             instead = _objection(await self._read(job), job.fence)
             if not instead and job.task_name not in self._warned:
@@ -76,7 +73,7 @@ class Committer:
                 message = "Jobs of %r cannot end in their own transaction, so a kill can repeat their writes. %s"
                 logger.warning(message, job.task_name, error, extra=fields_of(job))
         if instead is None:
-            await call_on(session.commit)
+            await call_on(writer.session.commit)
         elif instead is OutcomeKind.LOST:
             log_job(logger.warning, job, "was taken from this worker, so its writes are rolled back.")
         return instead
@@ -104,8 +101,3 @@ def _objection(stored: JobRow | None, fence: int) -> OutcomeKind | None:
     if stored is None or stored.fence != fence:
         return OutcomeKind.LOST
     return OutcomeKind.CANCELLED if stored.cancelled_at else None
-
-
-def is_in_doubt(error: Exception) -> bool:
-    """Whether a connection or a lock failed, as opposed to the database refusing the task's writes."""
-    return isinstance(error, OSError | StoreError) or (isinstance(error, DBAPIError) and error.connection_invalidated)

@@ -4,6 +4,8 @@ import traceback
 from contextlib import suppress
 from types import TracebackType
 
+import msgspec
+
 from litestar_queues import validation
 from litestar_queues.errors import ConfigurationError
 from litestar_queues.formatting import storable
@@ -14,6 +16,7 @@ from litestar_queues.tasks import retries
 from litestar_queues.tasks.exceptions import Snooze
 from litestar_queues.tasks.retries import NonRetryable
 from litestar_queues.times import micros
+from litestar_queues.worker.execution.outages import SPARE_RETRIES, earns_spare_retry
 
 LONGEST_ERROR = 2000
 _LONGEST_TRACEBACK = 20_000
@@ -39,7 +42,9 @@ def cause_of(error: BaseException) -> BaseException:
     return error.__cause__ if is_wrapper and error.__cause__ is not None else error
 
 
-def classify_failure(job: JobRow, error: BaseException, options: RunOptions, task: retries.Policy) -> Outcome:
+def classify_failure(
+    job: JobRow, error: BaseException, options: RunOptions, task: retries.Policy, *, has_session: bool = False
+) -> Outcome:
     """Return the outcome of an attempt that raised. ``retries`` decides whether a failure is tried again."""
     if type(error) is Classified:
         return error.outcome
@@ -53,8 +58,11 @@ def classify_failure(job: JobRow, error: BaseException, options: RunOptions, tas
     outcome = Outcome(job, OutcomeKind.FAILED, error=summary, traceback=_traceback(cause))
     if type(error) is Unfit:
         outcome.kind = OutcomeKind.UNFIT
-    else:
-        retries.retry_if_allowed(outcome, error, request, options, task)
+        return outcome
+    is_last = job.retry_count >= options.retries
+    if is_last and request is None and all(earns_spare_retry(each, has_session) for each in leaves):
+        options = msgspec.structs.replace(options, retries=options.retries + SPARE_RETRIES)
+    retries.retry_if_allowed(outcome, error, request, options, task)
     return outcome
 
 

@@ -19,16 +19,16 @@ from litestar_queues.service import QueueService
 from litestar_queues.store.claiming.prefetching import StartPermit
 from litestar_queues.tasks.context import active_job, active_service
 from litestar_queues.tasks.propagation import context_without, restore
-from litestar_queues.tasks.retries import NonRetryable
 from litestar_queues.worker import signals
 from litestar_queues.worker.execution.attempt import Attempt, start_workflow
+from litestar_queues.worker.execution.awaiting import threads_awaited_by
 from litestar_queues.worker.execution.dependencies import Injector
 from litestar_queues.worker.execution.exactly_once import Committer
 from litestar_queues.worker.execution.failure_log import FailureLog
 from litestar_queues.worker.execution.failures import Unfit, cause_of, classify_failure
 from litestar_queues.worker.execution.hooks import OpenHooks
 from litestar_queues.worker.execution.processes.pool import ProcessPool
-from litestar_queues.worker.execution.threads import TaskThreads, ThreadCall
+from litestar_queues.worker.execution.threads import TaskThreads, ThreadCall, outlast_threads
 from litestar_queues.worker.execution.values import decode_arguments, encode_result
 from litestar_queues.worker.workflows.journal import Journal
 from litestar_queues.worker.workflows.slots import LentSlots
@@ -92,6 +92,8 @@ class Runner:
         if attempt.thread:
             attempt.thread.interrupt()
         elif attempt.has_begun:
+            if reason is not OutcomeKind.SUSPENDED:
+                attempt.left_threads = [*attempt.left_threads, *threads_awaited_by([attempt.running])]
             attempt.running.cancel()
         self._limit_wait(attempt)
 
@@ -198,11 +200,17 @@ class Runner:
     async def _call(self, attempt: Attempt, args: Iterable[Any], kwargs: dict[str, Any]) -> str | None:
         task = attempt.task
         if task.is_async:
-            result = await task.function(*args, **kwargs)
+            try:
+                result = await task.function(*args, **kwargs)
+            finally:
+                if attempt.begun_workflow:
+                    await attempt.begun_workflow.journal.settle()
+                if attempt.left_threads:
+                    await outlast_threads(attempt.left_threads, self._stall_limit)
         else:
             attempt.thread = ThreadCall(partial(task.function, *args, **kwargs))
             try:
-                result = await self._threads.run(attempt.thread)
+                result = (await self._threads.run(attempt.thread)).result()
             finally:
                 attempt.thread = None
             if result is not None and inspect.isawaitable(result):  # An async function under a plain decorator.
@@ -219,15 +227,15 @@ class Runner:
         if workflow and reason is OutcomeKind.SUSPENDED:
             return workflow.suspension()
         if workflow and reason is OutcomeKind.FAILED:
-            reason, error = None, NonRetryable()
-            error.__cause__ = workflow.journal.failure
+            reason, error = None, workflow.journal.failure or error
         if isinstance(reason, OutcomeKind):
             why = CANCEL_REASON if reason is OutcomeKind.CANCELLED else None
             return Outcome(attempt.job, reason, error=why, was_started=not attempt.awaits_process)
         error = error if reason is None else reason.with_traceback(error.__traceback__)
-        outcome = classify_failure(attempt.job, error, attempt.options, attempt.task)
+        has_session = any(self._service.store.sessions.may_share_database(each) for each in attempt.sessions)
+        outcome = classify_failure(attempt.job, error, attempt.options, attempt.task, has_session=has_session)
         if workflow:
-            outcome.failed_steps = workflow.journal.entries_behind(error)
+            outcome.failed_steps = workflow.journal.errors.to_forget(error)
         if outcome.kind is not OutcomeKind.SNOOZED:
             attempt.error = cause_of(error)
             self._failures.write(outcome)

@@ -4,11 +4,14 @@ import asyncio
 import ctypes
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future as ThreadFuture
 from contextlib import suppress
 from contextvars import copy_context
 from queue import Empty, SimpleQueue
 from typing import Any
+
+from litestar_queues.blocking import outlast
 
 _IDLE_SECONDS = 60
 # Long enough for a `finally` block to tidy up.
@@ -19,19 +22,30 @@ class Interrupted(BaseException):
     """Raised in a sync task that has to stop. Like ``CancelledError``, it passes ``except Exception``."""
 
 
+async def outlast_threads(calls: Iterable[ThreadFuture[Any]], patience: float) -> None:
+    """Wait for the calls that async code had in threads when it was cancelled."""
+    if running := [asyncio.wrap_future(each) for each in calls if not each.done()]:
+        await outlast(asyncio.gather(*running, return_exceptions=True), patience)
+
+
 class ThreadCall:
     """One call of a sync task. It is made and interrupted on the event loop, and runs on another thread."""
 
     def __init__(self, call: Callable[[], Any]) -> None:
         self._loop = asyncio.get_running_loop()
         self.finished: asyncio.Future[None] = self._loop.create_future()
-        self.result: Any = None
-        self.error: BaseException | None = None
+        self._result: Any = None
+        self._error: BaseException | None = None
         self._call = call
         self._context = copy_context()
         self._thread_id: int | None = None
         self.is_interrupted = False
         self._lock = threading.Lock()
+
+    def result(self) -> Any:
+        if self._error is not None:
+            raise self._error
+        return self._result
 
     def interrupt(self) -> None:
         """Raise in the thread as soon as it runs Python again, so that it goes no further than the call it is in."""
@@ -50,12 +64,12 @@ class ThreadCall:
                 self._thread_id = threading.get_ident()
                 if self.is_interrupted:
                     raise Interrupted
-                self.result = self._context.run(self._call)
+                self._result = self._context.run(self._call)
             finally:
                 with self._lock:
                     self._thread_id = None
         except BaseException as error:
-            self.error, self._thread_id = error, None
+            self._error, self._thread_id = error, None
         return not self.is_interrupted
 
 
@@ -69,7 +83,18 @@ class TaskThreads:
         self._ended: deque[asyncio.Future[None]] = deque()
         self._is_announcing = False
 
-    async def run(self, call: ThreadCall) -> Any:
+    async def run_until_stopped(self, call: ThreadCall, patience: float) -> ThreadCall:
+        """Like ``run``, but a cancel takes effect only once the thread has stopped, or after so many seconds."""
+        running = asyncio.create_task(self.run(call))
+        try:
+            return await asyncio.shield(running)
+        except asyncio.CancelledError:
+            call.interrupt()
+            await outlast(running, patience)
+            raise
+
+    async def run(self, call: ThreadCall) -> ThreadCall:
+        """Return the call once it has ended. Raised in an asyncio task, its ``SystemExit`` would end the loop."""
         self._calls.put(call)
         if not self._take_idle():
             # Starting a thread gives up the GIL, so the jobs that were claimed with this one get their turn first.
@@ -81,9 +106,7 @@ class TaskThreads:
         except asyncio.CancelledError:
             call.interrupt()
             raise
-        if call.error is not None:
-            raise call.error
-        return call.result
+        return call
 
     def _take_idle(self) -> bool:
         try:

@@ -9,8 +9,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from litestar_queues.blocking import outlast
 from litestar_queues.jobs.journal import Wait
-from litestar_queues.worker.workflows.awaiting import is_any_busy
+from litestar_queues.worker.execution.awaiting import is_any_busy, threads_awaited_by
+from litestar_queues.worker.execution.threads import outlast_threads
 
 # More turns of the loop than a result needs to pass through nested task groups.
 _TURNS = 12
@@ -36,6 +38,7 @@ class Branches:
         self._yielding: list[asyncio.Future[None]] = []
         self._idle: set[asyncio.Task[Any] | None] = set()
         self._watching: asyncio.Task[None] | None = None
+        self._stopped: asyncio.Future[None] | None = None
 
     def __enter__(self) -> None:
         self._at_work += 1
@@ -43,7 +46,9 @@ class Branches:
     def __exit__(self, *error: object) -> None:
         self._at_work -= 1
         self._changes += 1
-        if not self._at_work and (self._parked or self._yielding):
+        if self._stopped and not self._at_work:
+            _resolve(self._stopped)
+        elif not self._at_work and (self._parked or self._yielding):
             self._watch()
 
     @property
@@ -83,6 +88,17 @@ class Branches:
         self.main.get_loop().call_later(_CHECK_INTERVAL, _resolve, over := self.main.get_loop().create_future())
         with self:
             await self._rest(over)
+
+    async def stop(self, patience: float) -> None:
+        """Cancel the other branches, and wait for their steps. An undo or a retry must not overtake one."""
+        if self._at_work:
+            self._stopped = self.main.get_loop().create_future()
+            threads = threads_awaited_by(self._known)
+            for each in self._known:
+                if not each.cancelling():  # A second cancel would cut short a step's `finally`.
+                    each.cancel()
+            await outlast(self._stopped, patience)
+            await outlast_threads(threads, patience)
 
     def close(self) -> None:
         """Cancel whatever still rests, as do tasks that the workflow started and never awaited."""

@@ -42,6 +42,8 @@ class Call:
             journal.enter()
             return []
         entry = journal.recall("call", name, digest) or await journal.find("call", name, digest, self._is_same)
+        if entry.state in ("open", "void"):
+            journal.errors.expect(entry)
         if entry.children is None or entry.state == "void":
             await self._start(entry)
         found = await (self._join(entry, return_exceptions) if entry.state == "open" else self._read(entry))
@@ -53,6 +55,7 @@ class Call:
         if len(ended) != len(self._payloads):
             await journal.fail(f"Children of {self._task.name!r} were removed from the store. Enqueue a new job.")
         journal.leave(entry)
+        journal.errors.give(entry, *errors.values())  # The workflow may raise one of them.
         return [errors.get(each.id) or self._result(each) for each in ended]
 
     async def _read(self, entry: Entry) -> list[Child]:
@@ -75,21 +78,30 @@ class Call:
         entry.state, entry.result, entry.error, entry.children = "open", None, None, len(self._payloads)
         insert = journal.service.child_writer(self._task, self._payloads)
         start = partial(children.start, write=entries.Write(job, entry), insert=insert)
-        await journal.write(lambda: journal.service.store.change(start))
+        while not await journal.write(lambda: journal.service.store.change(start)):
+            await self._wait(entry)
+
+    async def _wait(self, entry: Entry) -> None:
+        await self._journal.branches.park(Wait("children", entry.name, None, entry.number), POLL_INTERVAL)
 
     async def _check_not_behind_parent(self) -> None:
-        task, held = self._task, self._journal.job.partition_key
-        if held and task.partition and task.partition.ordered and held in map(task.partition_key, self._payloads):
-            await self._journal.fail(
-                f"A child of {task.name!r} would wait for ever behind its parent, which holds their ordered partition. "
-                "Make it a step, or give it a partition of its own."
+        task, journal, job = self._task, self._journal, self._journal.job
+        if not (task.partition and task.partition.ordered):
+            return
+        read = partial(journal.database.read, children.lineage, job=job.id)
+        lineage = await journal.persist(read) if job.is_child else []
+        held = {job.partition_key, *(key for _, key in lineage)} - {None}
+        if held and not held.isdisjoint(map(task.partition_key, self._payloads)):
+            await journal.fail(
+                f"A child of {task.name!r} would wait for ever behind its parent, or a job above that, which holds "
+                "their ordered partition. Make it a step, or give it a partition of its own."
             )
 
     async def _join(self, entry: Entry, return_exceptions: bool) -> list[Child]:
         journal = self._journal
         read = partial(journal.database.read, children.if_all_ended, journal.job.id, entry.number)
         while (found := await journal.persist(read)) is None:
-            await journal.branches.park(Wait("children", entry.name, None, entry.number), POLL_INTERVAL)
+            await self._wait(entry)
         failures = {each.id: (each.status, each.error) for each in found if each.status != "completed"}
         entry.state = "failed" if failures and not return_exceptions else "completed"
         entry.result = msgspec.json.encode(failures).decode()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import partial
 from time import monotonic
@@ -18,9 +18,11 @@ from litestar_queues.store.db.database import Connection
 from litestar_queues.store.db.sqlite.database import SqliteDatabase
 from litestar_queues.store.workflows import entries
 from litestar_queues.store.workflows.uncommitted import may_have_writes
+from litestar_queues.tasks.retries import NonRetryable
 from litestar_queues.times import SECOND, to_datetime
 from litestar_queues.worker.execution.attempt import Attempt
 from litestar_queues.worker.workflows.branches import Branches
+from litestar_queues.worker.workflows.errors import Errors
 from litestar_queues.worker.workflows.replay import Replay
 from litestar_queues.worker.workflows.slots import LentSlots, may_lend
 
@@ -59,13 +61,14 @@ class Journal:
         self.waits: list[Wait] = []
         self.failure: Exception | None = None
         self.children = 0
+        self.errors = Errors()
+        self.stall_limit = service.config.worker.longest_stall
         self._stop = stop
         self._slots = slots if slots and may_lend(attempt, service.config) else None
         # The first claim finds no journal, which spares a read.
         self._replay = Replay(()) if self.job.fence == 1 else None
         self._loading, self._using_sessions = asyncio.Lock(), asyncio.Lock()
         self._last_number = 0
-        self._raised: list[tuple[BaseException, int]] = []
         self._clock = (self.job.started_at or 0) - round(monotonic() * SECOND)
         self._is_closed = False
         self._ending: asyncio.Task[None] | None = None
@@ -74,6 +77,10 @@ class Journal:
     def now(self) -> int:
         """The store's time, or a little less."""
         return self._clock + round(monotonic() * SECOND)
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.attempt.stop_reason) or self._is_closed
 
     async def read_clock(self) -> int:
         now = await self.persist(lambda: self.database.read(Connection.now))
@@ -131,13 +138,8 @@ class Journal:
 
     def raise_from(self, entry: Entry, error: BaseException) -> NoReturn:
         self.leave(entry)
-        self._raised.append((error, entry.number))
+        self.errors.give(entry, error)
         raise error
-
-    def entries_behind(self, error: BaseException) -> tuple[int, ...]:
-        """Return the numbers of the entries whose errors led to this one."""
-        involved = {id(each) for each in _chain(error)}
-        return tuple(number for raised, number in self._raised if id(raised) in involved)
 
     async def save(self, entry: Entry) -> None:
         await self.check_own_session()
@@ -200,8 +202,13 @@ class Journal:
         raise asyncio.CancelledError
 
     async def fail(self, reason: str) -> NoReturn:
-        self.failure = self.failure or WorkflowError(reason)
+        self.failure = self.failure or _final(reason)
         await self.stop(OutcomeKind.FAILED)
+
+    async def settle(self) -> None:
+        """Begin nothing more, now that the function has ended, and let the steps that it has left behind stop."""
+        self._is_closed = True
+        await self.branches.stop(self.stall_limit)
 
     def close(self) -> None:
         self._is_closed = True
@@ -264,7 +271,7 @@ class Journal:
 
     async def _suspend_unless_written(self) -> None:
         try:
-            self.failure = WorkflowError(_OWN_WRITES) if await self._has_own_writes(may_have_writes) else None
+            self.failure = _final(_OWN_WRITES) if await self._has_own_writes(may_have_writes) else None
         except Exception as error:
             self.failure = error
         self._stop(self.attempt, OutcomeKind.FAILED if self.failure else OutcomeKind.SUSPENDED)
@@ -280,19 +287,15 @@ _OWN_WRITES = (
 )
 
 
+def _final(reason: str) -> NonRetryable:
+    error = NonRetryable()
+    error.__cause__ = WorkflowError(reason)
+    return error
+
+
 def _mismatch(call: Entry) -> str:
     remedy = "give it a name of its own with .using(name=...)" if call.kind == "step" else "put it after the others"
     return (
         f"The replay reached the {call.kind} {call.name!r} with other arguments than it had before. Get values that "
         f"can change, such as times, ids and query results, from a step. If this call is a new one, {remedy}."
     )
-
-
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    seen, left = set(), [error]
-    while left:
-        if id(each := left.pop()) not in seen:
-            seen.add(id(each))
-            yield each
-            left += [other for other in (each.__cause__, each.__context__) if other is not None]
-            left += each.exceptions if isinstance(each, BaseExceptionGroup) else ()

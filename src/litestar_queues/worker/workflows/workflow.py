@@ -11,7 +11,7 @@ from litestar_queues import validation
 from litestar_queues.encoding.codec import Codec
 from litestar_queues.errors import PayloadError
 from litestar_queues.formatting import in_words
-from litestar_queues.jobs.journal import Entry, Wait
+from litestar_queues.jobs.journal import FOR_UNDOS, Entry, Wait
 from litestar_queues.jobs.options import delay_in_seconds
 from litestar_queues.jobs.outcomes import Outcome, OutcomeKind
 from litestar_queues.store.workflows import entries, signals
@@ -96,7 +96,7 @@ class Workflow:
     def suspension(self) -> Outcome:
         journal = self.journal
         times = [validation.to_timestamp(each.until, "A wait") for each in journal.waits if each.until]
-        waits = msgspec.json.encode(journal.waits).decode()
+        waits = FOR_UNDOS if Wait("undo") in journal.waits else msgspec.json.encode(journal.waits).decode()
         return Outcome(journal.job, OutcomeKind.SUSPENDED, waiting_for=waits, wake_at=min(times, default=None))
 
     async def _find_step(self, step: Step[..., Any], arguments: str) -> Entry:

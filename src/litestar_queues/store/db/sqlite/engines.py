@@ -33,7 +33,7 @@ if sys.platform == "darwin":
 _WRITE = re.compile(r"\s*(INSERT|UPDATE|DELETE|REPLACE|CREATE|ALTER|DROP|BEGIN\s+(IMMEDIATE|EXCLUSIVE))", re.IGNORECASE)
 
 _PRAGMA = re.compile(r"\s*PRAGMA", re.IGNORECASE)
-_EXECUTES = ("do_execute", "do_executemany", "do_execute_no_params")
+EXECUTES = ("do_execute", "do_executemany", "do_execute_no_params")
 # Values of `PRAGMA synchronous`.
 _NORMAL, _FULL = 1, 2
 # Keys in the `info` of a connection.
@@ -55,12 +55,12 @@ def guard_engine(dialect: Dialect, path: Path) -> None:
     wrap(_roll_back_first, "do_terminate")
     if path.parent.is_dir() and needs_guard(path.parent):
         locks = _WriteLocks(f"{path}{SHM}")
-        wrap(locks.execute, *_EXECUTES)
+        wrap(locks.execute, *EXECUTES)
         wrap(locks.commit, "do_commit")
         wrap(locks.end, "do_rollback", "do_close", "do_terminate")
     wrap(partial(_commit_or_roll_back, dialect), "do_commit")
-    wrap(_execute_with_settings, *_EXECUTES)
-    wrap(_execute_in_transaction, *_EXECUTES)
+    wrap(_execute_with_settings, *EXECUTES)
+    wrap(_execute_in_transaction, *EXECUTES)
     wrap(partial(_commit_durably, f"{path}{WAL}", dialect.is_async), "do_commit")
 
 

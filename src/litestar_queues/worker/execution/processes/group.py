@@ -18,11 +18,14 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from litestar_queues.worker.signals import sigterm_blocked
+
 _GUARD = Path(__file__).with_name("guard.py")
 # A service manager may send SIGTERM to every process. The worker decides how long its jobs may then go on.
 _CHILD = f"""\
 import json, signal, sys  # litestar-queues child
 signal.signal(signal.SIGTERM, lambda *_: None)
+signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 descriptor, sys.path[:], sys.argv[:] = json.loads(sys.argv[1])
 from {__package__}.main import main
 main(descriptor)
@@ -41,9 +44,10 @@ class ProcessGroup:
         self._line, guards_end = socket.socketpair()
         with ExitStack() as undo, guards_end:
             undo.enter_context(self._line)
-            self._guard = subprocess.Popen(
-                [*guard, *child], stdin=guards_end.fileno(), pass_fds=[descriptor], process_group=0
-            )
+            with sigterm_blocked():
+                self._guard = subprocess.Popen(
+                    [*guard, *child], stdin=guards_end.fileno(), pass_fds=[descriptor], process_group=0
+                )
             undo.callback(self._end)
             threading.Thread(target=self._reap, args=(on_exit,), name="litestar-queues-child", daemon=True).start()
             undo.pop_all()

@@ -45,7 +45,9 @@ def main(descriptor: int) -> None:
     runner = _ChildRunner(link)
     link.send(messages.Ready())
     while True:
-        ending = Context().run(runner.run, link.jobs.get())
+        run = runner.next_job()
+        with signals.StopSignals(lambda _: None):
+            ending = Context().run(runner.run, run)
         if link.is_in_fork:
             os._exit(0)
         link.send(ending)
@@ -63,7 +65,14 @@ class _ChildRunner:
         self._threads = TaskThreads()
         # One loop serves every job, so that a client which a task keeps in a global goes on working.
         self._asyncio = asyncio.Runner()
+        self._left_running: set[asyncio.Task[Any]] = set()
         open_services.append(self._service)
+
+    def next_job(self) -> messages.Run:
+        """Coroutines that jobs left behind go on meanwhile, as they would in a worker. One may hold a lock."""
+        if self._left_running:
+            return self._asyncio.run(asyncio.to_thread(self._link.jobs.get))
+        return self._link.jobs.get()
 
     def run(self, run: messages.Run) -> messages.Ending:
         job = JobRow(*run.job)
@@ -81,6 +90,7 @@ class _ChildRunner:
         active_job.set(attempt)
         active_service.set(self._service)
         self._link.send(messages.Begun())
+        left_before = self._left_running
         try:
             if run.context:
                 propagation.restore(self._remote.variables, run.context)
@@ -92,7 +102,8 @@ class _ChildRunner:
         except BaseException as error:
             outcome = classify_failure(attempt.job, error, attempt.options, task)
             outcome.job = messages.NO_JOB
-            return messages.Raised(outcome, self._remote.pickling.dump_error(cause_of(error)))
+            has_left_work = bool(self._left_running - left_before)
+            return messages.Raised(outcome, self._remote.pickling.dump_error(cause_of(error)), has_left_work)
         finally:
             attempt.close()
 
@@ -106,7 +117,7 @@ class _ChildRunner:
         async def call_with(dependencies: dict[str, Any]) -> object:
             bound = signature.with_dependencies(args, kwargs, dependencies)
             call = partial(task.function, *bound.args, **bound.kwargs)
-            result = call() if task.is_async else await self._threads.run(ThreadCall(call))
+            result = call() if task.is_async else (await self._threads.run(ThreadCall(call))).result()
             return await result if inspect.isawaitable(result) else result
 
         return self._wait_for(injector.call(signature.dependencies, call_with))
@@ -119,6 +130,7 @@ class _ChildRunner:
                 return None, error
 
         result, error = self._asyncio.run(settle(), context=copy_context())
+        self._left_running = asyncio.all_tasks(self._asyncio.get_loop())
         if error is not None:
             raise error
         return result

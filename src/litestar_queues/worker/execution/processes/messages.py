@@ -92,6 +92,8 @@ class Raised(_Message):
     outcome: Outcome
     """With ``NO_JOB``, since the worker has the job."""
     error: bytes
+    has_left_work: bool
+    """Whether coroutines that it started still run, as the rest of a ``gather`` does."""
 
 
 class NotLoaded(_Message):

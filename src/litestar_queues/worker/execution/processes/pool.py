@@ -58,6 +58,8 @@ class ProcessPool:
             child = await self._take()
             try:
                 ending = await child.run(attempt, recipe)
+                if isinstance(ending, Raised) and ending.has_left_work:
+                    child.kill()
             finally:
                 if attempt.awaits_process:  # A module that failed to import may have left anything behind.
                     child.kill()

@@ -1,4 +1,4 @@
-"""What a workflow's asyncio tasks await: each other, or the world outside.
+"""What an attempt's asyncio tasks await: each other, or the world outside.
 
 Before Python 3.14, asyncio tells neither which tasks a task has started nor what it awaits. Both show in what its
 coroutines refer to: their variables, their open ``with`` blocks and the future at the end of their chain.
@@ -6,7 +6,8 @@ coroutines refer to: their variables, their open ``with`` blocks and the future 
 
 import asyncio
 import gc
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import Future as ThreadFuture
 from types import AsyncGeneratorType, CellType, CoroutineType, FrameType, FunctionType, GeneratorType, MethodType
 from typing import Any, TypeAlias
 
@@ -37,18 +38,10 @@ _DEEPEST = 8
 
 def is_any_busy(known: Iterable[Branch], resting: Collection[object]) -> bool:
     """Whether one of these tasks, or of those that they hold, can go on though the resting ones do not."""
-    left = list(known)
-    seen, shared, wanted = set(left), set[int](), list[set[int]]()
-    while left:
-        if (branch := left.pop()).done():
-            continue
-        chain, future = _chain_of(branch)
-        held = _held_by(chain)
+    shared, wanted = set[int](), list[set[int]]()
+    for branch, chain, future, held in _walk(known):
         if any(map(_awaits_thread, held)):
             return True
-        others = _tasks(held) - seen
-        seen |= others
-        left += others
         if branch in resting or _joins_tasks(branch, chain, future):
             shared.update(id(each) for each in held if _is_lock(each))
         elif locks := _awaited_locks(chain, future):
@@ -57,6 +50,27 @@ def is_any_busy(known: Iterable[Branch], resting: Collection[object]) -> bool:
             return True
     # A lock, event or queue that no waiting branch has is in the hands of other code, such as an HTTP client.
     return any(map(shared.isdisjoint, wanted))
+
+
+def threads_awaited_by(known: Iterable[Branch]) -> list[ThreadFuture[Any]]:
+    """Return the calls in threads that these tasks, or those that they hold, await. No cancel stops such a call."""
+    callbacks = (each for *_, held in _walk(known) for each in held if _awaits_thread(each))
+    values = gc.get_referents(*(cell for each in callbacks for cell in each.__closure__ or ()))
+    return [each for each in values if issubclass(type(each), ThreadFuture)]
+
+
+def _walk(known: Iterable[Branch]) -> Iterator[tuple[Branch, list[Any], "asyncio.Future[Any] | None", list[Any]]]:
+    """Yield these tasks and those that they hold, each with its chain, its future and what it holds."""
+    left = list(known)
+    seen = set(left)
+    while left:
+        if not (branch := left.pop()).done():
+            chain, future = _chain_of(branch)
+            held = _held_by(chain)
+            yield branch, chain, future, held
+            others = _tasks(held) - seen
+            seen |= others
+            left += others
 
 
 def _chain_of(branch: Branch) -> tuple[list[Any], "asyncio.Future[Any] | None"]:
