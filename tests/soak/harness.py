@@ -164,8 +164,12 @@ class Soak:
         await self._none(f"SELECT count(*) {_OF_OURS} AND schedule_name {_OF_A_CALENDAR} AND {_UNENDED}")
 
     async def _none(self, query):
-        while await self._number(query) != 0:
-            await asyncio.sleep(0.25)
+        """Counting a million jobs without a rest would take a core from the workers."""
+        while True:
+            asked_at = time.monotonic()
+            if await self._number(query) == 0:
+                return
+            await asyncio.sleep(min(10, max(0.25, 20 * (time.monotonic() - asked_at))))
 
     async def _number(self, query):
         with suppress(*DRIVER_ERRORS):
