@@ -118,11 +118,12 @@ class Soak:
             """A slow machine gets up to twice as long, so that few jobs run in peace."""
             if time.time() > end + options.seconds:
                 return False
-            jobs = sum(each.jobs.left for each in shares) + (await self._number(_BACKLOG) or 0)
-            workflows = sum(each.workflows.left for each in shares)
-            workflows += (
-                await self._number(f"SELECT count(*) {_WORKFLOWS} AND task_key IS NOT NULL AND {_UNENDED}") or 0
-            )
+            jobs = await self._number(_BACKLOG)
+            workflows = await self._number(f"SELECT count(*) {_WORKFLOWS} AND task_key IS NOT NULL AND {_UNENDED}")
+            if jobs is None or workflows is None:  # A fault has the database down.
+                return True
+            jobs += sum(each.jobs.left for each in shares)
+            workflows += sum(each.workflows.left for each in shares)
             return jobs > max(options.jobs / 5, 50_000) or workflows > options.workflows / 5
 
         async with asyncio.TaskGroup() as together:
