@@ -103,23 +103,25 @@ async def test_an_app_that_has_used_up_its_connection_pool_keeps_its_leases(url,
     assert (job.status, len(probe.starts)) == ("completed", 1)
 
 
-async def test_a_job_that_kills_its_worker_fails_after_six_tries_and_takes_no_other_with_it(fleet, client):
+@pytest.mark.parametrize(("later", "most_tries"), [(4, 6), (45, 12)], ids=["in one claim", "in a backlog"])
+async def test_a_job_that_kills_its_worker_fails_and_takes_no_other_with_it(fleet, client, later, most_tries):
+    """In a backlog, a job that first dies with it at a later try shares the suspicion for longer."""
     healthy = await client.enqueue_many("work", [("", 0.05)] * 5)
     killer = await client.enqueue("work", manner="fatal")
-    healthy += await client.enqueue_many("work", [("", 0.05)] * 45)
+    healthy += await client.enqueue_many("work", [("", 0.05)] * later)
     worker = None
 
     async def supervise():
         nonlocal worker
         worker = worker if worker and worker.is_alive else fleet.launch(WORK, lease=0.5)
         counts = await client.get_statistics()
-        return counts.completed + counts.failed == 51
+        return counts.completed + counts.failed == len(healthy) + 1
 
     await until(supervise, timeout=60)
     await killer.refresh()
     assert killer.status == "failed"
     assert "killed its worker" in killer.error
-    assert len(fleet.events("start", job=killer.id)) == 6
+    assert 6 <= len(fleet.events("start", job=killer.id)) <= most_tries
     assert {(await job.refresh()).status for job in healthy} == {"completed"}
 
 
