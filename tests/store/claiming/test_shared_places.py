@@ -52,12 +52,16 @@ async def all_completed(service, count):
 @each_cap
 async def test_a_cap_holds_and_no_job_is_left_while_workers_prefetch(open_service, limits):
     running, peaks, ran = Counter(), Counter(), []
+    has_been_full = asyncio.Event()
 
     @task(**limits)
     async def deliver(customer: int, number: int):
         key = customer if "partition" in limits else None
         running[key] += 1
         peaks[key] = max(peaks[key], running[key])
+        if running[key] == 2:
+            has_been_full.set()
+        await has_been_full.wait()  # Jobs this quick might otherwise never meet.
         for _ in range(number % 4):
             await asyncio.sleep(0)
         running[key] -= 1
