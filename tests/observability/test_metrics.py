@@ -33,6 +33,7 @@ async def test_attempts_are_counted_and_gauges_follow_the_store(open_service):
     assert value("attempts_total", task="divide", outcome="failed") == 0
     await service.enqueue_many(divide, [(0,), (1,), (2,)])
     await service.enqueue(divide.using(delay=3600), 1)
+    await until(lambda: value("jobs", queue="sums", status="scheduled") == 1)
     service.store.database.scope.clock_offset += 100_000_000
     await until(lambda: (value("oldest_due_seconds", queue="sums") or 0) >= 100)
     await until(lambda: value("problems", kind="no_worker") == 1)
